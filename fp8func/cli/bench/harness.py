@@ -1,0 +1,193 @@
+"""How every suite is run: build the entries, check their results, then time them in turns."""
+
+import importlib.util
+import math
+import statistics
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], Any]
+Results = Callable[[], Sequence[Tensor]]
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    shapes: tuple[tuple[int, int], ...]  # (in, out)
+    inference_tokens: tuple[int, ...]
+    vmap: tuple[int, int, int]  # samples, tokens, width
+    layers: tuple[int, ...]
+    cubes: tuple[int, ...]
+    block: tuple[int, int, int, int, int, int]  # batch, length, width, hidden, heads, key-value heads
+
+
+LLAMA = Sizes(
+    tokens=16384,
+    shapes=((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)),
+    inference_tokens=(16, 4096),
+    vmap=(64, 128, 2048),
+    layers=(100, 1000),
+    cubes=(1024, 1536, 2048, 3072, 4096, 8192),
+    block=(4, 4096, 4096, 14336, 32, 8),
+)
+TINY = Sizes(128, ((32, 48), (64, 32)), (16, 32), (3, 16, 32), (2, 4), (32, 64), (2, 16, 64, 96, 4, 2))
+
+
+class Entry(NamedTuple):
+    """One contestant, ready to run."""
+
+    step: Step
+    results: Results | None = None  # what is checked, if not what `step` returns
+    slow: bool = False  # lets the chip cool, so it would flatter whichever entry came next
+    prepare: Step | None = None  # must precede each step, and is not timed
+    model: Any = None
+
+
+@dataclass
+class Outcome:
+    """Figures by entry. An entry that did not run reads as NaN, and so does whatever is computed from it."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(lambda: math.nan))
+    first_call: dict[str, float] = field(default_factory=lambda: defaultdict(lambda: math.nan))
+
+    def speedup(self, entry: str, baseline: str) -> float:
+        return self.seconds[baseline] / self.seconds[entry]
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A few hundred rows, so that references stay small. An odd stride meets every position in a tile."""
+    rows = tensor.detach().flatten(0, -2) if tensor.ndim > 1 else tensor.detach()
+    return rows[:: len(rows) // 256 | 1].to(torch.float32, copy=True)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+@dataclass
+class Bench:
+    """One run's settings, and what has failed so far."""
+
+    device: torch.device
+    sizes: Sizes
+    lap: float = 0.15
+    rounds: int = 3
+    warm: bool = False
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    profile: bool = False
+    has_torchao: bool = field(default_factory=lambda: importlib.util.find_spec("torchao") is not None)
+    failures: list[str] = field(default_factory=list)
+    offered: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def wants(self, case: str, entry: str) -> bool:
+        def matches(patterns: Sequence[str]) -> bool:
+            return any(fnmatchcase(name, p) for p in patterns for name in (case, entry, f"{case}/{entry}"))
+
+        if entry.startswith("torchao") and not self.has_torchao:
+            return False
+        wanted = self.offered[f"{case}/{entry}"] = (not self.only or matches(self.only)) and not matches(
+            self.skip
+        )
+        return wanted
+
+    @contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        """Record a failure and go on, so that it costs no other result."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            headline = str(error).partition("\n")[0]
+            self.failures.append(f"{what}: {type(error).__name__}: {headline}")
+
+    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """With `fullgraph`, a graph break or too many recompilations is an error, not a slower peer."""
+        return torch.compile(
+            fn, fullgraph=True, dynamic=False, backend="inductor" if self.on_gpu else "aot_eager"
+        )
+
+    def graphed(self, entry: Entry) -> Entry:
+        """The entry replayed from a CUDA graph, which takes the host out of its time."""
+        if not self.on_gpu:
+            return entry
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            entry.step()
+        with torch.cuda.graph(graph, stream=stream):
+            outputs = entry.step()
+
+        def replay() -> Any:
+            graph.replay()
+            return outputs
+
+        return Entry(replay, model=entry)  # the graph reads tensors that only `entry` keeps alive
+
+    def clock(self) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def measure(
+        self,
+        case: str,
+        builders: Mapping[str, Callable[[], Entry]],
+        reference: Results,
+        tolerance: float = 0.1,
+    ) -> Outcome:
+        """Time the entries whose results are within `tolerance` of `reference`, which gives sampled rows."""
+        outcome, wanted = Outcome(), [name for name in builders if self.wants(case, name)]
+        expected = reference() if wanted else ()
+        for name in wanted:
+            with self.surviving(f"{case}/{name}"):
+                entry = builders[name]()
+                start = self.clock()
+                error = _worst_error(entry, expected)
+                if not error <= tolerance:
+                    raise ArithmeticError(f"wrong results: relative error {error:.3g}, above {tolerance}")
+                outcome.entries[name], outcome.first_call[name] = entry, self.clock() - start
+                if self.warm:
+                    print(f"{case}/{name}: relative error {error:.3g}", flush=True)
+        if not self.warm:
+            for slow in (False, True):
+                outcome.seconds.update(
+                    self._race({n: e for n, e in outcome.entries.items() if e.slow == slow})
+                )
+        return outcome
+
+    def _lap(self, entry: Entry, calls: int) -> float:
+        if entry.prepare:
+            entry.prepare()
+            calls = 1
+        step, start = entry.step, self.clock()
+        for _ in range(calls):
+            step()
+        return (self.clock() - start) / calls
+
+    def _race(self, entries: dict[str, Entry]) -> dict[str, float]:
+        """Median seconds per step. Laps run back to back: a GPU is faster after a pause than in training."""
+        laps = {name: [self._lap(entry, 1)] for name, entry in entries.items()}
+        for _ in range(1 + self.rounds):
+            for name, entry in entries.items():
+                laps[name].append(self._lap(entry, max(1, round(self.lap / laps[name][-1]))))
+        return {name: statistics.median(times[2:]) for name, times in laps.items()}
+
+
+def _worst_error(entry: Entry, expected: Sequence[Tensor]) -> float:
+    pairs = zip((entry.results or entry.step)(), expected, strict=True)
+    # torch's max keeps a NaN, and Python's may not.
+    return float(torch.tensor([relative_error(sample(actual), wanted) for actual, wanted in pairs]).max())

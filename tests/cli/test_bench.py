@@ -1,0 +1,154 @@
+import importlib.util
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fp8func.cli.bench import SUITES, layer
+from fp8func.cli.bench.harness import TINY, Bench
+from fp8func.cli.bench.problem import Problem, randn
+from fp8func.cli.main import main
+
+QUICK = ["--tiny", "--lap", "0.001", "--rounds", "1"]
+# One figure of each suite that exists only if its entries built, gave right results and were timed.
+EXPECTED = {
+    "linear": [("geomean", f"fp8func over {peer}") for peer in ("bf16", "torchao-compiled", "torchao-eager")],
+    "cast": [("128x64", "cast-graphed, of copy's bandwidth")],
+    "recipes": [
+        ("geomean", "rowwise over torchao-rowwise"),
+        ("geomean", "blockwise over bf16"),
+        ("cast-once", "microbatches' speed over bf16"),
+        ("inference-16", "fp8func-graphed over bf16-graphed"),
+    ],
+    "blockwise-peer": [("geomean", "blockwise over bf16")],
+    "vmap": [("3x16x32", "fp8func-vmap over fp8func-loop")],
+    "update": [("2-layers", "update_state"), ("4-layers", "update_model")],
+    "update-compiled": [("4-layers", "update_state-compiled"), ("4-layers", "first call")],
+    "block": [
+        (name, "over torchao-compiled") for name in ("converted-compiled", "fused-eager", "fused-compiled")
+    ],
+    "step": [("fused-compiled", "over torchao-compiled")],
+    "host": [("function", "of nn.Linear's time"), ("module", "of nn.Linear's time")],
+    "sizes": [("64", "fp8func over bf16")],
+    "gather": [("fp8func-precompute", "unshard and reshard"), ("torchao", "unshard and reshard")],
+}
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Run the command on the CPU; gives its exit status and its JSON."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def run(*arguments):
+        path = tmp_path / "bench.json"
+        status = main(["bench", *arguments, *QUICK, "--device", "cpu", "--json", str(path)])
+        return status, json.loads(path.read_text())
+
+    return run
+
+
+def values(document, suite):
+    return {(f["case"], f["name"]): f["value"] for f in document["suites"][suite]["figures"]}
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_suite_checks_and_times_its_entries(bench, suite, capsys):
+    status, document = bench(suite)
+    assert (status, document["suites"][suite]["failures"]) == (0, [])
+    figures, printed = values(document, suite), capsys.readouterr().out
+    for case, name in EXPECTED[suite]:
+        assert 0 < figures[case, name] < math.inf
+        assert name in printed
+    assert document["system"]["torch"] == torch.__version__
+
+
+def test_errors_show_what_finer_scales_are_for(bench):
+    figures = values(bench("recipes", "--only", "errors")[1], "recipes")
+    assert figures["bf16", "ordinary, output"] < 0.5
+    for recipe in ("delayed", "dynamic", "rowwise", "blockwise"):
+        assert 3 < figures[recipe, "ordinary, output"] < 4.5
+        assert (figures[recipe, "outlier, output"] < 4.5) == (recipe in ("rowwise", "blockwise"))
+
+
+def test_saved_bytes_tell_activations_from_the_weight():
+    problem = Problem(Bench(torch.device("cpu"), TINY), 64, 32, 48)
+    assert layer.saved_bytes(problem, F.linear) == (64 * 32 * 2, 0)
+    assert layer.saved_bytes(problem, lambda x, w: F.linear(x.float(), w.float())) == (
+        64 * 32 * 4,
+        32 * 48 * 4,
+    )
+
+
+def test_miss_rate_counts_the_casts_that_outgrow_their_scale(monkeypatch):
+    problem = Problem(Bench(torch.device("cpu"), TINY), 64, 32, 48)
+    assert layer.miss_rate(problem) == 0
+    growth = (100.0**step for step in range(1, 99))
+
+    def growing_input(bench, *shape, seed):
+        return randn(bench, *shape, seed=seed, std=next(growth) if shape == (64, 32) else 0)
+
+    monkeypatch.setattr(layer, "randn", growing_input)
+    assert layer.miss_rate(problem) >= 1 / 3
+
+
+def test_profile_lists_time_by_kernel(bench):
+    status, document = bench("block", "--only", "fused-compiled", "--profile")
+    kernels = [
+        f for f in document["suites"]["block"]["figures"] if f.get("section") == "fused-compiled by kernel"
+    ]
+    assert status == 0
+    assert any("attention" in kernel["name"] for kernel in kernels)
+
+
+def test_plot_is_written(bench, tmp_path):
+    assert bench("sizes", "--plot", str(tmp_path / "sizes.png"))[0] == 0
+    assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_failed_suite_loses_no_other_result(bench, monkeypatch, capsys):
+    def broken(bench):
+        raise RuntimeError("no luck")
+
+    monkeypatch.setattr(layer, "cast", broken)
+    status, document = bench("cast", "sizes")
+    assert status == 1
+    assert document["suites"]["cast"]["failures"] == ["cast: RuntimeError: no luck"]
+    assert values(document, "sizes")["32", "fp8func"] > 0
+    assert "cast: RuntimeError: no luck" in capsys.readouterr().err
+
+
+def test_without_torchao_it_says_how_to_get_it(bench, monkeypatch, capsys):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: (name != "torchao" and find_spec(name, *rest)) or None
+    )
+    status, document = bench("linear")
+    names = {name for _, name in values(document, "linear")}
+    assert status == 0
+    assert "fp8func over bf16" in names
+    assert not any("torchao" in name for name in names)
+    assert "pip install torchao" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "needs a GPU"),
+        ("--device cpu", "add --tiny"),
+        ("linaer", "choose from linear"),
+        ("--lap 0", "--lap must be above 0"),
+        ("--lap nan", "--lap must be above 0"),
+        ("--rounds 0", "--rounds at least 1"),
+        ("--json no/such/folder.json", "folder that exists"),
+        ("linear --plot a.png", "add sizes"),
+        ("sizes --plot a.txt", ".png"),
+        ("linear --profile", "add block"),
+        ("sizes --device cpu --tiny --only 33", "choose from 32/bf16"),
+    ],
+)
+def test_mistakes_are_explained(arguments, message, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
