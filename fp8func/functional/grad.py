@@ -1,0 +1,158 @@
+"""`value_and_grad`: gradients, and the amaxes of grad_output that only the backward pass sees."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import _torch, scaling
+from fp8func.functional import checks
+from fp8func.functional.quantize import QuantizedWeight
+from fp8func.ops import probe
+from fp8func.state.stack import Group, group_operands, stack, ungroup
+from fp8func.state.types import LinearState, ProbedState, flatten_states, is_state, tree
+
+_HOOKS = (
+    "torch.utils.checkpoint and other saved-tensor hooks do not work inside fp8func.value_and_grad, as they "
+    "do not inside torch.func.grad; use fp8func.remat"
+)
+
+
+def record_probes(group: Group, probes: Tensor) -> Group:
+    """A group of operands after it has seen the amaxes in its stacked probe cotangents."""
+    return Group(group.rule, group.places, scaling.record(probe.decode(probes), group.rule, *group.leaves))
+
+
+def _probe_for(state: LinearState) -> Tensor | None:
+    g = state.grad_output
+    return None if g is None else torch.zeros((), dtype=torch.float32, device=g.scale.device).expand(*g.scale.shape, probe.BUCKETS)
+
+
+def _with_probe(state: LinearState, zeros: Tensor) -> LinearState:
+    return LinearState(state.input, state.weight, ProbedState(*checks.leaves(state.grad_output), zeros), state.recipe)  # type: ignore[call-arg, arg-type]
+
+
+def _split_result(result: Any, structure: Any, given: list[LinearState], has_aux: bool) -> tuple[Tensor, list[Any], Any]:
+    form = "(loss, (state, aux))" if has_aux else "(loss, state)"
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"the loss function must return {form}, got {type(result).__name__}; return its new state too")
+    loss, state, aux = result[0], result[1], None
+    if has_aux:
+        if not (isinstance(state, tuple | list) and len(state) == 2):
+            raise TypeError(f"with has_aux=True the loss function must return {form}")
+        state, aux = state
+    if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()):
+        got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"the loss function must return {form} with a floating-point scalar loss, got {got}")
+    states, returned = tree.flatten(state, is_leaf=is_state)
+    if returned.paths() != structure.paths() or not all(is_state(leaf) for leaf in states):
+        raise TypeError(
+            f"the loss function must return {form} with a state of the structure that it got, {structure}, "
+            f"but returned {returned}; return every layer's state, and pass has_aux=True for anything else"
+        )
+    for old, new in zip(given, states, strict=True):
+        if old.recipe.key != new.recipe.key:
+            raise ValueError(f"the loss function got a state of {old.recipe} but returned one of {new.recipe}")
+        if old.grad_output is not None and old.grad_output.scale.shape != new.grad_output.scale.shape:
+            raise ValueError("the loss function returned a state stacked by vmap; use merge_state(state, dim=0)")
+    return loss, states, aux
+
+
+def graph_nodes(outputs: Sequence[Tensor], stop: Sequence[Any] = ()) -> Iterator[Any]:
+    """Each autograd node that `outputs` depend on, short of the nodes in `stop`."""
+    seen = {None, *stop}
+    pending = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs if out.requires_grad]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(child for child, _ in node.next_functions)
+
+
+def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any]:
+    """`torch.func.grad_and_value` by plain autograd, which needs far less host time, and frees as it goes.
+
+    As there, the results stay differentiable if anything that they depend on requires grad.
+    """
+    outer = torch.is_grad_enabled()
+    with torch.enable_grad():
+        leaves = [p.view_as(p) if outer and p.requires_grad else p.detach().requires_grad_() for p in primals]
+        with _torch.refuse_saved_tensor_hooks(_HOOKS):
+            loss, rest = fn(leaves)
+        own = {id(leaf) for leaf in leaves}
+        nested = outer and any(id(getattr(node, "variable", leaves[0])) not in own for node in graph_nodes([loss]))
+        grads: Sequence[Tensor | None] = [None] * len(leaves)
+        if loss.requires_grad:
+            grads = torch.autograd.grad(loss, leaves, create_graph=nested, allow_unused=True)
+    filled = [torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(grads, leaves, strict=True)]
+    return filled, (loss, rest) if nested else _torch.pytree.tree_map_only(Tensor, Tensor.detach, (loss, rest))
+
+
+def _differentiate(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any]:
+    if torch.compiler.is_compiling() or not (primals and _torch.is_plain(primals[0])) or _torch.forward_mode_depth():
+        return torch.func.grad_and_value(fn, has_aux=True)(primals)
+    return _eager_grad(fn, primals)
+
+
+def _is_weight(node: object) -> bool:
+    return isinstance(node, QuantizedWeight)
+
+
+def _sources(weights: list[Any]) -> list[Tensor]:
+    sources = [w.source if _is_weight(w) else w for w in weights]
+    for source in sources:
+        if not (isinstance(source, Tensor) and source.is_floating_point()):
+            got = source.dtype if isinstance(source, Tensor) else type(source).__name__
+            raise TypeError(f"params must hold floating-point tensors only, got {got}; pass the rest as arguments")
+    return sources
+
+
+def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+    """Turn `fn(params, state, ...) -> (loss, state)` into a function that returns `((loss, state), grads)`.
+
+    With `has_aux`, `(loss, (state, aux))` stands in both places. The returned state also records the amax of
+    each layer's grad_output. `grads` has the structure of `params`.
+    """
+    if not callable(fn):
+        raise TypeError(f"value_and_grad takes a loss function, got {type(fn).__name__}")
+
+    def wrapped(params: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+        weights, params_structure = tree.flatten(params, is_leaf=_is_weight)
+        given, structure = flatten_states(state, "value_and_grad, as its second argument,")
+        probed = [i for i, layer in enumerate(given) if layer.grad_output is not None]
+        constants: list[Any] = []
+
+        def inner(primals: list[Tensor]) -> tuple[Tensor, Any]:
+            pairs = zip(weights, primals[: len(weights)], strict=True)
+            live = [dataclasses.replace(w, source=p) if _is_weight(w) else p for w, p in pairs]
+            states = list(given)
+            for i, zeros in zip(probed, primals[len(weights) :], strict=True):
+                states[i] = _with_probe(given[i], zeros)
+            result = fn(tree.unflatten(params_structure, live), tree.unflatten(structure, states), *args, **kwargs)
+            loss, states, aux = _split_result(result, structure, given, has_aux)
+            # torch.func.grad lets only tensors out.
+            leaves, aux_structure = _torch.pytree.tree_flatten(aux)
+            constants.extend([aux_structure, [[] if isinstance(leaf, Tensor) else [leaf] for leaf in leaves]])
+            return loss, (states, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+
+        grads, (loss, (states, aux)) = _differentiate(inner, _sources(weights) + [_probe_for(given[i]) for i in probed])  # type: ignore[misc]
+        cotangents = dict(zip(probed, grads[len(weights) :], strict=True))
+        groups = [
+            record_probes(group, stack([cotangents[layer].detach() for layer, _ in group.places]))
+            for group in group_operands(states, (2,))
+        ]
+        states = [_keep_probe(old, new) for old, new in zip(given, ungroup(states, groups), strict=True)]
+        state = tree.unflatten(structure, states)
+        tensors = iter(aux)
+        aux = _torch.pytree.tree_unflatten([c[0] if c else next(tensors) for c in constants[1]], constants[0])
+        return (loss, (state, aux) if has_aux else state), tree.unflatten(params_structure, grads[: len(weights)])
+
+    return wrapped if torch.compiler.is_compiling() else functools.wraps(fn, updated=())(wrapped)
+
+
+def _keep_probe(old: LinearState, new: LinearState) -> LinearState:
+    """Inside another `value_and_grad`, as in MAML, the state keeps that one's probe."""
+    return _with_probe(new, old.grad_output.probe) if isinstance(old.grad_output, ProbedState) else new

@@ -1,0 +1,107 @@
+"""Tensors cast once and kept: for inspection, and weights for many calls."""
+
+import ast
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import ops, scaling
+from fp8func.functional import checks
+from fp8func.ops import Cast, CastSpec
+from fp8func.recipe import ROW, TENSOR, Dynamic, Recipe, Rule, Static, resolve
+from fp8func.state.types import LinearState, ScaleState, register
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """Float8 `data` in the tensor's shape, and a float32 `scale` for each row or block of it."""
+
+    data: Tensor
+    scale: Tensor
+    scaling: Dynamic | Static
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values that the data stand for."""
+        block = self.scaling._rule("e4m3").block
+        if block in (TENSOR, ROW):
+            return (self.data.float() * self.scale).to(dtype)
+        values = scaling.dequantize(_as_matrix(self.data), _as_matrix(self.scale), block)
+        return values.reshape(self.data.shape).to(dtype)
+
+
+register(QuantizedTensor, lambda _: ("data", "scale"), "scaling")
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1] if tensor.ndim else 1)
+
+
+def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
+    """Cast a tensor to float8 as a layer would. Rows run along the last axis. No gradient flows.
+
+    >>> quantize(torch.tensor([1.0, -448.0]), Dynamic()).dequantize()
+    tensor([   1., -448.])
+    """
+    checks.floating("tensor", tensor)
+    if not isinstance(scaling, Dynamic | Static):
+        raise TypeError(f"quantize takes Dynamic() or Static(amax=...), got {scaling!r}; Delayed needs a state")
+    rule, matrix = scaling._rule("e4m3"), _as_matrix(tensor.detach())
+    (rows, columns), (height, width) = matrix.shape, rule.block
+    # Without float8 hardware only the GEMM is emulated, and there is none here to warn about.
+    data, scale = _cast_rows(matrix, repr((tuple(rule), not tensor.is_cuda)))
+    if rule.block != TENSOR:
+        scale = scale[: -(-rows // height), : -(-columns // width) if width else 1]
+        scale = scale.reshape(*tensor.shape[:-1], scale.shape[1]) if height == 1 else scale
+        scale = scale.reshape(()) if tensor.ndim == 0 else scale
+    return QuantizedTensor(data[:rows, :columns].reshape(tensor.shape).contiguous(), scale.contiguous(), scaling)
+
+
+@torch.compiler.allow_in_graph
+def _cast_rows(matrix: Tensor, text: str) -> Any:
+    rule, emulate = ast.literal_eval(text)
+    return tuple(ops.cast(matrix, CastSpec(Rule(*rule), rows=True, emulate=emulate))[:2])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class QuantizedWeight:
+    """A weight cast once, which `linear` takes in place of the weight. Its fields are not public."""
+
+    source: Tensor  # where the gradient goes
+    data: Tensor
+    scale: Tensor
+    data_t: Tensor | None  # if None, the backward pass derives it from `data`
+    scale_t: Tensor | None
+    amax: Tensor | None  # for a module's probe
+    recipe: Recipe
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight(shape={tuple(self.source.shape)}, {self.recipe.weight!r})"
+
+
+_FIELDS = ("source", "data", "scale", "data_t", "scale_t", "amax")
+register(QuantizedWeight, lambda w: [name for name in _FIELDS if getattr(w, name) is not None], "recipe")
+
+
+@torch.compiler.allow_in_graph
+def _cast_weight(key: str, columns: bool, w: Tensor, *leaves: Any) -> Any:
+    recipe = resolve(key)
+    report = "state" if recipe.weight.kind == "delayed" else ""
+    return tuple(ops.cast(w.detach(), CastSpec(recipe.weight, True, columns, report, recipe.emulate), leaves))
+
+
+def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, LinearState]:
+    """Cast a weight once for many calls of `linear`, and record its amax in the state.
+
+    The gradient still reaches `w`, through any number of backward passes. Cast again after `w` changes.
+    """
+    checks.state(state, "quantize_weight")
+    checks.weight(w)
+    checks.placement(state, w)
+    recipe = state.recipe
+    cast = Cast(*_cast_weight(recipe.key, "grad_input" not in recipe.high_precision, w, *checks.leaves(state.weight)))
+    quantized = QuantizedWeight(w, *cast[:4], None, recipe)  # type: ignore[call-arg, arg-type]
+    recorded = None if state.weight is None else ScaleState(*cast[4:7])  # type: ignore[arg-type]
+    return quantized, LinearState(state.input, recorded, state.grad_output, recipe)

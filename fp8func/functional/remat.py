@@ -1,0 +1,142 @@
+"""Activation checkpointing that works under torch.func, where torch.utils.checkpoint does not."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from fp8func import _torch
+from fp8func.state.types import ProbedState, ScaleState
+
+
+class _Replay:
+    """A call that can be made again as it was: the same random numbers, and the same autocast."""
+
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.fn = fn
+        self.leaves, self.structure = _torch.pytree.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+        self.tracked = [i for i, tensor in enumerate(tensors) if _torch.is_tracked(tensor)]
+        self.gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+        self.random = self._swap_random(None)
+        kinds = ("cpu", "cuda") if self.gpus else ("cpu",)
+        self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
+
+    def _swap_random(self, states: list[Tensor] | None) -> list[Tensor]:
+        generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in self.gpus)]
+        with _torch.outside_transforms():
+            previous = [generator.get_state() for generator in generators]
+            for generator, state in zip(generators, states or (), strict=False):
+                generator.set_state(state)
+        return previous
+
+    def take_tensors(self) -> list[Tensor]:
+        """The tensor arguments. From here on autograd holds them, and frees them after the backward pass."""
+        tensors = [self.leaves[i] for i in self.places]
+        self.leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return tensors
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        args, kwargs = _torch.pytree.tree_unflatten(_replaced(self.leaves, self.places, tensors), self.structure)
+        return self.fn(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._swap_random, self._swap_random(self.random))
+            for kind, dtype, enabled in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+            yield
+
+
+def _replaced(items: Any, places: list[int], values: Any) -> list[Any]:
+    items = list(items)
+    for place, value in zip(places, values, strict=True):
+        items[place] = value
+    return items
+
+
+def _differentiable_places(result: Any) -> list[int]:
+    """Which of a result's leaves can have a gradient: floating tensors, but of a state only its probe."""
+    flags: list[bool] = []
+    for node in _torch.pytree.tree_leaves(result, is_leaf=lambda node: isinstance(node, ScaleState)):
+        if isinstance(node, ScaleState):
+            flags += [False] * 3 + [True] * isinstance(node, ProbedState)
+        else:
+            flags.append(isinstance(node, Tensor) and node.is_floating_point() and node.element_size() > 1)
+    return [i for i, flag in enumerate(flags) if flag]
+
+
+class _Attach(torch.autograd.Function):
+    """Ties results that were computed without a graph to the arguments that they came from."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(replay: _Replay, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(result.detach() for result in tensors[len(replay.places) :])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.replay = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1 : 1 + len(ctx.replay.places)])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        replay, tensors = ctx.replay, ctx.saved_tensors
+        used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
+
+        def again(*tracked: Tensor) -> list[Tensor]:
+            result = replay(_replaced(tensors, replay.tracked, tracked))
+            leaves, places = _torch.pytree.tree_leaves(result), _differentiable_places(result)
+            return [leaves[places[i]] for i in used]
+
+        grads: list[Tensor | None] = [None] * len(tensors)
+        if used:
+            with replay.as_it_was():
+                _, pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))
+            grads = _replaced(grads, replay.tracked, pullback([cotangents[i] for i in used], retain_graph=None))
+        return (None, *grads, *[None] * len(cotangents))
+
+
+def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    replay = _Replay(fn, args, kwargs)
+    tensors = replay.take_tensors()
+    result = replay([tensor.detach() for tensor in tensors])
+    leaves, structure = _torch.pytree.tree_flatten(result)
+    if any(isinstance(leaf, Tensor) and _torch.is_tracked(leaf) for leaf in leaves):
+        raise ValueError(
+            "the function given to remat closes over a tensor that requires grad, whose gradient would be lost; "
+            "pass that tensor as an argument. For a module's parameters, use fp8func.functional_call inside "
+            "the function, or torch.utils.checkpoint in place of remat"
+        )
+    if not (replay.tracked and (places := _differentiable_places(result))):
+        return result
+    attached = _Attach.apply(replay, *tensors, *(leaves[i] for i in places))
+    return _torch.pytree.tree_unflatten(_replaced(leaves, places, attached), structure)
+
+
+def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with its activations recomputed in the backward pass instead of held.
+
+    Every tensor that needs a gradient must be among its arguments. Under forward mode, and where
+    `torch.compile` traces a `torch.func` transform, `fn` just runs: the results are the same, the memory is not.
+    """
+    if not callable(fn):
+        raise TypeError(f"remat takes a function, got {type(fn).__name__}")
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if _torch.in_transform():
+                return fn(*args, **kwargs)
+            return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
+        if not torch.is_grad_enabled() or _torch.forward_mode_depth():
+            return fn(*args, **kwargs)
+        return _run_without_graph(fn, args, kwargs)
+
+    return wrapped

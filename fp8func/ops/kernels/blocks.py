@@ -1,0 +1,91 @@
+"""Casts with a scale for each row or block.
+
+A tile that contains its blocks is read once. Rowwise scales for both layouts span more than any tile, so
+`measure_lines` reads the tensor first.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8func.ops.kernels.rules import Value, finite_abs, load, reciprocal, scale_of, store, store_both, to_float8
+
+
+@triton.jit(do_not_specialize=["rows", "tiles"])
+def measure_lines(
+    x: Value, amaxes: Value, rows: Value, columns: Value, stride: Value,
+    padded_rows: Value, padded_columns: Value, tiles: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row's amax, then each column's, into zeros. Non-negative floats order as their bits do."""
+    member, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    across = tl.cdiv(padded_columns, COLUMNS)
+    r = tile // across * ROWS + tl.arange(0, ROWS)
+    c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    bits = finite_abs(load(x + member * rows * stride, r, c, rows, columns, stride)).to(tl.int32, bitcast=True)
+    amaxes += member * (padded_rows + padded_columns)
+    tl.atomic_max(amaxes + r, tl.max(bits, 1), r < rows, sem="relaxed")
+    tl.atomic_max(amaxes + padded_rows + c, tl.max(bits, 0), c < columns, sem="relaxed")
+
+
+@triton.jit
+def _line_scales(
+    value: Value, amaxes: Value, scales: Value, lines: Value, count: Value, block: Value, AXIS: tl.constexpr,
+    LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Store the scales of a tile's rows or columns, and return their reciprocals."""
+    if amaxes is None:
+        scale = scale_of(tl.max(finite_abs(value), AXIS), LARGEST, 1.0, POWER_OF_TWO)
+        tl.store(scales + block.to(tl.int64) * count + lines, scale, lines < count)
+    else:
+        amax = tl.load(amaxes + lines, lines < count, 0).to(tl.float32, bitcast=True)
+        scale = scale_of(amax, LARGEST, 1.0, POWER_OF_TWO)
+        tl.store(scales + lines, scale, (lines < count) & (block == 0))
+    return tl.expand_dims(reciprocal(scale), AXIS)
+
+
+@triton.jit
+def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, blocks: Value) -> None:
+    """Each line of scales is padded with ones to a multiple of 4; its last block writes them."""
+    pitch, ahead = (blocks + 3) // 4 * 4, tl.arange(0, 4)
+    mine = (ahead == 0) | ((block == blocks - 1) & (block + ahead < pitch))
+    tl.store(scales + line * pitch + block + ahead, tl.where(ahead == 0, scale, 1.0), mine)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "scale_size", "scale_t_size"])
+def cast_blocks(
+    x: Value, amaxes: Value, data: Value, scale: Value, data_t: Value, scale_t: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value,
+    tiles: Value, scale_size: Value, scale_t_size: Value,
+    SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr, DTYPE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+) -> None:  # fmt: skip
+    member = (tl.program_id(0) // tiles).to(tl.int64)
+    tile = tiles - 1 - tl.program_id(0) % tiles  # backwards: `measure_lines` left its last tiles in L2
+    across = tl.cdiv(padded_columns, COLUMNS)
+    i, j = tile // across, tile % across
+    r, c = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
+    value = load(x + member * rows * stride, r, c, rows, columns, stride)
+    if data is not None:
+        data += member * padded_rows * padded_columns
+        scale += member * scale_size
+    if data_t is not None:
+        data_t += member * padded_rows * padded_columns
+        scale_t += member * scale_t_size
+    if amaxes is not None:
+        amaxes += member * (padded_rows + padded_columns)
+    if SQUARE:
+        shared = scale_of(tl.max(finite_abs(value)), LARGEST, 1.0, POWER_OF_TWO)
+        if data is not None:
+            _store_square_scale(scale, shared, i, j, across)
+        if data_t is not None:
+            _store_square_scale(scale_t, shared, j, i, padded_rows // ROWS)
+        cast = to_float8(value, reciprocal(shared), DTYPE)
+        store_both(data, data_t, cast, r, c, padded_rows, padded_columns, RELOAD)
+    else:
+        if data is not None:
+            inverse = _line_scales(value, amaxes, scale, r, padded_rows, j, 1, LARGEST, POWER_OF_TWO)
+            store(data, to_float8(value, inverse, DTYPE), r, c, padded_rows, padded_columns)
+        if data_t is not None:
+            if amaxes is not None:
+                amaxes += padded_rows
+            inverse = _line_scales(value, amaxes, scale_t, c, padded_columns, i, 0, LARGEST, POWER_OF_TWO)
+            store(data_t, tl.trans(to_float8(value, inverse, DTYPE)), c, r, padded_columns, padded_rows)

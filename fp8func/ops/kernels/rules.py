@@ -1,0 +1,69 @@
+"""The rules of `fp8func.scaling` in Triton, bit for bit, and a tile's loads and stores."""
+
+import triton
+import triton.language as tl
+
+Value = tl.tensor
+
+
+@triton.jit
+def finite_abs(x: Value) -> Value:
+    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
+
+
+@triton.jit
+def scale_of(amax: Value, LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Value:
+    scale = tl.math.div_rn(amax, tl.full(amax.shape, LARGEST, tl.float32)) * HEADROOM  # `/` is approximate
+    bits = tl.minimum(tl.maximum(scale.to(tl.int32, bitcast=True), 0x00800000), 0x7E800000)  # 2**-126, 2**126
+    if POWER_OF_TWO:
+        bits = (bits + 0x007FFFFF) & 0x7F800000
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def reciprocal(scale: Value) -> Value:
+    return tl.math.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+
+
+@triton.jit
+def to_float8(x: Value, inverse: Value, dtype: tl.constexpr) -> Value:
+    # The hardware's conversion saturates, infinity included, so it needs no clamp but does need the NaN.
+    return tl.where(tl.abs(x) < float("inf"), x * inverse, float("nan")).to(dtype)
+
+
+@triton.jit
+def offsets(r: Value, c: Value, stride: Value) -> Value:
+    return r.to(tl.int64)[:, None] * stride + c[None, :]
+
+
+@triton.jit
+def inside(r: Value, c: Value, rows: Value, columns: Value) -> Value:
+    return (r < rows)[:, None] & (c < columns)[None, :]
+
+
+@triton.jit
+def load(x: Value, r: Value, c: Value, rows: Value, columns: Value, stride: Value) -> Value:
+    return tl.load(x + offsets(r, c, stride), inside(r, c, rows, columns), 0.0).to(tl.float32)
+
+
+@triton.jit
+def store(data: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value) -> None:
+    tl.store(data + offsets(r, c, columns), tile, inside(r, c, rows, columns))
+
+
+@triton.jit
+def store_both(
+    data: Value, data_t: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value, RELOAD: tl.constexpr
+) -> None:
+    """Store one float8 tile in whichever layouts are wanted.
+
+    ptxas 12 miscompiles a float8 tile that is stored both plainly and transposed, for some register layouts
+    (triton-lang/triton issue 11111): float32 input is one. Loading the tile back from the cache avoids it.
+    """
+    if data is not None:
+        store(data, tile, r, c, rows, columns)
+    if data_t is not None:
+        if RELOAD:
+            tl.debug_barrier()
+            tile = tl.load(data + offsets(r, c, columns), inside(r, c, rows, columns), volatile=True)
+        store(data_t, tl.trans(tile), c, r, columns, rows)

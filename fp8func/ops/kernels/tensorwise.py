@@ -1,0 +1,199 @@
+"""Casts with one scale: a first pass that measures and, if it has a scale, casts; then the guard.
+
+Each program of the first pass writes its own amax, and each of the guard's reduces them all. That needs no
+atomics and no zeroed buffer, so a delayed cast is two launches, the state's update included.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8func.ops.kernels.rules import (
+    Value,
+    finite_abs,
+    inside,
+    load,
+    offsets,
+    reciprocal,
+    scale_of,
+    store,
+    store_both,
+    to_float8,
+)
+
+
+@triton.jit
+def _rounded(value: Value, x: Value) -> Value:
+    """As if stored in `x`'s dtype, which the unfused operators would do."""
+    return value.to(x.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def _cast_tile(
+    x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
+    tile: Value, inverse: Value, write: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
+    DTYPE: tl.constexpr, PRODUCER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Produce one tile (see `reference.produce`), cast it if `write`, and return its amax."""
+    across = tl.cdiv(padded_columns, COLUMNS)
+    r = tile // across * ROWS + tl.arange(0, ROWS)
+    c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    value = load(x, r, c, rows, columns, stride)
+    if PRODUCER == "rms_norm" or PRODUCER == "rms_norm_again":
+        if PRODUCER == "rms_norm":  # the tile holds whole rows
+            rstd = tl.math.rsqrt(tl.sum(value * value, 1) / columns + eps)
+            if byproduct is not None:
+                tl.store(byproduct + r, rstd, r < rows)
+        else:
+            rstd = tl.load(second + r, r < rows, 0.0)
+        value = value * rstd[:, None] * tl.load(first + c, c < columns, 0.0).to(tl.float32)[None, :]
+        value = tl.where(inside(r, c, rows, columns), _rounded(value, x), 0.0)
+    if PRODUCER == "swiglu" or PRODUCER == "swiglu_grad":
+        gate, up = value, load(x + columns, r, c, rows, columns, stride)
+        sigmoid = tl.sigmoid(gate)
+        active = _rounded(gate * sigmoid, x)
+        value = _rounded(active * up, x)
+    if PRODUCER == "swiglu_grad":
+        if byproduct is not None:
+            hidden = to_float8(value, reciprocal(tl.load(second)), byproduct.dtype.element_ty)
+            store(byproduct, tl.trans(hidden), c, r, columns, padded_rows)
+        cotangent = load(first, r, c, rows, columns, columns)
+        value = _rounded(_rounded(cotangent * up, x) * sigmoid * (1 + gate * (1 - sigmoid)), x)
+        up = _rounded(cotangent * active, x)
+        if write:
+            targets, mask = data + offsets(r, c, 2 * columns), inside(r, c, padded_rows, columns)
+            tl.store(targets, to_float8(value, inverse, DTYPE), mask)
+            tl.store(targets + columns, to_float8(up, inverse, DTYPE), mask)
+        return tl.max(tl.maximum(finite_abs(value), finite_abs(up)))
+    else:
+        if write:
+            store_both(data, data_t, to_float8(value, inverse, DTYPE), r, c, padded_rows, padded_columns, RELOAD)
+        return tl.max(finite_abs(value))
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "programs"], do_not_specialize_on_alignment=["scale", "initialized"])
+def first_pass(
+    x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
+    scale: Value, initialized: Value, partials: Value, scale_out: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
+    tiles: Value, programs: Value, static_amax: Value,
+    KIND: tl.constexpr, LARGEST: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+) -> None:  # fmt: skip
+    member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    x += member * rows * stride
+    if data is not None:
+        data += member * padded_rows * padded_columns
+    if data_t is not None:
+        data_t += member * padded_rows * padded_columns
+    if KIND == "dynamic":
+        amax = 0.0
+        for tile in range(program, tiles, programs):
+            found = _cast_tile(
+                x, first, second, data, data_t, byproduct, tile, 1.0, False,
+                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS, RELOAD,
+            )  # fmt: skip
+            amax = tl.maximum(amax, found)
+    else:
+        if KIND == "static":
+            tried = scale_of(static_amax, LARGEST, 1.0, False)
+            tl.store(scale_out + member, tried, program == 0)
+        else:
+            tried = tl.load(scale + member)
+        write = tl.load(initialized + member) if KIND == "delayed" else True
+        amax = _cast_tile(
+            x, first, second, data, data_t, byproduct, program, reciprocal(tried), write,
+            rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS, RELOAD,
+        )  # fmt: skip
+    if partials is not None:
+        tl.store(partials + tl.program_id(0), amax)
+
+
+@triton.jit
+def _write_probe(probe: Value, amax: Value) -> None:
+    buckets = tl.arange(0, 1024)
+    tl.store(probe + buckets, tl.where(buckets == amax.to(tl.int32, bitcast=True) >> 21, amax, 0.0))
+
+
+@triton.jit
+def _write_report(
+    report: Value, member: Value, amax: Value, history: Value, history_len: Value,
+    input_amax: Value, weight_amax: Value, REPORT: tl.constexpr,
+) -> None:  # fmt: skip
+    if REPORT == "amax":
+        tl.store(report + member, amax)
+    if REPORT == "probe":
+        _write_probe(report + member * 1024, amax)
+    if REPORT == "probes":
+        report += member * 3072
+        _write_probe(report, amax * 0 if input_amax is None else tl.load(input_amax + member))
+        _write_probe(report + 1024, amax * 0 if weight_amax is None else tl.load(weight_amax + member))
+        _write_probe(report + 2048, amax)
+    if REPORT == "state":
+        for start in range(0, history_len, 256):
+            slots = start + tl.arange(0, 256)
+            old = tl.load(history + member * history_len + slots, slots < history_len)
+            new = tl.where(slots == 0, tl.maximum(old, amax), old)
+            tl.store(report + member * history_len + slots, new, slots < history_len)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "tiles", "programs", "count", "history_len"],
+    do_not_specialize_on_alignment=["history", "scale", "initialized", "input_amax", "weight_amax"],
+)
+def guard(
+    x: Value, first: Value, second: Value, data: Value, data_t: Value,
+    history: Value, scale: Value, initialized: Value, input_amax: Value, weight_amax: Value,
+    partials: Value, scale_out: Value, report: Value, next_scale: Value, next_initialized: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
+    tiles: Value, programs: Value, count: Value, history_len: Value,
+    LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr, SLACK: tl.constexpr,
+    REPORT: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
+    member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    if scale is not None:
+        predicted, known = tl.load(scale + member), tl.load(initialized + member)
+    found = tl.zeros((4096,), tl.float32)
+    for start in range(0, count, 4096):
+        slots = start + tl.arange(0, 4096)
+        found = tl.maximum(found, tl.load(partials + member * count + slots, slots < count, 0.0))
+    amax = tl.max(found)
+    measured = scale_of(amax, LARGEST, HEADROOM, POWER_OF_TWO)
+    if scale is None:
+        chosen, todo = measured, tiles
+    else:
+        hit = known
+        if SLACK is not None:
+            hit = hit & (amax <= predicted * LARGEST) & (predicted <= SLACK * measured)
+        chosen, todo = tl.where(hit, predicted, measured), tl.where(hit, 0, tiles)
+    if program == 0:
+        tl.store(scale_out + member, chosen)
+        _write_report(report, member, amax, history, history_len, input_amax, weight_amax, REPORT)
+        if REPORT == "state":
+            tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(predicted, measured), predicted))
+            tl.store(next_initialized + member, known | (amax > 0))
+    if data is not None or data_t is not None:
+        x += member * rows * stride
+        if data is not None:
+            data += member * padded_rows * padded_columns
+        if data_t is not None:
+            data_t += member * padded_rows * padded_columns
+        for step in range(program, todo, programs):  # backwards: the first pass left its last tiles in L2
+            _cast_tile(
+                x, first, second, data, data_t, None, tiles - 1 - step, reciprocal(chosen), True,
+                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS, RELOAD,
+            )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows"])
+def transpose(
+    data: Value, data_t: Value, rows: Value, columns: Value, padded_rows: Value, padded_columns: Value,
+    SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    across = tl.cdiv(padded_columns, SIDE)
+    r = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)
+    c = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)
+    tile = tl.load(data.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0)
+    store(data_t.to(tl.pointer_type(tl.uint8)), tl.trans(tile), c, r, padded_columns, padded_rows)

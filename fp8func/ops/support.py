@@ -1,0 +1,83 @@
+"""Which device runs which scaling natively. Everything else takes the reference path, with one warning."""
+
+import functools
+import importlib.util
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from fp8func.recipe import GEMMS, OPERANDS, Recipe, as_recipe, family
+
+
+class Hardware(NamedTuple):
+    backend: str  # a torch device type, or "rocm"
+    capability: tuple[int, int] = (0, 0)
+    cuda: tuple[int, ...] = (0, 0)
+    triton: bool = False
+
+
+class Cell(NamedTuple):
+    first: tuple[int, int]  # the range of compute capabilities
+    last: tuple[int, int]
+    cuda: tuple[int, int]  # the oldest CUDA release
+    float32_output: bool = True
+
+
+# AMD is absent because MI300 computes in the fnuz formats, which hold other values.
+NATIVE = {
+    "tensorwise": [Cell((8, 9), (12, 9), (12, 0))],
+    "rowwise": [Cell((9, 0), (9, 0), (12, 9)), Cell((8, 9), (12, 9), (12, 0), float32_output=False)],
+    "blockwise": [Cell((9, 0), (9, 0), (12, 9))],
+}
+
+
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(device.type)
+    if torch.version.cuda is None:
+        return Hardware("rocm")
+    cuda = tuple(map(int, torch.version.cuda.split(".")))
+    triton = importlib.util.find_spec("triton") is not None
+    return Hardware("cuda", torch.cuda.get_device_capability(device), cuda, triton)
+
+
+def obstacle(found: Hardware, scaling: str, float32_output: bool = False) -> str | None:
+    """Why this hardware cannot run a family of scalings natively, or None if it can."""
+    if found.backend != "cuda":
+        return f"{found.backend} has no supported float8 tensor cores"
+    chip = "sm_{}{}".format(*found.capability)
+    cells = [cell for cell in NATIVE[scaling] if cell.first <= found.capability <= cell.last]
+    if not cells:
+        return f"{chip} has no {scaling} float8 GEMM"
+    if not (recent := [cell for cell in cells if found.cuda >= cell.cuda]):
+        return "{} scaling needs a torch built for CUDA {}.{} or later".format(scaling, *cells[-1].cuda)
+    if float32_output and not any(cell.float32_output for cell in recent):
+        return f"{scaling} GEMMs on {chip} write only bfloat16 and float16"
+    return None if found.triton else "Triton is not installed"
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"fp8func is emulating float8, because {reason}. The casts are the same, but there is no speed-up. "
+        "Pass emulate=True in the recipe to accept this without a warning.",
+        stacklevel=2,
+    )
+
+
+@functools.cache
+def is_native(device: torch.device, block: tuple[int, int], float32_output: bool = False) -> bool:
+    reason = obstacle(hardware(device), family(block), float32_output)
+    if reason is not None:
+        _warn_once(reason)
+    return reason is None
+
+
+def describe_path(recipe: Recipe | str | None, device: torch.device | str) -> str:
+    """One line that says how a recipe runs on a device, for 16-bit tensors."""
+    recipe, found = as_recipe(recipe), hardware(torch.device(device))
+    blocks = {name: rule.block for name, rule in zip(OPERANDS, recipe.rules, strict=True)}
+    used = [family(blocks[a]) for gemm, (a, _) in GEMMS.items() if gemm not in recipe.high_precision]
+    reason = "emulate=True" if recipe.emulate else next(filter(None, (obstacle(found, f) for f in used)), None)
+    return f"reference path ({reason})" if reason else "tuned path (Triton casts, float8 tensor cores)"

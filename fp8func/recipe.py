@@ -1,0 +1,258 @@
+"""Recipes: how each operand of a linear layer is scaled, and which GEMMs run in float8."""
+
+import ast
+import functools
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+
+OPERANDS = ("input", "weight", "grad_output")
+GEMMS = {
+    "output": ("input", "weight"),
+    "grad_input": ("grad_output", "weight"),
+    "grad_weight": ("grad_output", "input"),
+}
+FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+PRESETS = ("delayed", "dynamic", "rowwise", "blockwise")
+
+# The extent of one scale, as (rows, elements along the contracted axis). 0 spans the whole axis.
+Block = tuple[int, int]
+TENSOR: Block = (0, 0)
+ROW: Block = (1, 0)
+_BLOCKS: dict[Any, Block] = {"tensorwise": TENSOR, "rowwise": ROW, (1, 128): (1, 128), (128, 128): (128, 128)}
+
+
+class Rule(NamedTuple):
+    """An operand's scaling with every default resolved, in literals that an operator can take."""
+
+    kind: str  # "delayed", "dynamic" or "static"; "given" casts with a scale chosen earlier
+    format: str
+    block: Block = TENSOR
+    margin: int = 0
+    power_of_two: bool = False
+    guard: bool = False
+    amax: float = 0.0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return FORMATS[self.format]
+
+
+def family(block: Block) -> str:
+    """Both operands of a scaled GEMM must be of one family."""
+    return "tensorwise" if block == TENSOR else "rowwise" if block == ROW else "blockwise"
+
+
+def _require(holds: bool, name: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise ValueError(f"{name} must be {wanted}, got {value!r}")
+
+
+def _require_flags(owner: object, *names: str) -> None:
+    for name in names:
+        _require(isinstance(getattr(owner, name), bool), name, getattr(owner, name), "True or False")
+
+
+def _require_integer(name: str, value: object, low: int, high: int) -> None:
+    _require(type(value) is int and low <= value <= high, name, value, f"an integer from {low} to {high}")
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        wanted = "torch.float8_e4m3fn, torch.float8_e5m2 or None"
+        _require(self.dtype is None or self.dtype in FORMATS.values(), "dtype", self.dtype, wanted)
+
+    def _format(self, default: str) -> str:
+        return default if self.dtype is None else "e5m2" if self.dtype == torch.float8_e5m2 else "e4m3"
+
+    def __repr__(self) -> str:
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Delayed(_Scaling):
+    """One scale per tensor, predicted from the largest amax of the last `history_len` steps.
+
+    `margin` leaves that many binades of headroom. With `guard`, a prediction that would clip or underflow is
+    replaced on the device. `guard=False, margin=0, power_of_two=False` is classic delayed scaling.
+    """
+
+    _: KW_ONLY
+    history_len: int = 16
+    margin: int = 1
+    power_of_two: bool = True
+    guard: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_integer("history_len", self.history_len, 1, 65536)
+        _require_integer("margin", self.margin, 0, 32)
+        _require_flags(self, "power_of_two", "guard")
+
+    def _rule(self, default: str) -> Rule:
+        return Rule("delayed", self._format(default), TENSOR, self.margin, self.power_of_two, self.guard)
+
+
+@dataclass(frozen=True, repr=False)
+class Dynamic(_Scaling):
+    """Scales measured from the tensor itself: one for all of it, for each row, or for each block."""
+
+    _: KW_ONLY
+    granularity: Literal["tensorwise", "rowwise"] | tuple[int, int] = "tensorwise"
+    power_of_two: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        known = self.granularity in tuple(_BLOCKS)
+        _require(known, "granularity", self.granularity, "'tensorwise', 'rowwise', (1, 128) or (128, 128)")
+        _require_flags(self, "power_of_two")
+
+    def _rule(self, default: str) -> Rule:
+        block = _BLOCKS[self.granularity]
+        return Rule("dynamic", self._format(default if block == TENSOR else "e4m3"), block, 0, self.power_of_two)
+
+
+@dataclass(frozen=True, repr=False)
+class Static(_Scaling):
+    """One fixed scale. Magnitudes beyond `amax` saturate."""
+
+    _: KW_ONLY
+    amax: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number = isinstance(self.amax, int | float) and not isinstance(self.amax, bool)
+        fits = number and 0 < self.amax <= torch.finfo(torch.float32).max
+        _require(fits, "amax", self.amax, "a positive number that is finite in float32")
+
+    def _rule(self, default: str) -> Rule:
+        return Rule("static", self._format(default), amax=float(self.amax))
+
+
+Scaling = Delayed | Dynamic | Static
+
+
+class Resolved(NamedTuple):
+    """What a layer's computation needs of a recipe."""
+
+    input: Rule
+    weight: Rule
+    grad_output: Rule
+    high_precision: tuple[str, ...]
+    fast_accum: tuple[str, ...]
+    higher_order: bool
+    emulate: bool
+
+
+@functools.cache
+def resolve(key: str) -> Resolved:
+    """Decode `Recipe.key`."""
+    rules, *options = ast.literal_eval(key)
+    return Resolved._make([*map(Rule._make, rules), *options])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Recipe:
+    """The scaling of a layer's three operands, and the options of its three GEMMs.
+
+    The GEMMs are "output", "grad_input" and "grad_weight". Those in `high_precision` are left unquantized;
+    those in `fast_accum` may use the fast accumulator. `higher_order` keeps what second derivatives need.
+    `emulate` takes the reference path even where float8 hardware exists.
+    """
+
+    input: Scaling = Delayed()  # noqa: RUF009 - frozen
+    weight: Scaling = Delayed()  # noqa: RUF009
+    grad_output: Scaling = Delayed()  # noqa: RUF009
+    high_precision: tuple[str, ...] = ()
+    fast_accum: tuple[str, ...] = ("output",)
+    higher_order: bool = False
+    emulate: bool = False
+    # Derived when built. `key` is a string because torch.compile passes only literals into a graph.
+    rules: tuple[Rule, ...] = field(init=False, compare=False)
+    key: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in OPERANDS:
+            scaling = getattr(self, name)
+            if not isinstance(scaling, Scaling):
+                raise TypeError(f"{name} must be Delayed(), Dynamic() or Static(amax=...), got {scaling!r}")
+        _require_flags(self, "higher_order", "emulate")
+        for name in ("high_precision", "fast_accum"):
+            value = getattr(self, name)
+            known = isinstance(value, tuple | list | set | frozenset) and all(v in tuple(GEMMS) for v in value)
+            _require(known, name, value, f"a tuple of names from {tuple(GEMMS)}")
+            object.__setattr__(self, name, tuple(gemm for gemm in GEMMS if gemm in value))
+        rules = (self.input._rule("e4m3"), self.weight._rule("e4m3"), self.grad_output._rule("e5m2"))
+        options = (self.high_precision, self.fast_accum, self.higher_order, self.emulate)
+        object.__setattr__(self, "rules", rules)
+        object.__setattr__(self, "key", repr((tuple(map(tuple, rules)), *options)))
+        for gemm in GEMMS:
+            if gemm not in self.high_precision:
+                self._check_gemm(gemm)
+
+    def _check_gemm(self, gemm: str) -> None:
+        a, b = (self.rules[OPERANDS.index(name)] for name in GEMMS[gemm])
+        if a.format == b.format == "e5m2":
+            problem = "both are e5m2; give one dtype=torch.float8_e4m3fn"
+        elif family(a.block) != family(b.block):
+            problem = f"one is {family(a.block)} and the other {family(b.block)}; give both one granularity"
+        elif a.block == b.block == (128, 128):
+            problem = "both have (128, 128) blocks; give one granularity=(1, 128)"
+        elif family(a.block) == "blockwise" and gemm in self.fast_accum:
+            problem = "blockwise scales have no fast accumulator; pass fast_accum=()"
+        else:
+            return
+        first, second = GEMMS[gemm]
+        raise ValueError(
+            f"the {gemm} GEMM cannot multiply {first} by {second}: {problem}, or add {gemm!r} to high_precision"
+        )
+
+    def __repr__(self) -> str:
+        def overrides(name: str) -> list[str]:
+            own = [(f.name, getattr(self, f.name)) for f in fields(self) if f.init]
+            return [f"{key}={value!r}" for key, value in own if value != getattr(_PRESETS[name], key)]
+
+        nearest = min(PRESETS, key=lambda name: len(overrides(name)))
+        return f"Recipe.{nearest}({', '.join(overrides(nearest))})"
+
+    @classmethod
+    def delayed(cls, **overrides: Any) -> Self:
+        """Guarded delayed scaling for all operands: the default, and the fastest."""
+        return cls(**overrides)
+
+    @classmethod
+    def dynamic(cls, **overrides: Any) -> Self:
+        """One measured scale per tensor."""
+        return cls(**(dict.fromkeys(OPERANDS, Dynamic()) | overrides))
+
+    @classmethod
+    def rowwise(cls, **overrides: Any) -> Self:
+        """One power-of-two scale per vector along each GEMM's contracted axis, all in e4m3."""
+        return cls(**(dict.fromkeys(OPERANDS, Dynamic(granularity="rowwise", power_of_two=True)) | overrides))
+
+    @classmethod
+    def blockwise(cls, **overrides: Any) -> Self:
+        """DeepSeek-V3's recipe: 1x128 blocks for input and grad_output, 128x128 for the weight, all in e4m3."""
+        line, square = Dynamic(granularity=(1, 128)), Dynamic(granularity=(128, 128))
+        return cls(**({"input": line, "weight": square, "grad_output": line, "fast_accum": ()} | overrides))
+
+
+_PRESETS: dict[str, Recipe] = {name: getattr(Recipe, name)() for name in PRESETS}
+
+
+def as_recipe(recipe: Recipe | str | None) -> Recipe:
+    """A recipe from itself, a preset's name, or None for the default."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if recipe is None:
+        return _PRESETS["delayed"]
+    if not isinstance(recipe, str):
+        raise TypeError(f"recipe must be a Recipe or one of {PRESETS}, got {recipe!r}; try Recipe(input=...)")
+    if recipe not in _PRESETS:
+        raise ValueError(f"unknown preset {recipe!r}; choose one of {', '.join(PRESETS)}, or pass a Recipe")
+    return _PRESETS[recipe]

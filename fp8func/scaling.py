@@ -1,0 +1,96 @@
+"""From an amax to a scale, the guard's rule, and the cast itself, in plain torch.
+
+The Triton kernels repeat these rules bit for bit. Divisions go through float64 because float32 division on a
+GPU is not correctly rounded, and differs between eager and compiled code.
+"""
+
+import torch
+from torch import Tensor
+
+from fp8func.recipe import TENSOR, Block, Rule
+
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
+# How many times too large a predicted scale may be. Beyond 4x, e4m3 measurably hurts small language models.
+SLACK = {"e4m3": 2.0**2, "e5m2": 2.0**8}
+
+
+def finite_abs(x: Tensor) -> Tensor:
+    """Magnitudes in float32, with 0 for NaN and infinity: an amax is over finite elements only."""
+    return x.float().abs().nan_to_num(0.0, 0.0)
+
+
+def scale_of(amax: Tensor, rule: Rule) -> Tensor:
+    """The dequantizing scale for an amax. The clamp keeps both it and its reciprocal normal."""
+    scale = (amax.double() / LARGEST[rule.format]).float() * 2.0**rule.margin
+    scale = scale.clamp(2.0**-126, 2.0**126)
+    if rule.power_of_two:
+        return ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+    return scale
+
+
+def missed(amax: Tensor, scale: Tensor, rule: Rule) -> Tensor:
+    """Whether a predicted scale would clip, or would flush small values to zero."""
+    return (amax > scale * LARGEST[rule.format]) | (scale > SLACK[rule.format] * scale_of(amax, rule))
+
+
+def choose_scale(amax: Tensor, rule: Rule, scale: Tensor | None, initialized: Tensor | None) -> Tensor:
+    """The scale that a cast ends up with, given the true amax and a delayed operand's prediction."""
+    if rule.kind == "static":
+        return scale_of(torch.full_like(amax, rule.amax), rule)
+    if scale is None or initialized is None:
+        return scale_of(amax, rule)
+    trusted = initialized & ~missed(amax, scale, rule) if rule.guard else initialized
+    return torch.where(trusted, scale, scale_of(amax, rule))
+
+
+def record(
+    amax: Tensor, rule: Rule, history: Tensor, scale: Tensor, initialized: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A delayed operand's leaves after it has seen `amax`. Each only grows, and an amax of 0 changes none."""
+    seen = amax > 0
+    current = torch.maximum(history[..., :1], amax.unsqueeze(-1))
+    return (
+        torch.cat([current, history[..., 1:]], -1),
+        torch.where(seen, torch.maximum(scale, scale_of(amax, rule)), scale),
+        initialized | seen,
+    )
+
+
+def to_float8(x: Tensor, scale: Tensor, rule: Rule) -> Tensor:
+    """Finite values saturate; the others become NaN. torch's own cast does neither on every version."""
+    x, largest = x.float(), LARGEST[rule.format]
+    scaled = (x * scale.double().reciprocal().float()).clamp(-largest, largest)
+    return torch.where(x.abs() < torch.inf, scaled, torch.nan).to(rule.dtype)
+
+
+def block_amax(x: Tensor, block: Block) -> Tensor:
+    """The amax of each block of the last two axes, ragged blocks included; a scalar per matrix if tensorwise."""
+    magnitudes = finite_abs(x)
+    for axis, extent in zip((-2, -1), block, strict=True):
+        size = magnitudes.shape[axis]
+        if extent == 1:
+            continue
+        extent = extent or max(size, 1)
+        count = -(-size // extent) if block[axis] else 1
+        if count * extent != size:
+            padding = (0, 0) * (-1 - axis) + (0, count * extent - size)
+            magnitudes = torch.nn.functional.pad(magnitudes, padding)
+        magnitudes = magnitudes.unflatten(axis, (count, extent)).amax(axis)
+    return magnitudes[..., 0, 0] if block == TENSOR else magnitudes
+
+
+def spread(scale: Tensor, block: Block, shape: torch.Size) -> Tensor:
+    """Scales repeated over their blocks, so that they broadcast against a tensor of `shape`."""
+    if block == TENSOR:
+        return scale[..., None, None]
+    for axis, extent in zip((-2, -1), block, strict=True):
+        if extent > 1:
+            scale = scale.repeat_interleave(extent, axis)
+        if extent:
+            scale = scale.narrow(axis, 0, shape[axis])
+    return scale
+
+
+def dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
+    """The float32 values that float8 data stand for."""
+    return data.float() * spread(scale, block, data.shape)

@@ -1,0 +1,144 @@
+"""The state of a float8 layer, as a pytree for both optree and torch."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fp8func import _torch
+from fp8func.recipe import OPERANDS, Delayed, Recipe, as_recipe
+
+NAMESPACE = "fp8func"
+LEAVES = ("amax_history", "scale", "initialized")
+tree = optree.pytree.reexport(namespace=NAMESPACE, module="fp8func.tree")
+
+
+def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | None = None) -> None:
+    """Make a dataclass a pytree node: the fields named by `children` are traced, `static` is metadata.
+
+    Its other fields are None. They are left out because torch's pytree would count them as leaves.
+    """
+    blank = {f.name: None for f in dataclasses.fields(cls)}
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        names = tuple(children(node))
+        return [getattr(node, name) for name in names], (names, getattr(node, static) if static else None)
+
+    def unflatten(values: Iterable[Any], context: Any) -> Any:
+        traced = dict(zip(context[0], values, strict=True))
+        return cls(**{**blank, **traced, **({static: context[1]} if static else {})})
+
+    def with_keys(node: Any) -> tuple[list[Any], Any]:
+        values, context = flatten(node)
+        return list(zip(map(_torch.pytree.GetAttrKey, context[0]), values, strict=True)), context
+
+    def with_entries(node: Any) -> tuple[list[Any], Any, Any]:
+        values, context = flatten(node)
+        return values, context, context[0]
+
+    _torch.pytree.register_pytree_node(
+        cls, flatten, unflatten, serialized_type_name=f"fp8func.{cls.__name__}", flatten_with_keys_fn=with_keys
+    )
+    optree.register_pytree_node(
+        cls,
+        with_entries,
+        lambda context, values: unflatten(values, context),
+        path_entry_type=optree.GetAttrEntry,
+        namespace=NAMESPACE,
+    )
+
+
+def _brief(leaf: Any, pick: Callable[[Tensor], Any], ndim: int = 0) -> str:
+    if not isinstance(leaf, Tensor):
+        return repr(leaf)
+    if leaf.ndim != ndim or not _torch.is_plain(leaf):
+        return f"<{'x'.join(map(str, leaf.shape)) or 'traced'}>"
+    value = pick(leaf).item()
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ScaleState:
+    """What a `Delayed` operand remembers. `vmap` and stacking add leading axes to every field."""
+
+    amax_history: Tensor
+    """float32 `[history_len]`: slot 0 is the step in progress, then newest to oldest."""
+    scale: Tensor
+    """float32 `[]`: what the next cast tries."""
+    initialized: Tensor
+    """bool `[]`: if false, the cast takes its scale from the tensor itself."""
+
+    def __repr__(self) -> str:
+        amax, scale = _brief(self.amax_history, torch.max, 1), _brief(self.scale, torch.max)
+        return f"ScaleState(amax={amax}, scale={scale}, initialized={_brief(self.initialized, torch.any)})"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ProbedState(ScaleState):
+    """grad_output's state inside `value_and_grad`. The probe is a leaf so that it follows slicing and vmap."""
+
+    probe: Tensor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LinearState:
+    """The state of one layer: a `ScaleState` for each `Delayed` operand, None for the others."""
+
+    input: ScaleState | None
+    weight: ScaleState | None
+    grad_output: ScaleState | None
+    recipe: Recipe
+
+    def __repr__(self) -> str:
+        lines = "".join(f",\n  {name}={getattr(self, name)!r}" for name in delayed_operands(self.recipe))
+        return f"LinearState({self.recipe!r}{lines})"
+
+
+def delayed_operands(recipe: Recipe) -> list[str]:
+    """The names of the operands that have state."""
+    return [name for name in OPERANDS if isinstance(getattr(recipe, name), Delayed)]
+
+
+register(ScaleState, lambda _: LEAVES)
+register(ProbedState, lambda _: (*LEAVES, "probe"))
+register(LinearState, lambda state: delayed_operands(state.recipe), "recipe")
+
+
+def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:
+    """A fresh state for one layer, for a recipe or a preset's name.
+
+    >>> init_state("dynamic")
+    LinearState(Recipe.dynamic())
+    """
+    recipe = as_recipe(recipe)
+
+    def fresh(scaling: object) -> ScaleState | None:
+        if not isinstance(scaling, Delayed):
+            return None
+        return ScaleState(
+            torch.zeros(scaling.history_len, dtype=torch.float32, device=device),
+            torch.zeros((), dtype=torch.float32, device=device),
+            torch.zeros((), dtype=torch.bool, device=device),
+        )
+
+    return LinearState(fresh(recipe.input), fresh(recipe.weight), fresh(recipe.grad_output), recipe)
+
+
+def is_state(node: object) -> bool:
+    return isinstance(node, LinearState)
+
+
+def flatten_states(state: Any, caller: str) -> tuple[list[LinearState], Any]:
+    """The layer states of a pytree that holds nothing else, and its structure."""
+    states, structure = tree.flatten(state, is_leaf=is_state)
+    for leaf in states:
+        if not isinstance(leaf, LinearState):
+            raise TypeError(
+                f"{caller} takes a state from init_state(), or dicts, lists and tuples of them, "
+                f"but found a {type(leaf).__name__} there"
+            )
+    return states, structure

@@ -1,0 +1,95 @@
+"""Combine states within a step, and end the step."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fp8func import _torch, scaling
+from fp8func.recipe import OPERANDS
+from fp8func.state.stack import Group, group_operands, ungroup
+from fp8func.state.types import LEAVES, LinearState, ProbedState, ScaleState, flatten_states, tree
+
+State = TypeVar("State")
+
+
+def update_state(state: State, *, group: Any = None) -> State:
+    """End a step, for any pytree of states: shift each history and predict the next scales.
+
+    With a process group or device mesh, the step's amaxes first go through one MAX all-reduce. Operands that
+    saw nothing stay as they are.
+    """
+    states, structure = flatten_states(state, "update_state")
+    groups, _ = end_step(group_operands(states), group)
+    return tree.unflatten(structure, ungroup(states, groups))
+
+
+def end_step(
+    groups: list[Group], process_group: Any, passengers: Sequence[Tensor] = ()
+) -> tuple[list[Group], list[Tensor]]:
+    """The groups after the step, and `passengers`, other amaxes that share its all-reduce."""
+    amaxes = [group.leaves[0][..., 0] for group in groups] + list(passengers)
+    if process_group is not None:
+        amaxes = _all_reduce_max(amaxes, _torch.group_name(process_group))
+    return [_advance(group, amaxes[i]) for i, group in enumerate(groups)], amaxes[len(groups) :]
+
+
+def _all_reduce_max(tensors: list[Tensor], group_name: str) -> list[Tensor]:
+    if not tensors:
+        return []
+    flat = _torch.all_reduce_max(torch.cat([tensor.flatten() for tensor in tensors]), group_name)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _advance(group: Group, amax: Tensor) -> Group:
+    history, scale, initialized = group.leaves
+    active = amax > 0
+    window = torch.cat([amax.unsqueeze(-1), history[..., 1:]], -1)
+    shifted = torch.cat([torch.zeros_like(window[..., :1]), window[..., :-1]], -1)
+    leaves = (
+        torch.where(active.unsqueeze(-1), shifted, history),
+        torch.where(active, scaling.scale_of(window.amax(-1), group.rule), scale),
+        initialized | active,
+    )
+    return Group(group.rule, group.places, leaves)
+
+
+def merge_state(*states: State, dim: int | None = None) -> State:
+    """The elementwise maximum of states from one step: across arguments, and along `dim` of vmap's output."""
+    if not states:
+        raise TypeError("merge_state needs at least one state")
+    flat = [flatten_states(state, "merge_state") for state in states]
+    structure = flat[0][1]
+    if any(other.paths() != structure.paths() for _, other in flat[1:]):
+        raise ValueError("merge_state takes states of one structure, but these have different layers")
+    layers = zip(*(leaves for leaves, _ in flat), strict=True)
+    return tree.unflatten(structure, [_merge_layer(versions, dim) for versions in layers])
+
+
+def _merge_layer(versions: Sequence[LinearState], dim: int | None) -> LinearState:
+    recipe = versions[0].recipe
+    for other in versions[1:]:
+        if other.recipe.key != recipe.key:
+            raise ValueError(f"merge_state takes states of one recipe, but got {recipe} and {other.recipe}")
+    x, w, g = (_merge([getattr(version, name) for version in versions], dim) for name in OPERANDS)
+    return LinearState(x, w, g, recipe)
+
+
+def _merge(versions: Sequence[ScaleState], dim: int | None) -> ScaleState | None:
+    if versions[0] is None:
+        return None
+    if any(version.amax_history.shape != versions[0].amax_history.shape for version in versions):
+        raise ValueError("merge_state got states that differ in history_len or stacking; merge along dim first")
+    leaves = [functools.reduce(torch.maximum, [getattr(v, name) for v in versions]) for name in LEAVES]
+    # Every version's probe is a view of the same one, so any of them carries later uses' amaxes.
+    probes = [version.probe for version in versions if isinstance(version, ProbedState)][:1]
+    if dim is not None:
+        stacked = leaves[1].ndim
+        if not -stacked <= dim < stacked:
+            raise ValueError(f"merge_state got dim={dim}, but the state has {stacked} stacked axes")
+        leaves = [leaf.amax(dim % stacked) for leaf in leaves]
+        probes = [probe.select(dim % stacked, 0) for probe in probes]
+    return ProbedState(*leaves, *probes) if probes else ScaleState(*leaves)
