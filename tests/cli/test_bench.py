@@ -1,6 +1,6 @@
-import importlib.util
 import json
 import math
+import sys
 
 import pytest
 import torch
@@ -120,10 +120,7 @@ def test_a_failed_suite_loses_no_other_result(bench, monkeypatch, capsys):
 
 
 def test_without_torchao_it_says_how_to_get_it(bench, monkeypatch, capsys):
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: (name != "torchao" and find_spec(name, *rest)) or None
-    )
+    monkeypatch.setitem(sys.modules, "torchao", None)
     status, document = bench("linear")
     names = {name for _, name in values(document, "linear")}
     assert status == 0

@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     if not bench.has_torchao:
         print("torchao is not installed, so its figures are left out; to get them: pip install torchao")
     # Each shape and recipe is one more compilation of the same few functions.
-    with torch.compiler.config.patch(recompile_limit=256):
+    with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
         for name in suites:
             results[name] = _run_suite(bench, name)
             if args.json:

@@ -51,7 +51,7 @@ def saved_bytes(problem: Problem, forward: Callable[[Tensor, Tensor], object]) -
     def total(tokens: int) -> int:
         x, w = problem.x[:tokens].clone().requires_grad_(), problem.w.detach().requires_grad_()
         saved: list[Tensor] = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: None):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda t: t):
             forward(x, w)
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
         return sum(size for address, size in storages.items() if address != w.untyped_storage().data_ptr())
@@ -62,7 +62,7 @@ def saved_bytes(problem: Problem, forward: Callable[[Tensor, Tensor], object]) -
 
 
 def _linear_figures(problem: Problem) -> Iterator[Figure]:
-    builders = {
+    builders: dict[str, Callable[[], Entry]] = {
         "bf16": problem.bf16,
         "fp8func": problem.ours,
         "torchao-compiled": problem.torchao,

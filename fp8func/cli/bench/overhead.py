@@ -75,10 +75,12 @@ def sizes(bench: Bench) -> Iterable[Figure]:
 def _sharded(problem: Problem, mesh: Any, name: str) -> Any:
     from torch.distributed.fsdp import fully_shard
 
+    from fp8func.distributed import float8_all_gather
+
     model: nn.Module = problem.module()
     precompute = name.endswith("precompute")
     if name.startswith("fp8func"):
-        fp8func.distributed.float8_all_gather(fp8func.convert(model), precompute=precompute)
+        float8_all_gather(fp8func.convert(model), precompute=precompute)
     if name.startswith("torchao"):
         to_torchao(problem.bench, model, enable_fsdp_float8_all_gather=True)
     fully_shard(model, mesh=mesh)

@@ -86,7 +86,7 @@ class Problem:
 
     def warm_state(self, recipe: str | None = None) -> Any:
         """The state as it is from the second step of training on."""
-        state = fp8func.init_state(recipe, device=self.bench.device)
+        state: Any = fp8func.init_state(recipe, device=self.bench.device)
         if not fp8func.tree.leaves(state):
             return state
         return fp8func.update_state(observe(state, self.x, self.w, self.grad_output)[0])
