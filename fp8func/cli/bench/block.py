@@ -127,7 +127,7 @@ def _measure(
     """The reference is eager bf16, because attention in float32 would take tens of gigabytes."""
     builders = {name: partial(lambda name: build(Stack(bench, name, depth)), name) for name in names}
     return bench.measure(
-        case, builders, lambda: list(map(sample, Stack(bench, "bf16-eager", depth).results())), 0.3
+        case, builders, lambda: list(map(sample, Stack(bench, "bf16-eager", depth).results())), 0.2
     )
 
 
