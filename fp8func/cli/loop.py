@@ -83,7 +83,8 @@ class Trainer:
     def __init__(self, plan: Plan, recipe: Recipe | None, text: Text, group: Any = None) -> None:
         self.plan, self.text, self.group = plan, text, group
         self.device = device = text.train.device
-        self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.ranks: int = 1 if group is None else group.size()
         self.rope = model.rotations(plan.context, plan.shape.head_size).to(device, compute_dtype(device))
         self.rates = schedule(plan).to(device)
 

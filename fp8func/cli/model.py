@@ -16,8 +16,8 @@ from fp8func.recipe import Recipe
 
 VOCABULARY = 256
 EPS = 1e-6
-Params = dict[str, Any]
-State = list[dict[str, Any]]
+Params = Any  # a pytree of tensors
+State = Any  # a pytree of layer states
 
 
 @dataclass(frozen=True)

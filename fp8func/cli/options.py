@@ -86,9 +86,9 @@ def select_device(name: str | None) -> torch.device:
     kind, colon, number = name.partition(":")
     if kind != "cuda" or (colon and not number.isdecimal()):
         raise UsageError(f"unknown --device {name!r}; choose cpu, cuda or cuda:N")
-    if colon and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+    if colon and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
         raise UsageError(f"--device {name} would put every rank on one GPU; use --device cuda")
-    index, found = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, found = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= found:
         raise UsageError(
             f"there is no cuda:{index}, as torch finds {found} GPUs; use one of those or --device cpu"

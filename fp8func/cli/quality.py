@@ -68,12 +68,13 @@ def _save(path: Path, setting: dict[str, Any], runs: evidence.Runs) -> None:
 
 def _setting(args: argparse.Namespace, plan: Plan, text: Text) -> dict[str, Any]:
     device = text.train.device
+    weights: list[torch.Tensor] = fp8func.tree.leaves(init_params(plan.shape, 0, device))
     return {
         "device": report.device_name(device),
         "torch": torch.__version__,
         "paths": {name: describe_path(options.RECIPES[name], device) for name in args.recipes},
         "plan": dataclasses.asdict(plan),
-        "parameters": sum(w.numel() for w in fp8func.tree.leaves(init_params(plan.shape, 0, device))),
+        "parameters": sum(w.numel() for w in weights),
         "tokens": plan.tokens,
         "text": {"train_bytes": len(text.train), "validation_bytes": len(text.validation)},
     }
