@@ -90,7 +90,7 @@ class DelayedModel:
 
 
 def float8_layer(x, w, g, recipe, bias=None, models=None):
-    """Output, grad_input and grad_weight in float64, from float8 operands. The state is fresh, or `models`."""
+    """Output, grad_input and grad_weight in float64, from float8 operands. `models` hold any state."""
     exact_operands = [t.detach().double().cpu().reshape(-1, t.shape[-1]).numpy() for t in (x, w, g)]
     X, W, G = exact_operands
 

@@ -77,6 +77,26 @@ def test_parameters_that_require_grad_leave_no_trace(recipe):
     assert not any(leaf.requires_grad for leaf in fp8func.tree.leaves(actual[0][1]))
 
 
+def test_no_grad_outside_changes_nothing():
+    x, w, g = operands()
+    with torch.no_grad():
+        actual = run(x, w, g, fp8func.init_state())
+    assert_identical(actual, run(x, w, g, fp8func.init_state()))
+
+
+def test_inference_mode_never_gives_silent_zeros():
+    x, w, _ = operands()
+    try:
+        with torch.inference_mode():
+            _, grad = fp8func.value_and_grad(lambda w, state: ((x @ w.T).sum(), state))(
+                w, fp8func.init_state()
+            )
+    except RuntimeError as refusal:
+        assert "inference" in str(refusal).lower()
+    else:
+        torch.testing.assert_close(grad, x.sum(0).expand_as(w))
+
+
 def test_plain_autograd_agrees_but_leaves_grad_output_fresh(device):
     x, w, g = operands(device)
     fresh = fp8func.init_state(device=device)
