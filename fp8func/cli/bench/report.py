@@ -64,16 +64,15 @@ def with_means(figures: Iterable[Figure], targets: dict[str, Target]) -> Iterabl
 
 def _table(section: str, figures: list[Figure]) -> str:
     cases = list(dict.fromkeys(figure.case for figure in figures))
-    cells: dict[str, dict[str, str]] = {}
+    cells: dict[tuple[str, str], dict[str, str]] = {}
     for figure in figures:
-        cells.setdefault(f"{figure.name[:80]} ({figure.unit})", {})[figure.case] = str(figure)
-    rows = [
-        [section, *cases],
-        *([name, *(row.get(case, "") for case in cases)] for name, row in cells.items()),
-    ]
+        cells.setdefault((figure.name, figure.unit), {})[figure.case] = str(figure)
+    rows = [[section, *cases]]
+    for (name, unit), row in cells.items():
+        rows.append([f"{name[:80]} ({unit})", *(row.get(case, "") for case in cases)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, row, widths)]).rstrip() for name, *row in rows
+        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in rows
     )
 
 
