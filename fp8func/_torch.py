@@ -21,22 +21,23 @@ in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def current_device() -> int:
-    """torch.cuda.current_device() without its lazy-initialization check."""
-    return torch._C._cuda_getDevice()
-
-
-def raw_stream(index: int) -> int:
-    """The current stream's handle. torch.cuda.current_stream() costs as much as a launch."""
-    return torch._C._cuda_getCurrentRawStream(index)
+# The public forms of these cost several times as much, and a cast makes up to seven allocations. CPU builds
+# of torch lack the first two.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether nothing traces, transforms or intercepts this tensor, so the dispatcher can be skipped."""
+    """Whether a tensor owns real memory and nothing traces or transforms it, so the dispatcher can be skipped.
+
+    Autograd's lazy zeros, and wrappers that outlived their transform, look plain but have no memory.
+    """
     return (
         type(tensor) in _PLAIN_TYPES
-        and not (in_transform() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
-        and not tensor.is_meta
+        and not (torch.compiler.is_compiling() or in_transform() or torch._C._len_torch_dispatch_stack())
+        and torch._C._has_storage(tensor)
+        and tensor.data_ptr() != 0
     )
 
 
@@ -46,14 +47,28 @@ def _count_transforms(kind: Any) -> int:
 
 def forward_mode_depth() -> int:
     """How many forward-mode derivatives are being taken. A Function's `jvp` is wrong under two."""
-    if torch.autograd.forward_ad._current_level < 0:
-        return 0
-    return max(1, _count_transforms(_functorch.TransformType.Jvp))
+    dual = int(torch.autograd.forward_ad._current_level >= 0)  # compiled graphs do not set this
+    return max(dual, _count_transforms(_functorch.TransformType.Jvp)) if in_transform() else dual
 
 
 def in_vmap() -> bool:
     """Whether a vmap is running, at any depth."""
     return in_transform() and _count_transforms(_functorch.TransformType.Vmap) > 0
+
+
+# The batching behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no custom operators.
+is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than its forward method."""
+    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return any(len(each) > 0 for each in hooks)
+
+
+def fused_rms_norm_backward(g: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """F.rms_norm's CUDA backward kernel, which is otherwise reachable only by running its forward again."""
+    return torch.ops.aten._fused_rms_norm_backward(g, x, x.shape[-1:], rstd, weight, [True, True])
 
 
 def is_tracked(tensor: Tensor | None) -> bool:
@@ -112,3 +127,24 @@ def all_reduce_max(tensor: Tensor, name: str) -> Tensor:
 
 # Under a transform even a generator's state would come back wrapped, and could not be set again.
 outside_transforms = torch._C._DisableFuncTorch
+
+
+_library = torch.library.Library("fp8func", "FRAGMENT")
+_library.define("bitcast(Tensor tensor, ScalarType dtype) -> Tensor")
+_library.impl("bitcast", lambda tensor, dtype: tensor.view(dtype).clone(), "CompositeExplicitAutograd")
+torch.library.register_vmap(
+    "fp8func::bitcast", lambda info, dims, tensor, dtype: (bitcast(tensor, dtype), dims[0]), lib=_library
+)
+
+
+def bitcast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.view(dtype)`, for which torch 2.11 has no vmap rule."""
+    return torch.ops.fp8func.bitcast(tensor.detach(), dtype) if in_transform() else tensor.view(dtype)
+
+
+def triton_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A compiled Triton kernel's launcher, and its arguments between the stream and the kernel's own.
+
+    This is how Inductor launches; `compiled[grid]` adds profiling hooks that double the cost.
+    """
+    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)

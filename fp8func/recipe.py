@@ -203,6 +203,8 @@ class Recipe:
             problem = f"one is {family(a.block)} and the other {family(b.block)}; give both one granularity"
         elif a.block == b.block == (128, 128):
             problem = "both have (128, 128) blocks; give one granularity=(1, 128)"
+        elif family(a.block) == "blockwise" and "e5m2" in (a.format, b.format):
+            problem = "blockwise GEMMs take no e5m2; give both dtype=torch.float8_e4m3fn"
         elif family(a.block) == "blockwise" and gemm in self.fast_accum:
             problem = "blockwise scales have no fast accumulator; pass fast_accum=()"
         else:

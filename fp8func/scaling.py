@@ -7,6 +7,7 @@ GPU is not correctly rounded, and differs between eager and compiled code.
 import torch
 from torch import Tensor
 
+from fp8func._torch import bitcast
 from fp8func.recipe import TENSOR, Block, Rule
 
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
@@ -24,7 +25,7 @@ def scale_of(amax: Tensor, rule: Rule) -> Tensor:
     scale = (amax.double() / LARGEST[rule.format]).float() * 2.0**rule.margin
     scale = scale.clamp(2.0**-126, 2.0**126)
     if rule.power_of_two:
-        return ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+        return bitcast((bitcast(scale, torch.int32) + 0x007FFFFF) & 0x7F800000, torch.float32)
     return scale
 
 

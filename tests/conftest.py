@@ -2,6 +2,9 @@ import hypothesis
 import pytest
 import torch
 
+import fp8func
+from fp8func.ops import reference
+
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -16,6 +19,24 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def reference_needs_memory():
+    """Hold the reference path to what the kernels need, so that the CPU finds tensors with no memory too."""
+
+    def checked(function):
+        def run(*args):
+            for leaf in fp8func.tree.leaves(args):
+                assert not isinstance(leaf, torch.Tensor) or leaf.data_ptr() or not leaf.numel()
+            return function(*args)
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reference, "cast", checked(reference.cast))
+        patch.setattr(reference, "matmul", checked(reference.matmul))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ The operators have no derivatives of their own, so they run only inside a Functi
 backward pass is a Function too: transforms may differentiate or batch it.
 
 Without `higher_order`, the gradients depend on the input and weight only through float8 copies, and autograd
-would take their derivatives for zero. So the forward pass makes an empty *token* that depends on every input,
+would take their derivatives for zero. So the forward pass makes a *token* that depends on every input,
 and the backward pass takes it in. A second derivative then reaches `_Backward`, which refuses.
 """
 
@@ -37,7 +37,7 @@ class Plan(Protocol):
     def backward(self, g: Tensor, kept: Tensors, made: Tensors, shape: Any) -> Tensors: ...
 
 
-def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None) -> Tensors:
+def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None, eager: bool) -> Tensors:
     """One gradient for each of the plan's inputs."""
     if refusal is not None and g is not None:
         g = g + refusal.sum()
@@ -46,8 +46,10 @@ def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None) -> Tensors:
     if g is None:
         return (None,) * ctx.count
     token, *saved = ctx.saved_tensors[: 1 + ctx.saved_count]
-    if _torch.is_plain(g) and not torch.is_grad_enabled() and not _torch.forward_mode_depth():
+    if eager and not torch.is_grad_enabled() and _torch.is_plain(g) and not _torch.forward_mode_depth():
         grads = ctx.plan.backward(g, saved[: ctx.count], saved[ctx.count :], ctx.shape)[:-1]
+    elif not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
+        raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
     else:
         grads = _Backward.apply(_Call(ctx.plan, ctx.count, ctx.shape), g, token, *saved)[:-1]
     return (*grads, *[None] * (ctx.count - len(grads)))
@@ -66,13 +68,13 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, leaves: list[Maybe], *tensors: Maybe) -> tuple[Tensor, Tensor]:
         y, leaves[:], made = plan.forward(tensors)
-        token = y.new_empty(0)
+        token = y.new_empty(1)
         _remember(ctx, plan, tensors, token, made)
         return y, token
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, refusal: Tensor | None) -> Tensors:  # type: ignore[override]
-        return (None, None, *_gradients(ctx, g, refusal))
+        return (None, None, *_gradients(ctx, g, refusal, True))
 
 
 class _Call:
@@ -102,7 +104,7 @@ class _Forward(torch.autograd.Function):
     def forward(call: _Call, *tensors: Maybe) -> Tensors:
         y, leaves, made = call.plan.forward(tensors)
         call.count = len(made)
-        return (y, y.new_empty(0), *made, *leaves)
+        return (y, y.new_empty(1), *made, *leaves)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensors) -> None:
@@ -115,7 +117,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, refusal: Tensor | None, *_: Tensor | None) -> Tensors:  # type: ignore[override]
-        return (None, *_gradients(ctx, g, refusal))
+        return (None, *_gradients(ctx, g, refusal, False))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Tensors:  # type: ignore[override]
@@ -155,7 +157,7 @@ class _Backward(torch.autograd.Function):
             return (None, None, None, *ctx.blanks)
         if not ctx.call.plan.recipe.higher_order:
             # The refusal travels as the token's cotangent, so that the compiler cannot prune it as unused.
-            cause = torch.stack([cause.flatten()[:0].float() for cause in causes]).sum(0)
+            cause = torch.stack([cause.sum().float() for cause in causes]).sum(0, keepdim=True)
             return (None, None, ops.refuse(cause.detach(), _SECOND_ORDER).to(ctx.saved_tensors[0].dtype), *ctx.blanks)
         g_bar, x_bar, w_bar = higher_order.gradient_cotangents(*_Backward._unpack(ctx)[1], *cotangents[:3])
         return (None, g_bar, None, x_bar, w_bar, *ctx.blanks[2:])

@@ -92,9 +92,10 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
 
 
 def _differentiate(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any]:
-    if torch.compiler.is_compiling() or not (primals and _torch.is_plain(primals[0])) or _torch.forward_mode_depth():
-        return torch.func.grad_and_value(fn, has_aux=True)(primals)
-    return _eager_grad(fn, primals)
+    plain = not torch.compiler.is_compiling() and primals and not _torch.in_transform()
+    if plain and not (_torch.forward_mode_depth() or torch.is_inference_mode_enabled()):
+        return _eager_grad(fn, primals)
+    return torch.func.grad_and_value(fn, has_aux=True)(primals)
 
 
 def _is_weight(node: object) -> bool:

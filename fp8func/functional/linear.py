@@ -1,7 +1,7 @@
 """`linear`: checks the arguments, lays them out as plain tensors, and builds the new state."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,10 @@ from fp8func.functional import autograd, checks
 from fp8func.functional.plan import Inputs, LinearPlan, Maybe, plan_linear
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.state.types import LinearState, ProbedState, ScaleState
+
+
+# Recipe.key, the output's dtype, whether a module's probes are given, and `recast_weight`.
+Constants = tuple[str, torch.dtype, bool, bool]
 
 
 class Layer(NamedTuple):
@@ -28,8 +32,8 @@ class Layer(NamedTuple):
     def weight(self) -> Tensor:
         return self.w.source if isinstance(self.w, QuantizedWeight) else self.w
 
-    def check(self, x: Tensor) -> torch.dtype:
-        """Check the layer against its input, and return the output's dtype."""
+    def check(self, x: Tensor) -> Constants:
+        """Check the layer against its input."""
         dtype = checks.output_dtype(x, self.weight, self.bias)
         checks.placement(self.state, x)
         if isinstance(self.w, QuantizedWeight) and self.w.recipe.rules[1] != self.state.recipe.rules[1]:
@@ -37,7 +41,7 @@ class Layer(NamedTuple):
                 f"the weight was quantized with {self.w.recipe.weight!r}, but the state's recipe has "
                 f"{self.state.recipe.weight!r}; pass the state that quantize_weight returned"
             )
-        return dtype
+        return self.state.recipe.key, dtype, self.probes is not None, self.recast_weight
 
     def tensors(self) -> tuple[Maybe, ...]:
         """The fields of `Inputs` after `x`."""
@@ -66,33 +70,32 @@ def like_tokens(y: Tensor, x: Tensor) -> Tensor:
 
 
 def plan_layer(
-    key: str, dtype: torch.dtype, module: bool, recast: bool, compiling: bool, t: Inputs, grad_input: bool
+    constants: Constants, compiling: bool, t: Inputs, x_dtype: torch.dtype, tracked: bool, produced: bool = False
 ) -> tuple[LinearPlan, Inputs]:
     """The plan for what is being differentiated right now, and the inputs that it takes."""
+    key, dtype, module, recast = constants
     training = torch.is_grad_enabled()
-    grad_input = training and grad_input
+    grad_input = training and tracked
     grad_weight, grad_bias = training and _torch.is_tracked(t.w), training and _torch.is_tracked(t.bias)
     # A probe alone must not make a frozen layer's output require grad.
     probed = (grad_input or grad_weight or grad_bias) and _torch.is_tracked(t.probe)
     partitioned = compiling and not _torch.in_transform()
     plan = plan_linear(
-        key, dtype, t.x.dtype, t.w.dtype, grad_input, grad_weight, grad_bias,
-        probed, module, t.w_data is not None, recast or partitioned, partitioned,
+        key, dtype, x_dtype, t.w.dtype, grad_input, grad_weight, grad_bias,
+        probed, module, t.w_data is not None, recast or partitioned, partitioned, produced,
     )  # fmt: skip
     return plan, t if probed or t.probe is None else t._replace(probe=None)
 
 
 # Opaque to Dynamo, which would otherwise ignore the custom backward pass under torch.func.grad.
 @torch.compiler.allow_in_graph
-def _linear(key: str, dtype: torch.dtype, module: bool, recast: bool, compiling: bool, *tensors: Maybe) -> Any:
+def run_layer(constants: Constants, compiling: bool, *tensors: Maybe) -> tuple[Tensor, tuple[Maybe, ...]]:
     t = Inputs._make(tensors)
-    return autograd.run(*plan_layer(key, dtype, module, recast, compiling, t, _torch.is_tracked(t.x)))
+    return autograd.run(*plan_layer(constants, compiling, t, t.x.dtype, _torch.is_tracked(t.x)))
 
 
 def apply_layer(x: Tensor, layer: Layer) -> tuple[Tensor, LinearState]:
-    dtype = layer.check(x)
-    constants = (layer.state.recipe.key, dtype, layer.probes is not None, layer.recast_weight)
-    y, leaves = _linear(*constants, torch.compiler.is_compiling(), as_tokens(x), *layer.tensors())
+    y, leaves = run_layer(layer.check(x), torch.compiler.is_compiling(), as_tokens(x), *layer.tensors())
     return like_tokens(y, x), layer.renewed(leaves)
 
 

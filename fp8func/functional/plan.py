@@ -71,11 +71,12 @@ class Options(NamedTuple):
     precast: bool
     recast_weight: bool  # keep the weight, not its cast, and cast it again in the backward pass
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
+    produced: bool  # a fused layer computes the input on the way, in both passes
 
 
-def _given(rule: Rule) -> Rule:
-    """The rule that repeats an earlier cast. Rowwise and blockwise scales are simply measured again."""
-    return Rule("given", rule.format) if rule.block == TENSOR else rule
+def again(rule: Rule, emulate: bool) -> CastSpec:
+    """An earlier cast's transposed layout. Rowwise and blockwise scales are simply measured again."""
+    return CastSpec(Rule("given", rule.format) if rule.block == TENSOR else rule, columns=True, emulate=emulate)
 
 
 class LinearPlan:
@@ -101,14 +102,14 @@ class LinearPlan:
         self.recast_weight = options.recast_weight and output and grad_input and not options.precast
         # Left to the compiler, the input's second cast fuses with whatever recomputes the input, and neither
         # is held.
-        self.recast_input = options.partitioned and output and grad_weight and recipe.input.block == TENSOR
+        self.recast_input = output and grad_weight and recipe.input.block == TENSOR
+        self.recast_input &= options.partitioned or options.produced
         report = "state" if not options.module else "amax" if options.probed else ""
         self.x_spec = self._spec(recipe.input, output, grad_weight and not self.recast_input, report)
         self.w_spec = self._spec(recipe.weight, output, grad_input and not self.recast_weight, report)
         report = "" if not options.probed else "probes" if options.module else "probe"
         self.g_spec = self._spec(recipe.grad_output, grad_input, grad_weight, report)
-        self.x_again = CastSpec(_given(recipe.input), columns=True, emulate=recipe.emulate)
-        self.w_again = CastSpec(_given(recipe.weight), columns=True, emulate=recipe.emulate)
+        self.w_again = again(recipe.weight, recipe.emulate)
         self.keeps_x = recipe.higher_order or self.recast_input or (options.grad_weight and not grad_weight)
         self.keeps_w = recipe.higher_order or self.recast_weight or (options.grad_input and not grad_input)
 

@@ -128,7 +128,7 @@ _matmul = _define(
 
 def matmul(a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Tensor | None, rows: int, columns: int, spec: GemmSpec) -> Tensor:
     """`a @ b.T + bias` for float8 data and their scales, `rows` by `columns`."""
-    if _torch.is_plain(a):
+    if _torch.is_plain(a) and (bias is None or _torch.is_plain(bias)):
         return gemm.matmul(a, a_scale, b, b_scale, bias, rows, columns, spec)
     return _matmul(a, a_scale, b, b_scale, bias, rows, columns, repr(tuple(spec)))
 

@@ -8,6 +8,8 @@ highest bucket in use still bounds the largest within 1.25x.
 import torch
 from torch import Tensor
 
+from fp8func._torch import bitcast
+
 BUCKETS = 1024
 SHIFT = 21  # a float32's bits above this are its exponent and two mantissa bits: its bucket
 _LARGEST_BITS = 0x7F7FFFFF
@@ -17,18 +19,22 @@ def _indices(like: Tensor) -> Tensor:
     return torch.arange(BUCKETS, dtype=torch.int32, device=like.device)
 
 
+def _bucket(amax: Tensor) -> Tensor:
+    return bitcast(amax, torch.int32) >> SHIFT
+
+
 def encode(amax: Tensor) -> Tensor:
     """Amaxes `[...]` as probes `[..., BUCKETS]`."""
     amax = amax.unsqueeze(-1)
-    return torch.where(_indices(amax) == amax.view(torch.int32) >> SHIFT, amax, 0.0)
+    return torch.where(_indices(amax) == _bucket(amax), amax, 0.0)
 
 
 def decode(probes: Tensor) -> Tensor:
     """The largest amax added into each probe, or its bucket's upper edge; 0 for an untouched probe."""
     top = torch.where(probes != 0, _indices(probes), 0).amax(-1, keepdim=True)
     content = probes.gather(-1, top.long())
-    edge = ((top + 1) << SHIFT).clamp(max=_LARGEST_BITS).view(torch.float32)
-    return torch.where(content.view(torch.int32) >> SHIFT == top, content, edge).squeeze(-1)
+    edge = bitcast(((top + 1) * 2**SHIFT).clamp(max=_LARGEST_BITS), torch.float32)
+    return torch.where(_bucket(content) == top, content, edge).squeeze(-1)
 
 
 def encode_all(like: Tensor, *amaxes: Tensor | None) -> Tensor:

@@ -13,6 +13,9 @@ Leaves = tuple[Tensor | None, Tensor | None, Tensor | None]
 NO_LEAVES: Leaves = (None, None, None)
 
 
+LONGEST_ROW = 32768  # that one tile of a kernel can hold
+
+
 class CastSpec(NamedTuple):
     """One cast of a matrix. Every field is a literal, so that the spec can pass through the dispatcher."""
 

@@ -7,7 +7,7 @@ A tile that contains its blocks is read once. Rowwise scales for both layouts sp
 import triton
 import triton.language as tl
 
-from fp8func.ops.kernels.rules import Value, finite_abs, load, reciprocal, scale_of, store, store_both, to_float8
+from fp8func.ops.kernels.rules import Value, amax_of, load, reciprocal, scale_of, store, store_both, to_float8
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
@@ -20,26 +20,26 @@ def measure_lines(
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    bits = finite_abs(load(x + member * rows * stride, r, c, rows, columns, stride)).to(tl.int32, bitcast=True)
+    value = load(x + member * rows * stride, r, c, rows, columns, stride)
     amaxes += member * (padded_rows + padded_columns)
-    tl.atomic_max(amaxes + r, tl.max(bits, 1), r < rows, sem="relaxed")
-    tl.atomic_max(amaxes + padded_rows + c, tl.max(bits, 0), c < columns, sem="relaxed")
+    tl.atomic_max(amaxes + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
+    tl.atomic_max(amaxes + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed")
 
 
 @triton.jit
 def _line_scales(
-    value: Value, amaxes: Value, scales: Value, lines: Value, count: Value, block: Value, AXIS: tl.constexpr,
+    value: Value, amaxes: Value, scales: Value, lines: Value, count: Value, block: Value,
     LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Store the scales of a tile's rows or columns, and return their reciprocals."""
+    """Store the scales of a tile's rows, and return their reciprocals."""
     if amaxes is None:
-        scale = scale_of(tl.max(finite_abs(value), AXIS), LARGEST, 1.0, POWER_OF_TWO)
+        scale = scale_of(amax_of(value, 1), LARGEST, 1.0, POWER_OF_TWO)
         tl.store(scales + block.to(tl.int64) * count + lines, scale, lines < count)
     else:
         amax = tl.load(amaxes + lines, lines < count, 0).to(tl.float32, bitcast=True)
         scale = scale_of(amax, LARGEST, 1.0, POWER_OF_TWO)
         tl.store(scales + lines, scale, (lines < count) & (block == 0))
-    return tl.expand_dims(reciprocal(scale), AXIS)
+    return reciprocal(scale)[:, None]
 
 
 @triton.jit
@@ -56,14 +56,14 @@ def cast_blocks(
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value,
     tiles: Value, scale_size: Value, scale_t_size: Value,
     SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr, DTYPE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     member = (tl.program_id(0) // tiles).to(tl.int64)
     tile = tiles - 1 - tl.program_id(0) % tiles  # backwards: `measure_lines` left its last tiles in L2
     across = tl.cdiv(padded_columns, COLUMNS)
     i, j = tile // across, tile % across
     r, c = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
-    value = load(x + member * rows * stride, r, c, rows, columns, stride)
+    x += member * rows * stride
     if data is not None:
         data += member * padded_rows * padded_columns
         scale += member * scale_size
@@ -73,19 +73,27 @@ def cast_blocks(
     if amaxes is not None:
         amaxes += member * (padded_rows + padded_columns)
     if SQUARE:
-        shared = scale_of(tl.max(finite_abs(value)), LARGEST, 1.0, POWER_OF_TWO)
+        value = load(x, r, c, rows, columns, stride)
+        shared = scale_of(amax_of(value), LARGEST, 1.0, POWER_OF_TWO)
         if data is not None:
             _store_square_scale(scale, shared, i, j, across)
         if data_t is not None:
             _store_square_scale(scale_t, shared, j, i, padded_rows // ROWS)
         cast = to_float8(value, reciprocal(shared), DTYPE)
-        store_both(data, data_t, cast, r, c, padded_rows, padded_columns, RELOAD)
+        store_both(data, data_t, cast, r, c, padded_rows, padded_columns)
     else:
+        # Strip by strip, to spare registers. The second layout reads the tile from the cache.
         if data is not None:
-            inverse = _line_scales(value, amaxes, scale, r, padded_rows, j, 1, LARGEST, POWER_OF_TWO)
-            store(data, to_float8(value, inverse, DTYPE), r, c, padded_rows, padded_columns)
+            for strip in range(STRIPS):
+                some = i * ROWS + strip * (ROWS // STRIPS) + tl.arange(0, ROWS // STRIPS)
+                value = load(x, some, c, rows, columns, stride)
+                inverse = _line_scales(value, amaxes, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
+                store(data, to_float8(value, inverse, DTYPE), some, c, padded_rows, padded_columns)
         if data_t is not None:
             if amaxes is not None:
                 amaxes += padded_rows
-            inverse = _line_scales(value, amaxes, scale_t, c, padded_columns, i, 0, LARGEST, POWER_OF_TWO)
-            store(data_t, tl.trans(to_float8(value, inverse, DTYPE)), c, r, padded_columns, padded_rows)
+            for strip in range(STRIPS):
+                lines = j * COLUMNS + strip * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
+                turned = tl.trans(load(x, r, lines, rows, columns, stride))
+                inverses = _line_scales(turned, amaxes, scale_t, lines, padded_columns, i, LARGEST, POWER_OF_TWO)
+                store(data_t, to_float8(turned, inverses, DTYPE), lines, r, padded_columns, padded_rows)

@@ -7,8 +7,14 @@ Value = tl.tensor
 
 
 @triton.jit
-def finite_abs(x: Value) -> Value:
-    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
+def finite_or_nan(x: Value) -> Value:
+    """Infinities as NaN, which `tl.max` ignores and the float8 conversion keeps. A select costs registers."""
+    return tl.fma(x, 0.0, x)
+
+
+@triton.jit
+def amax_of(x: Value, axis: tl.constexpr = None) -> Value:
+    return tl.maximum(tl.max(tl.abs(finite_or_nan(x)), axis), 0.0)
 
 
 @triton.jit
@@ -27,8 +33,7 @@ def reciprocal(scale: Value) -> Value:
 
 @triton.jit
 def to_float8(x: Value, inverse: Value, dtype: tl.constexpr) -> Value:
-    # The hardware's conversion saturates, infinity included, so it needs no clamp but does need the NaN.
-    return tl.where(tl.abs(x) < float("inf"), x * inverse, float("nan")).to(dtype)
+    return (finite_or_nan(x) * inverse).to(dtype)  # the hardware's conversion saturates
 
 
 @triton.jit
@@ -52,18 +57,16 @@ def store(data: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Va
 
 
 @triton.jit
-def store_both(
-    data: Value, data_t: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value, RELOAD: tl.constexpr
-) -> None:
+def store_both(data: Value, data_t: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value) -> None:
     """Store one float8 tile in whichever layouts are wanted.
 
-    ptxas 12 miscompiles a float8 tile that is stored both plainly and transposed, for some register layouts
-    (triton-lang/triton issue 11111): float32 input is one. Loading the tile back from the cache avoids it.
+    ptxas 12 silently miscompiles a float8 tile that is stored both plainly and transposed, for some register
+    layouts (triton-lang/triton issue 11111). Loading the tile back from the cache avoids that, and is no slower.
     """
     if data is not None:
         store(data, tile, r, c, rows, columns)
     if data_t is not None:
-        if RELOAD:
+        if data is not None:
             tl.debug_barrier()
             tile = tl.load(data + offsets(r, c, columns), inside(r, c, rows, columns), volatile=True)
         store(data_t, tl.trans(tile), c, r, columns, rows)

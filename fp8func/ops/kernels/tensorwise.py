@@ -6,10 +6,12 @@ atomics and no zeroed buffer, so a delayed cast is two launches, the state's upd
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fp8func.ops.kernels.rules import (
     Value,
-    finite_abs,
+    amax_of,
+    finite_or_nan,
     inside,
     load,
     offsets,
@@ -19,6 +21,14 @@ from fp8func.ops.kernels.rules import (
     store_both,
     to_float8,
 )
+
+
+@triton.jit
+def _follow(OVERLAP: tl.constexpr) -> None:
+    """On Hopper a kernel may launch while the one before it drains. It must then wait before it reads."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -32,7 +42,7 @@ def _cast_tile(
     x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
     tile: Value, inverse: Value, write: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
-    DTYPE: tl.constexpr, PRODUCER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+    DTYPE: tl.constexpr, PRODUCER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Produce one tile (see `reference.produce`), cast it if `write`, and return its amax."""
     across = tl.cdiv(padded_columns, COLUMNS)
@@ -64,22 +74,24 @@ def _cast_tile(
             targets, mask = data + offsets(r, c, 2 * columns), inside(r, c, padded_rows, columns)
             tl.store(targets, to_float8(value, inverse, DTYPE), mask)
             tl.store(targets + columns, to_float8(up, inverse, DTYPE), mask)
-        return tl.max(tl.maximum(finite_abs(value), finite_abs(up)))
+        amax = amax_of(tl.maximum(tl.abs(finite_or_nan(value)), tl.abs(finite_or_nan(up))))
     else:
+        amax = amax_of(value)
         if write:
-            store_both(data, data_t, to_float8(value, inverse, DTYPE), r, c, padded_rows, padded_columns, RELOAD)
-        return tl.max(finite_abs(value))
+            store_both(data, data_t, to_float8(value, inverse, DTYPE), r, c, padded_rows, padded_columns)
+    return amax
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "programs"], do_not_specialize_on_alignment=["scale", "initialized"])
+@triton.jit(do_not_specialize=["rows", "tiles", "programs"], do_not_specialize_on_alignment=["predicted_scale", "initialized"])
 def first_pass(
     x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
-    scale: Value, initialized: Value, partials: Value, scale_out: Value,
+    predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
     tiles: Value, programs: Value, static_amax: Value,
     KIND: tl.constexpr, LARGEST: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    _follow(OVERLAP)
     member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     x += member * rows * stride
     if data is not None:
@@ -91,22 +103,23 @@ def first_pass(
         for tile in range(program, tiles, programs):
             found = _cast_tile(
                 x, first, second, data, data_t, byproduct, tile, 1.0, False,
-                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS, RELOAD,
+                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS,
             )  # fmt: skip
             amax = tl.maximum(amax, found)
     else:
         if KIND == "static":
-            tried = scale_of(static_amax, LARGEST, 1.0, False)
-            tl.store(scale_out + member, tried, program == 0)
+            tried = scale_of(tl.full((), static_amax, tl.float32), LARGEST, 1.0, False)
+            tl.store(scale + member, tried, program == 0)
         else:
-            tried = tl.load(scale + member)
-        write = tl.load(initialized + member) if KIND == "delayed" else True
+            tried = tl.load(predicted_scale + member)
+        # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
+        write = tl.load(initialized + member) if KIND == "delayed" and PRODUCER != "swiglu_grad" else True
         amax = _cast_tile(
             x, first, second, data, data_t, byproduct, program, reciprocal(tried), write,
-            rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS, RELOAD,
+            rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS,
         )  # fmt: skip
-    if partials is not None:
-        tl.store(partials + tl.program_id(0), amax)
+    if amaxes is not None:
+        tl.store(amaxes + tl.program_id(0), amax)
 
 
 @triton.jit
@@ -139,29 +152,30 @@ def _write_report(
 
 @triton.jit(
     do_not_specialize=["rows", "tiles", "programs", "count", "history_len"],
-    do_not_specialize_on_alignment=["history", "scale", "initialized", "input_amax", "weight_amax"],
+    do_not_specialize_on_alignment=["history", "predicted_scale", "initialized", "input_amax", "weight_amax"],
 )
 def guard(
     x: Value, first: Value, second: Value, data: Value, data_t: Value,
-    history: Value, scale: Value, initialized: Value, input_amax: Value, weight_amax: Value,
-    partials: Value, scale_out: Value, report: Value, next_scale: Value, next_initialized: Value,
+    history: Value, predicted_scale: Value, initialized: Value, input_amax: Value, weight_amax: Value,
+    amaxes: Value, scale: Value, report: Value, next_scale: Value, next_initialized: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
     tiles: Value, programs: Value, count: Value, history_len: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr, SLACK: tl.constexpr,
     REPORT: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
+    _follow(OVERLAP)
     member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
-    if scale is not None:
-        predicted, known = tl.load(scale + member), tl.load(initialized + member)
+    if predicted_scale is not None:
+        predicted, known = tl.load(predicted_scale + member), tl.load(initialized + member)
     found = tl.zeros((4096,), tl.float32)
     for start in range(0, count, 4096):
         slots = start + tl.arange(0, 4096)
-        found = tl.maximum(found, tl.load(partials + member * count + slots, slots < count, 0.0))
+        found = tl.maximum(found, tl.load(amaxes + member * count + slots, slots < count, 0.0))
     amax = tl.max(found)
     measured = scale_of(amax, LARGEST, HEADROOM, POWER_OF_TWO)
-    if scale is None:
+    if predicted_scale is None:
         chosen, todo = measured, tiles
     else:
         hit = known
@@ -169,7 +183,7 @@ def guard(
             hit = hit & (amax <= predicted * LARGEST) & (predicted <= SLACK * measured)
         chosen, todo = tl.where(hit, predicted, measured), tl.where(hit, 0, tiles)
     if program == 0:
-        tl.store(scale_out + member, chosen)
+        tl.store(scale + member, chosen)
         _write_report(report, member, amax, history, history_len, input_amax, weight_amax, REPORT)
         if REPORT == "state":
             tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(predicted, measured), predicted))
@@ -183,7 +197,7 @@ def guard(
         for step in range(program, todo, programs):  # backwards: the first pass left its last tiles in L2
             _cast_tile(
                 x, first, second, data, data_t, None, tiles - 1 - step, reciprocal(chosen), True,
-                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS, RELOAD,
+                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS,
             )  # fmt: skip
 
 

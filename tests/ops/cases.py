@@ -1,0 +1,71 @@
+"""Every kind of cast that ships, for the tests that compile, interpret and run the kernels."""
+
+import torch
+
+from fp8func import scaling
+from fp8func.ops import CastSpec
+from fp8func.ops.spec import CastArgs
+from fp8func.recipe import ROW, Rule
+
+GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
+GRADIENT = GUARDED._replace(format="e5m2")
+DYNAMIC = Rule("dynamic", "e4m3")
+GIVEN = Rule("given", "e4m3")
+ROWWISE = Rule("dynamic", "e4m3", ROW, power_of_two=True)
+LINES, SQUARES = Rule("dynamic", "e4m3", (1, 128)), Rule("dynamic", "e4m3", (128, 128))
+
+SPECS = {
+    "guarded": CastSpec(GUARDED, True, True, "state"),
+    "guarded-rows": CastSpec(GUARDED, True, False, "amax"),
+    "guarded-columns": CastSpec(GRADIENT, False, True, "probe"),
+    "gradient": CastSpec(GRADIENT, True, True, "probes"),
+    "classic": CastSpec(Rule("delayed", "e4m3"), True, True, "state"),
+    "dynamic": CastSpec(DYNAMIC, True, True),
+    "measure": CastSpec(DYNAMIC, report="amax"),
+    "static": CastSpec(Rule("static", "e5m2", amax=3.3), True, True),
+    "given": CastSpec(GIVEN, False, True),
+    "rowwise": CastSpec(ROWWISE, True, True),
+    "rowwise-rows": CastSpec(ROWWISE, True, False),
+    "rowwise-columns": CastSpec(ROWWISE, False, True),
+    "lines": CastSpec(LINES, True, True),
+    "lines-rows": CastSpec(LINES, True, False),
+    "squares": CastSpec(SQUARES, True, True),
+    "squares-columns": CastSpec(SQUARES, False, True),
+}
+PRODUCERS = {
+    "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
+    "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
+    "rms_norm_again": CastSpec(GIVEN, False, True, producer="rms_norm_again"),
+    "swiglu": CastSpec(GUARDED, True, False, "state", producer="swiglu"),
+    "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="swiglu_grad", hidden="e4m3"),
+    "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="swiglu_grad", hidden="e4m3"),
+}
+# How the predicted scale relates to the right one; 0 is a fresh state.
+PREDICTIONS = {"hit": 2.0, "would clip": 2.0**-4, "would underflow": 2.0**12, "fresh": 0.0}
+
+
+def arguments(x, spec, prediction=2.0):
+    """Arguments around `x`, with a predicted scale of `prediction` times the right one."""
+    batch, (rows, columns), options = x.shape[:-2], x.shape[-2:], {"device": x.device}
+    fields = {}
+    if spec.rule.kind in ("delayed", "given"):
+        right = scaling.scale_of(scaling.block_amax(x, (0, 0)), spec.rule)
+        fields["scale"] = right.clamp(2.0**-120, 2.0**110) * prediction
+    if spec.rule.kind == "delayed":
+        fields["initialized"] = torch.full(batch, prediction > 0, **options)
+    if spec.report == "state":
+        fields["history"] = torch.rand(*batch, 300, **options)
+    if spec.report == "probes":
+        fields["input_amax"], fields["weight_amax"] = torch.rand(2, *batch, **options)
+    if spec.producer.startswith("rms_norm"):
+        fields["first"] = torch.randn(columns, dtype=x.dtype, **options)
+    if spec.producer == "rms_norm_again":
+        fields["second"] = torch.rand(rows, 1, **options)
+    if spec.producer == "swiglu_grad":
+        fields["first"] = torch.randn(rows, columns // 2, dtype=x.dtype, **options)
+        fields["second"] = torch.tensor(2.0**-5, **options)
+    return CastArgs(x, **fields)
+
+
+def on_cpu(tensors):
+    return type(tensors)(*(None if tensor is None else tensor.cpu() for tensor in tensors))

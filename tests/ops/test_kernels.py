@@ -1,0 +1,134 @@
+"""The kernels on a GPU against the reference on the CPU, byte for byte."""
+
+import pytest
+import torch
+
+from fp8func import ops
+from fp8func.ops import reference
+from tests.helpers import assert_identical, error
+from tests.ops.cases import DYNAMIC, PREDICTIONS, PRODUCERS, ROWWISE, SPECS, arguments, on_cpu
+
+pytestmark = pytest.mark.gpu
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def wide_range(*shape, dtype):
+    x = torch.randn(*shape) * torch.randn(*shape).mul(2).exp().clamp(max=1e3)
+    x.view(-1)[[3, 77, 201, 500]] = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0])
+    return x.to("cuda", dtype)
+
+
+def run(args, spec):
+    from fp8func.ops import kernels
+
+    return on_cpu(kernels.cast(args, spec))
+
+
+def check(x, spec):
+    for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [0.5, 2.0]:
+        args = arguments(x, spec, prediction)  # the second call takes the direct launch
+        assert_identical(run(args, spec), reference.cast(on_cpu(args), spec))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", SPECS)
+def test_casts_match_the_reference(name, dtype):
+    for shape in [(256, 512), (1000, 656), (7, 400)]:
+        check(wide_range(*shape, dtype=dtype), SPECS[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["guarded", "rowwise", "lines", "squares"])
+def test_ragged_rows(name, dtype):
+    check(wide_range(301, 203, dtype=dtype), SPECS[name])
+
+
+@pytest.mark.parametrize("name", ["guarded", "gradient", "dynamic", "static", "rowwise", "lines", "squares"])
+def test_each_member_of_a_batch_has_its_own_scales(name):
+    x = wide_range(2, 3, 130, 272, dtype=torch.bfloat16)
+    check(x * 7.0 ** torch.arange(6, device="cuda", dtype=x.dtype).view(2, 3, 1, 1), SPECS[name])
+
+
+@pytest.mark.parametrize("name", ["guarded", "rowwise"])
+def test_views(name):
+    x = wide_range(272, 528, dtype=torch.bfloat16)
+    for view in [x.t(), x[:, 16:272], x[:, 1:257], x[::2, ::3], x[:1].expand(32, -1), x.double()]:
+        check(view, SPECS[name])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_tile_for_large_tensors(dtype):
+    check(wide_range(2100, 4112, dtype=dtype), SPECS["guarded"])
+
+
+@pytest.mark.parametrize("name", ["guarded", "dynamic"])
+def test_more_tiles_than_programs(name):
+    x = wide_range(2, 128 * 9000, dtype=torch.bfloat16)
+    x[-1, -1] = 3e4
+    check(x, SPECS[name])
+
+
+@pytest.mark.parametrize("width", [64, 1024, 4096, 8192, 14336, 32768, 40000])
+def test_whole_row_tiles(width):
+    check(wide_range(37, width, dtype=torch.bfloat16), SPECS["rowwise-rows"])
+
+
+@pytest.mark.parametrize("magnitude", [0.0, 1e-42, 1e-36, 1e-30, 1e30, 1e34])
+def test_extreme_magnitudes(magnitude):
+    for name in ["guarded", "dynamic", "lines"]:
+        check(wide_range(128, 256, dtype=torch.float32) * magnitude, SPECS[name])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_producers_match_the_reference(name, dtype):
+    """Sums and exponentials differ in their last bits, which moves a few values by one float8 step."""
+    spec = PRODUCERS[name]
+    for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [2.0]:
+        args = arguments(torch.randn(203, 2 * 2000, device="cuda", dtype=dtype), spec, prediction)
+        for got, expected in zip(run(args, spec), reference.cast(on_cpu(args), spec), strict=True):
+            if expected is not None and expected.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+                steps = (got.view(torch.uint8).int() - expected.view(torch.uint8).int()).abs()
+                assert steps.max() <= 1
+                assert steps.float().mean() < 2e-3
+            elif expected is not None:
+                torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33)])
+def test_transpose(shape):
+    data = torch.randint(256, shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    for _ in range(2):
+        assert_identical(ops.transpose(data.cuda(), False).cpu(), ops.transpose(data, True))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["single", "batched"])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        (DYNAMIC, DYNAMIC),
+        (DYNAMIC._replace(format="e5m2"), DYNAMIC),
+        (DYNAMIC, DYNAMIC._replace(format="e5m2")),
+        (ROWWISE, ROWWISE),
+        (ROWWISE._replace(format="e5m2"), ROWWISE),
+        (ROWWISE, ROWWISE._replace(format="e5m2")),
+        *[(SPECS[a].rule, SPECS[b].rule) for a, b in [("lines",) * 2, ("lines", "squares"), ("squares", "lines")]],
+    ],
+    ids=lambda rules: "-".join(f"{rule.format}{rule.block}" for rule in rules),
+)
+def test_gemms_match_the_reference(rules, batch, dtype):
+    """Magnitudes differ by row and by block, since scales in a wrong layout raise no error."""
+    for rows, depth, columns in [(256, 384, 384), (7, 640, 200), (128, 100, 128)]:
+
+        def operand(count, rule, depth=depth):
+            sizes = 4.0 ** torch.randint(-2, 2, (*batch, count // 128 + 1, depth // 128 + 1)).float()
+            x = torch.randn(*batch, count, depth) * torch.rand(count, 1)
+            x = x * sizes.repeat_interleave(128, -1).repeat_interleave(128, -2)[..., :count, :depth]
+            return ops.cast(x.cuda(), ops.CastSpec(rule, rows=True, emulate=True))[:2]
+
+        operands = (*operand(rows, rules[0]), *operand(columns, rules[1]))
+        spec = ops.GemmSpec(rules[0].block, rules[1].block, dtype, False, False)
+        for bias in [None, torch.randn(*batch, columns, device="cuda", dtype=getattr(torch, dtype))]:
+            expected = ops.matmul(*operands, bias, rows, columns, spec._replace(emulate=True))
+            assert error(ops.matmul(*operands, bias, rows, columns, spec), expected) < 4e-3

@@ -1,0 +1,68 @@
+"""Runs the kernels' host code with no GPU: `compile` builds each for sm_90, `interpret` checks its indexing.
+
+A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
+"""
+
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fp8func.ops import kernels, reference
+from fp8func.ops.kernels import host
+from tests.helpers import assert_identical
+from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments
+
+
+def compile_all():
+    target = GPUTarget("cuda", 90, 32)
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    built = {}
+
+    def build(kernel, grid):
+        def instead_of_launching(*args, **options):
+            compiled = kernel.warmup(*args, grid=grid, **options)
+            built[compiled.hash] = compiled
+
+        return instead_of_launching
+
+    with mock.patch.object(triton.JITFunction, "__getitem__", build):
+        for spec in (SPECS | PRODUCERS).values():
+            kernels.cast(arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec), spec)
+        kernels.cast(arguments(torch.randn(256, 512), SPECS["guarded"]), SPECS["guarded"])
+        data, scale = torch.zeros(2, 128, 128, dtype=torch.float8_e4m3fn), torch.ones(2)
+        kernels.transpose(data[0], data[1])
+        kernels.batched_matmul(data, scale, data, scale, torch.ones(2, 128), torch.bfloat16, False)
+    return built.values()
+
+
+def interpret_all():
+    """The interpreter rounds to float8 in its own way, so these values need no rounding: powers of two."""
+    for name, spec in SPECS.items():
+        spec = spec._replace(rule=spec.rule._replace(power_of_two=spec.rule.kind != "static", amax=56.0))
+        for shape in [(150, 260), (2, 20, 130)]:
+            x = 2.0 ** torch.randint(-3, 3, shape) * torch.randn(shape).sign()
+            x[..., 130:, :] *= 4
+            for prediction in PREDICTIONS.values() if spec.rule.guard else [2.0]:
+                args = arguments(x, spec, prediction)
+                assert_identical(kernels.cast(args, spec), reference.cast(args, spec))
+        print(name)
+
+
+def pretend_gpu(major):
+    gpu = mock.Mock(major=major, multi_processor_count=1)
+    host._properties = lambda index: gpu
+    host._torch.current_device = lambda: -1
+    host._torch.empty_on_current_gpu = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "compile":
+        pretend_gpu(9)
+        print(*{compiled.name for compiled in compile_all() if compiled.asm["cubin"]})
+    else:
+        pretend_gpu(8)  # the interpreter has no overlapping launches
+        interpret_all()
