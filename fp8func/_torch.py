@@ -62,7 +62,12 @@ is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its forward method."""
-    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
     return any(len(each) > 0 for each in hooks)
 
 
@@ -148,3 +153,14 @@ def triton_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
     This is how Inductor launches; `compiled[grid]` adds profiling hooks that double the cost.
     """
     return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+# For tensor subclasses that hold other tensors. Without the first, every call would pass through Python twice.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+wrapper_subclass: Any = Tensor._make_wrapper_subclass
+
+
+def mutates_first_argument(operator: Any) -> bool:
+    """Only an operator's schema tells."""
+    alias = operator._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write

@@ -114,7 +114,9 @@ class Dynamic(_Scaling):
 
     def _rule(self, default: str) -> Rule:
         block = _BLOCKS[self.granularity]
-        return Rule("dynamic", self._format(default if block == TENSOR else "e4m3"), block, 0, self.power_of_two)
+        return Rule(
+            "dynamic", self._format(default if block == TENSOR else "e4m3"), block, 0, self.power_of_two
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -165,9 +167,9 @@ class Recipe:
     `emulate` takes the reference path even where float8 hardware exists.
     """
 
-    input: Scaling = Delayed()  # noqa: RUF009 - frozen
-    weight: Scaling = Delayed()  # noqa: RUF009
-    grad_output: Scaling = Delayed()  # noqa: RUF009
+    input: Scaling = Delayed()
+    weight: Scaling = Delayed()
+    grad_output: Scaling = Delayed()
     high_precision: tuple[str, ...] = ()
     fast_accum: tuple[str, ...] = ("output",)
     higher_order: bool = False
@@ -184,7 +186,9 @@ class Recipe:
         _require_flags(self, "higher_order", "emulate")
         for name in ("high_precision", "fast_accum"):
             value = getattr(self, name)
-            known = isinstance(value, tuple | list | set | frozenset) and all(v in tuple(GEMMS) for v in value)
+            known = isinstance(value, tuple | list | set | frozenset) and all(
+                v in tuple(GEMMS) for v in value
+            )
             _require(known, name, value, f"a tuple of names from {tuple(GEMMS)}")
             object.__setattr__(self, name, tuple(gemm for gemm in GEMMS if gemm in value))
         rules = (self.input._rule("e4m3"), self.weight._rule("e4m3"), self.grad_output._rule("e5m2"))

@@ -49,7 +49,9 @@ def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None, eager: bool) 
     if eager and not torch.is_grad_enabled() and _torch.is_plain(g) and not _torch.forward_mode_depth():
         grads = ctx.plan.backward(g, saved[: ctx.count], saved[ctx.count :], ctx.shape)[:-1]
     elif not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
-        raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
+        raise NotImplementedError(
+            "is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev"
+        )
     else:
         grads = _Backward.apply(_Call(ctx.plan, ctx.count, ctx.shape), g, token, *saved)[:-1]
     return (*grads, *[None] * (ctx.count - len(grads)))
@@ -148,7 +150,13 @@ class _Backward(torch.autograd.Function):
     def _unpack(ctx: Any) -> tuple[Tensors, tuple[Any, ...]]:
         _, g, *rest = ctx.saved_tensors
         outputs, saved, count = rest[:5], rest[5:], ctx.call.count
-        return tuple(outputs), (ctx.call.plan, g, outputs[4], Inputs._make(saved[:count]), Saved._make(saved[count:]))
+        return tuple(outputs), (
+            ctx.call.plan,
+            g,
+            outputs[4],
+            Inputs._make(saved[:count]),
+            Saved._make(saved[count:]),
+        )
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:  # type: ignore[override]
@@ -158,7 +166,12 @@ class _Backward(torch.autograd.Function):
         if not ctx.call.plan.recipe.higher_order:
             # The refusal travels as the token's cotangent, so that the compiler cannot prune it as unused.
             cause = torch.stack([cause.sum().float() for cause in causes]).sum(0, keepdim=True)
-            return (None, None, ops.refuse(cause.detach(), _SECOND_ORDER).to(ctx.saved_tensors[0].dtype), *ctx.blanks)
+            return (
+                None,
+                None,
+                ops.refuse(cause.detach(), _SECOND_ORDER).to(ctx.saved_tensors[0].dtype),
+                *ctx.blanks,
+            )
         g_bar, x_bar, w_bar = higher_order.gradient_cotangents(*_Backward._unpack(ctx)[1], *cotangents[:3])
         return (None, g_bar, None, x_bar, w_bar, *ctx.blanks[2:])
 
@@ -167,7 +180,9 @@ class _Backward(torch.autograd.Function):
         if not ctx.call.plan.recipe.higher_order:
             raise RuntimeError(_SECOND_ORDER)
         outputs, operands = _Backward._unpack(ctx)
-        return _zeros(higher_order.gradient_tangents(*operands, g_dot, Inputs._make(dots[: ctx.call.count])), outputs)
+        return _zeros(
+            higher_order.gradient_tangents(*operands, g_dot, Inputs._make(dots[: ctx.call.count])), outputs
+        )
 
 
 def run(plan: Plan, tensors: Tensors) -> tuple[Tensor, Tensors]:

@@ -83,7 +83,14 @@ def gradient_tangents(
 
 
 def gradient_cotangents(
-    plan: LinearPlan, g: Tensor, g_scale: Maybe, t: Inputs, saved: Saved, x_bar: Maybe, w_bar: Maybe, bias_bar: Maybe
+    plan: LinearPlan,
+    g: Tensor,
+    g_scale: Maybe,
+    t: Inputs,
+    saved: Saved,
+    x_bar: Maybe,
+    w_bar: Maybe,
+    bias_bar: Maybe,
 ) -> tuple[Maybe, Maybe, Maybe]:
     """The cotangents of grad_output, input and weight, from those of the three gradients."""
     g_rows, w_t, g_t, x_t = _operands(plan, g, g_scale, t, saved)

@@ -12,7 +12,6 @@ from fp8func.functional.plan import Inputs, LinearPlan, Maybe, plan_linear
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.state.types import LinearState, ProbedState, ScaleState
 
-
 # Recipe.key, the output's dtype, whether a module's probes are given, and `recast_weight`.
 Constants = tuple[str, torch.dtype, bool, bool]
 
@@ -54,7 +53,7 @@ class Layer(NamedTuple):
 
     def renewed(self, leaves: tuple[Maybe, ...]) -> LinearState:
         state = self.state
-        if not leaves:
+        if leaves[0] is None and leaves[3] is None:
             return state
         x = state.input if leaves[0] is None else ScaleState(*leaves[:3])
         w = state.weight if leaves[3] is None else ScaleState(*leaves[3:])
@@ -70,7 +69,12 @@ def like_tokens(y: Tensor, x: Tensor) -> Tensor:
 
 
 def plan_layer(
-    constants: Constants, compiling: bool, t: Inputs, x_dtype: torch.dtype, tracked: bool, produced: bool = False
+    constants: Constants,
+    compiling: bool,
+    t: Inputs,
+    x_dtype: torch.dtype,
+    tracked: bool,
+    produced: bool = False,
 ) -> tuple[LinearPlan, Inputs]:
     """The plan for what is being differentiated right now, and the inputs that it takes."""
     key, dtype, module, recast = constants

@@ -76,7 +76,9 @@ class Options(NamedTuple):
 
 def again(rule: Rule, emulate: bool) -> CastSpec:
     """An earlier cast's transposed layout. Rowwise and blockwise scales are simply measured again."""
-    return CastSpec(Rule("given", rule.format) if rule.block == TENSOR else rule, columns=True, emulate=emulate)
+    return CastSpec(
+        Rule("given", rule.format) if rule.block == TENSOR else rule, columns=True, emulate=emulate
+    )
 
 
 class LinearPlan:
@@ -136,17 +138,25 @@ class LinearPlan:
             y = ops.matmul(x.data, x.scale, data, scale, bias, t.x.shape[0], t.w.shape[0], spec)
         x_amax, w_amax = (x.report, w.report) if options.module else (None, None)
         saved = Saved(x.data_t, _scale_t(x), x_amax, w.data_t, _scale_t(w), w_amax)
-        return y, () if options.module else (*x[4:7], *w[4:7]), saved
+        return y, (None,) * 6 if options.module else (*x[4:7], *w[4:7]), saved
 
     def keep(self, tensors: tuple[Maybe, ...]) -> tuple[Maybe, ...]:
         """The inputs that the backward pass reads, with None for the others."""
         t = Inputs._make(tensors)
-        kept = (t.x if self.keeps_x else None, t.w if self.keeps_w else None, *[None] * 8, t.g_scale, t.g_initialized)
+        kept = (
+            t.x if self.keeps_x else None,
+            t.w if self.keeps_w else None,
+            *[None] * 8,
+            t.g_scale,
+            t.g_initialized,
+        )
         if not (self.options.precast and self.options.grad_input):
             return (*kept, None, None, None, None, t.w_amax)
         return (*kept, t.w_data if t.w_data_t is None else None, *t[13:])
 
-    def backward(self, g: Tensor, kept: tuple[Maybe, ...], made: tuple[Maybe, ...], shape: Any) -> tuple[Maybe, ...]:
+    def backward(
+        self, g: Tensor, kept: tuple[Maybe, ...], made: tuple[Maybe, ...], shape: Any
+    ) -> tuple[Maybe, ...]:
         """Gradients for the input, weight, bias and probe, and last the scale that grad_output got."""
         t, saved = Inputs._make(kept), Saved._make(made)
         cast = self.cast_gradient(g, t, saved, self.g_spec)
@@ -178,8 +188,12 @@ class LinearPlan:
     def grad_input(self, g: Maybe, cast: Cast, t: Inputs, saved: Saved, shape: Any) -> Tensor:
         if (spec := self.gemms.get("grad_input")) is None:
             return (g @ t.w.to(g.dtype)).to(self.options.x_dtype)
-        w_t, scale = self._weight_t(t, saved, cast.scale if self.options.partitioned else None)
+        w_t, scale = self._weight_t(t, saved, self.anchor(cast))
         return ops.matmul(cast.data, cast.scale, w_t, scale, None, shape[0], shape[1], spec)
+
+    def anchor(self, g: Cast) -> Tensor | None:
+        """What a repeated cast waits for, so that the compiler leaves it in the backward pass."""
+        return (g.scale_t if g.scale is None else g.scale) if self.options.partitioned else None
 
     def _weight_t(self, t: Inputs, saved: Saved, after: Tensor | None) -> tuple[Maybe, Maybe]:
         rule = self.recipe.weight
@@ -197,8 +211,10 @@ class LinearPlan:
     def _grad_weight(self, g: Tensor, cast: Cast, t: Inputs, saved: Saved, shape: Any) -> Tensor:
         if "grad_weight" not in self.gemms:
             return (g.mT @ t.x.to(g.dtype)).to(self.options.w_dtype)
-        x_t = _transposed_cast(t.x, saved.x_scale, self.recipe.input) if self.recast_input else saved.x_t
-        return self.grad_weight(cast, x_t, saved, shape)
+        return self.grad_weight(cast, self.input_t(t, saved), saved, shape)
+
+    def input_t(self, t: Inputs, saved: Saved) -> Tensor:
+        return _transposed_cast(t.x, saved.x_scale, self.recipe.input) if self.recast_input else saved.x_t
 
     def grad_weight(self, cast: Cast, x_t: Maybe, saved: Saved, shape: Any) -> Tensor:
         spec = self.gemms["grad_weight"]
@@ -210,7 +226,12 @@ class LinearPlan:
 
 
 def _cast(
-    x: Tensor, spec: CastSpec, history: Maybe, scale: Maybe, initialized: Maybe, extra: tuple[Maybe, Maybe] = (None, None)
+    x: Tensor,
+    spec: CastSpec,
+    history: Maybe,
+    scale: Maybe,
+    initialized: Maybe,
+    extra: tuple[Maybe, Maybe] = (None, None),
 ) -> Cast:
     if not (spec.rows or spec.columns):
         return Cast()

@@ -18,7 +18,13 @@ _BLOCKWISE = {(1, 128): F.ScalingType.BlockWise1x128, (128, 128): F.ScalingType.
 
 
 def _cublas(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, spec: GemmSpec
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    spec: GemmSpec,
 ) -> Tensor:
     if bias is not None and dtype == torch.float32:  # cuBLAS has no bias for float32 output
         return _cublas(a, a_scale, b, b_scale, None, dtype, spec).add_(bias)
@@ -41,7 +47,13 @@ def _cublas(
 
 
 def _batched(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, spec: GemmSpec
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    spec: GemmSpec,
 ) -> Tensor:
     batch = a.shape[:-2]
     a, a_scale, b, b_scale = (t.flatten(0, len(batch) - 1) for t in (a, a_scale, b, b_scale))
@@ -52,7 +64,9 @@ def _batched(
         out = batched_matmul(a, a_scale, b, b_scale, bias, dtype, spec.fast_accum)
     else:
         biases = [None] * len(a) if bias is None else bias
-        out = torch.stack([_cublas(*member, dtype, spec) for member in zip(a, a_scale, b, b_scale, biases, strict=True)])
+        out = torch.stack(
+            [_cublas(*member, dtype, spec) for member in zip(a, a_scale, b, b_scale, biases, strict=True)]
+        )
     return out.view(*batch, *out.shape[1:]).detach()
 
 
@@ -64,7 +78,14 @@ def _row_major(data: Tensor, multiple: int) -> Tensor:
 
 
 def matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, rows: int, columns: int, spec: GemmSpec
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    rows: int,
+    columns: int,
+    spec: GemmSpec,
 ) -> Tensor:
     """`a @ b.T + bias` without its padding: `rows` by `columns`, contiguous, and never a view."""
     wanted: torch.dtype = getattr(torch, spec.dtype)

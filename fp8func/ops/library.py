@@ -14,7 +14,18 @@ from torch import Tensor
 
 from fp8func import _torch
 from fp8func.ops import gemm, reference, support
-from fp8func.ops.spec import NO_LEAVES, Cast, CastArgs, CastSpec, GemmSpec, Leaves, allocate, layout_for, pad, round_up
+from fp8func.ops.spec import (
+    NO_LEAVES,
+    Cast,
+    CastArgs,
+    CastSpec,
+    GemmSpec,
+    Leaves,
+    allocate,
+    layout_for,
+    pad,
+    round_up,
+)
 from fp8func.recipe import TENSOR, Rule
 from fp8func.state.stack import batch_first
 
@@ -31,7 +42,9 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
     def batched(info: Any, dims: Any, *args: Any) -> tuple[Any, Any]:
         pairs = zip(args, dims, strict=True)
-        out = operator(*(batch_first(a, dim, info.batch_size) if isinstance(a, Tensor) else a for a, dim in pairs))
+        out = operator(
+            *(batch_first(a, dim, info.batch_size) if isinstance(a, Tensor) else a for a, dim in pairs)
+        )
         return out, [0] * len(out) if isinstance(out, list) else 0
 
     torch.library.register_vmap(operator, batched, lib=_library)
@@ -66,7 +79,9 @@ _cast = _define(
     f"cast(str spec, Tensor x, {', '.join(f'Tensor? {name}' for name in CastArgs._fields[1:])}, Tensor? after)"
     " -> Tensor[]",
     lambda spec, *args: _present(_run_cast(CastArgs(*args[:-1]), _cast_spec(spec))),
-    lambda spec, *args: _present(allocate(layout_for(CastArgs(*args[:-1]), _cast_spec(spec)), args[0].device)),
+    lambda spec, *args: _present(
+        allocate(layout_for(CastArgs(*args[:-1]), _cast_spec(spec)), args[0].device)
+    ),
 )
 
 
@@ -122,11 +137,15 @@ _matmul = _define(
     "matmul(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, SymInt rows, SymInt columns,"
     " str spec) -> Tensor",
     lambda *args: gemm.matmul(*args[:-1], _gemm_spec(args[-1])),  # type: ignore[call-arg]
-    lambda a, *args: a.new_empty(*a.shape[:-2], *args[-3:-1], dtype=getattr(torch, _gemm_spec(args[-1]).dtype)),
+    lambda a, *args: a.new_empty(
+        *a.shape[:-2], *args[-3:-1], dtype=getattr(torch, _gemm_spec(args[-1]).dtype)
+    ),
 )
 
 
-def matmul(a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Tensor | None, rows: int, columns: int, spec: GemmSpec) -> Tensor:
+def matmul(
+    a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Tensor | None, rows: int, columns: int, spec: GemmSpec
+) -> Tensor:
     """`a @ b.T + bias` for float8 data and their scales, `rows` by `columns`."""
     if _torch.is_plain(a) and (bias is None or _torch.is_plain(bias)):
         return gemm.matmul(a, a_scale, b, b_scale, bias, rows, columns, spec)

@@ -22,53 +22,66 @@ def _kind(rule: Rule) -> str:
 
 def header(recipe: Recipe) -> dict[str, int]:
     """The integers that are saved beside a layer's leaves."""
-    kinds = {f"{name}.kind": _KINDS.index(_kind(rule)) for name, rule in zip(OPERANDS, recipe.rules, strict=True)}
+    kinds = {
+        f"{name}.kind": _KINDS.index(_kind(rule)) for name, rule in zip(OPERANDS, recipe.rules, strict=True)
+    }
     return {"format_version": FORMAT_VERSION, **kinds}
 
 
 def layer_tensors(state: LinearState) -> dict[str, Tensor]:
     """One layer's entries, sharing the state's memory."""
-    tensors = {name: torch.tensor(code, dtype=torch.int32) for name, code in header(state.recipe).items()}
+    tensors = {
+        name: torch.tensor(code, dtype=torch.int32, device="cpu")
+        for name, code in header(state.recipe).items()
+    }
     for name in OPERANDS:
         if (operand := getattr(state, name)) is not None:
             tensors |= {f"{name}.{leaf}": getattr(operand, leaf) for leaf in LEAVES}
     return tensors
 
 
-def read_layer(template: LinearState, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]) -> LinearState:
-    """One layer's state, checked against `template`. `key_of` maps an entry's name to its key."""
+def _get(tensors: Mapping[str, Tensor], key: str) -> Tensor:
+    if key not in tensors:
+        raise KeyError(f"the checkpoint has no {key!r}; it is incomplete, or from another model")
+    return tensors[key]
 
-    def get(name: str) -> Tensor:
-        if key_of(name) not in tensors:
-            raise KeyError(f"the checkpoint has no {key_of(name)!r}; it is incomplete, or from another model")
-        return tensors[key_of(name)]
 
-    if (version := int(get("format_version"))) > FORMAT_VERSION:
+def check_header(recipe: Recipe, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]) -> None:
+    """Raise unless a saved layer suits `recipe`. `key_of` maps an entry's name to its key."""
+    key = key_of("format_version")
+    if (version := int(_get(tensors, key))) > FORMAT_VERSION:
         raise ValueError(
-            f"{key_of('format_version')!r} is {version}, but this release reads formats up to "
-            f"{FORMAT_VERSION}; upgrade fp8func"
+            f"{key!r} is {version}, but this release reads formats up to {FORMAT_VERSION}; upgrade fp8func"
         )
-
-    def read(name: str, rule: Rule) -> ScaleState | None:
-        saved = dict(enumerate(_KINDS)).get(int(get(f"{name}.kind")), "unknown")
-        if saved != _kind(rule):
+    for name, rule in zip(OPERANDS, recipe.rules, strict=True):
+        key = key_of(f"{name}.kind")
+        if (saved := dict(enumerate(_KINDS)).get(int(_get(tensors, key)), "unknown")) != _kind(rule):
             raise ValueError(
-                f"{key_of(f'{name}.kind')!r} was saved as {saved}, but the recipe here is {_kind(rule)}; "
+                f"{key!r} was saved as {saved}, but the recipe here is {_kind(rule)}; "
                 "load with the recipe that it was saved with"
             )
-        operand = getattr(template, name)
-        if operand is None:
-            return None
-        for leaf in LEAVES:
-            found, wanted = tuple(get(f"{name}.{leaf}").shape), tuple(getattr(operand, leaf).shape)
-            if found != wanted:
-                raise ValueError(
-                    f"{key_of(f'{name}.{leaf}')!r} has shape {found}, not {wanted}; "
-                    "load with the history_len and stacking that it was saved with"
-                )
-        return ScaleState(*(get(f"{name}.{leaf}").to(getattr(operand, leaf), copy=True) for leaf in LEAVES))
 
-    x, w, g = map(read, OPERANDS, template.recipe.rules)
+
+def read_layer(
+    template: LinearState, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]
+) -> LinearState:
+    """One layer's state, checked against `template`."""
+    check_header(template.recipe, tensors, key_of)
+
+    def read(key: str, like: Tensor) -> Tensor:
+        if (tensor := _get(tensors, key)).shape != like.shape:
+            raise ValueError(
+                f"{key!r} has shape {tuple(tensor.shape)}, not {tuple(like.shape)}; "
+                "load with the history_len and stacking that it was saved with"
+            )
+        return tensor.to(like, copy=True)
+
+    x, w, g = (
+        None
+        if (operand := getattr(template, name)) is None
+        else ScaleState(*(read(key_of(f"{name}.{leaf}"), getattr(operand, leaf)) for leaf in LEAVES))
+        for name in OPERANDS
+    )
     return LinearState(x, w, g, template.recipe)
 
 

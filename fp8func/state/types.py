@@ -41,7 +41,11 @@ def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | 
         return values, context, context[0]
 
     _torch.pytree.register_pytree_node(
-        cls, flatten, unflatten, serialized_type_name=f"fp8func.{cls.__name__}", flatten_with_keys_fn=with_keys
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name=f"fp8func.{cls.__name__}",
+        flatten_with_keys_fn=with_keys,
     )
     optree.register_pytree_node(
         cls,
@@ -108,7 +112,9 @@ register(ProbedState, lambda _: (*LEAVES, "probe"))
 register(LinearState, lambda state: delayed_operands(state.recipe), "recipe")
 
 
-def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:
+def init_state(
+    recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None
+) -> LinearState:
     """A fresh state for one layer, for a recipe or a preset's name.
 
     >>> init_state("dynamic")

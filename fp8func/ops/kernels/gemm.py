@@ -36,7 +36,13 @@ def _matmul(
 
 
 def batched_matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast: bool,
 ) -> Tensor:
     """`a @ b.mT + bias` for row-major members with tensorwise or rowwise scales."""
     (members, rows, depth), columns = a.shape, b.shape[1]

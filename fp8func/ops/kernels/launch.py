@@ -11,7 +11,17 @@ from fp8func import _torch
 # A cast's tensors by the names that kernels give them: `CastArgs`, then `Cast`, then the scratch buffer.
 CAST_TENSORS = (
     *("x", "history", "predicted_scale", "initialized", "input_amax", "weight_amax", "first", "second"),
-    *("data", "scale", "data_t", "scale_t", "report", "next_scale", "next_initialized", "byproduct", "amaxes"),
+    *(
+        "data",
+        "scale",
+        "data_t",
+        "scale_t",
+        "report",
+        "next_scale",
+        "next_initialized",
+        "byproduct",
+        "amaxes",
+    ),
 )
 
 
@@ -42,7 +52,9 @@ def run(launches: Sequence[Launch], tensors: Sequence[Tensor | None], index: int
     """
     if launches[-1].direct is None:
         for launch in launches:
-            compiled = launch.kernel[(launch.programs,)](*launch.pick(tensors), *launch.bound, **launch.options)
+            compiled = launch.kernel[(launch.programs,)](
+                *launch.pick(tensors), *launch.bound, **launch.options
+            )
             launch.direct = compiled and _torch.triton_launcher(compiled)
         return
     addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]

@@ -82,7 +82,10 @@ def _cast_tile(
     return amax
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "programs"], do_not_specialize_on_alignment=["predicted_scale", "initialized"])
+@triton.jit(
+    do_not_specialize=["rows", "tiles", "programs"],
+    do_not_specialize_on_alignment=["predicted_scale", "initialized"],
+)
 def first_pass(
     x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
@@ -209,5 +212,7 @@ def transpose(
     across = tl.cdiv(padded_columns, SIDE)
     r = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)
     c = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)
-    tile = tl.load(data.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0)
+    tile = tl.load(
+        data.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0
+    )
     store(data_t.to(tl.pointer_type(tl.uint8)), tl.trans(tile), c, r, padded_columns, padded_rows)

@@ -1,0 +1,164 @@
+"""Turn a model's linear layers into float8 ones and back.
+
+A layer changes its class in place, so whatever refers to it, its parameters or its hooks stays valid.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fp8func.nn.inference import InferenceLayer
+from fp8func.nn.linear import Float8Layer, Linear, float8_layers
+from fp8func.recipe import Recipe, as_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _conv1d_base(cls: type) -> type | None:
+    """transformers' Conv1D among a class's bases: a linear layer with its weight transposed."""
+    return next(
+        (c for c in cls.__mro__ if c.__name__ == "Conv1D" and c.__module__.startswith("transformers")), None
+    )
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _conv1d_base(type(module)) is not None
+
+
+def _blank(original: type, kind: type) -> Any:
+    return object.__new__(float8_class(original, kind))
+
+
+@functools.cache
+def float8_class(original: type, kind: type = Float8Layer) -> type:
+    """A subclass of `original`, so that libraries such as peft still recognize the layer."""
+    if original is nn.Linear and kind is Float8Layer:
+        return Linear
+    members = {
+        "fp8_original": original,
+        "fp8_transposed": _conv1d_base(original) is not None,
+        "__reduce_ex__": lambda self, protocol: (_blank, (original, kind), self.__getstate__()),
+        "__repr__": nn.Module.__repr__,
+    }
+    base = Linear if issubclass(original, nn.Linear) and kind is Float8Layer else kind
+    name = ("Float8" if kind is Float8Layer else "Inference") + original.__name__
+    return type(name, (base, original), members)
+
+
+def original_class(layer: nn.Module) -> type:
+    return getattr(layer, "fp8_original", nn.Linear)
+
+
+def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
+    """Why a linear layer would not mean the same in float8, or None."""
+    cls = type(module)
+    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
+        return "nn.MultiheadAttention reads its weight and never calls it"
+    if "forward" in vars(module):
+        return "its forward method was replaced, as by accelerate's offloading"
+    if cls.forward is not (_conv1d_base(cls) or nn.Linear).forward:  # type: ignore[attr-defined]
+        return f"{cls.__name__} has a forward method of its own"
+    if nn.utils.parametrize.is_parametrized(module):
+        return "it is parametrized; convert first, and add the parametrization afterwards"
+    if isinstance(module.weight, nn.parameter.UninitializedParameter):
+        return "it is lazy; run the model once first"
+    if not module.weight.is_floating_point() or module.weight.element_size() < 2:  # type: ignore[operator]
+        return f"its weight is {module.weight.dtype}"
+    return None
+
+
+def candidates(model: nn.Module) -> list[tuple[str, nn.Module, str | None]]:
+    """Each linear layer, with its name and what keeps it from being converted."""
+    parents: dict[nn.Module, list[nn.Module]] = {}
+    for parent in model.modules():
+        for child in parent.children():
+            parents.setdefault(child, []).append(parent)
+    return [
+        (name, module, None if isinstance(module, Float8Layer) else obstacle(module, parents.get(module, [])))
+        for name, module in model.named_modules()
+        if is_linear(module) and not isinstance(module, InferenceLayer)
+    ]
+
+
+def _set_fast_paths(model: nn.Module) -> None:
+    """In evaluation, torch's encoder reads its layers' weights without calling them. These flags stop that."""
+    flags = {
+        nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+        nn.TransformerEncoder: "use_nested_tensor",
+    }
+    for module in model.modules():
+        for flag in (flag for cls, flag in flags.items() if isinstance(module, cls)):
+            if any(isinstance(child, Float8Layer | InferenceLayer) for child in module.modules()):
+                vars(module).setdefault("fp8_fast_path", getattr(module, flag))
+                setattr(module, flag, False)
+            elif "fp8_fast_path" in vars(module):
+                setattr(module, flag, vars(module).pop("fp8_fast_path"))
+
+
+def convert(
+    model: Model,
+    recipe: Recipe | str | None = None,
+    *,
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+) -> Model:
+    """Make the model's linear layers compute in float8, in place, and return it.
+
+    `filter_fn(module, name)` picks the layers. One that cannot be converted faithfully is left as it is, with a
+    warning. A layer that has another recipe gets this one and a fresh state.
+    """
+    recipe, converted = as_recipe(recipe), list(float8_layers(model))
+    picked = [c for c in candidates(model) if filter_fn is None or filter_fn(c[1], c[0])]
+    skipped = "".join(f"\n  {name or 'the model'}: {reason}" for name, _, reason in picked if reason)
+    layers = [module for _, module, reason in picked if not reason]
+    if not (layers or converted):
+        cause = skipped or (
+            " filter_fn accepted no linear layer" if filter_fn else " it has no nn.Linear or Conv1D"
+        )
+        raise ValueError(f"convert left the model without a float8 layer:{cause}")
+    if skipped:
+        warnings.warn(f"fp8func.convert left these layers in high precision:{skipped}", stacklevel=2)
+    for layer in layers:
+        if not isinstance(layer, Float8Layer):
+            layer.__class__ = float8_class(type(layer))
+        elif layer.recipe == recipe:
+            continue
+        layer.fp8_reset(recipe, layer.weight.device)  # type: ignore[operator]
+    _set_fast_paths(model)
+    return model
+
+
+def strip(layer: Float8Layer) -> None:
+    """Give a layer its original class again, without its state."""
+    original = original_class(layer)
+    layer.fp8_remove_buffers()
+    for name in ["recipe", *(name for name in vars(layer) if name.startswith("fp8_"))]:
+        delattr(layer, name)
+    layer.__class__ = original
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, in place, and return the model."""
+    for _, layer in list(float8_layers(model)):
+        strip(layer)
+    _set_fast_paths(model)
+    return model
+
+
+def to_inference(model: Model) -> Model:
+    """Swap each converted layer's weight for its float8 cast, in place, and return the model.
+
+    The outputs stay the same. There is no way back: save the weights first if they are still to be trained.
+    """
+    layers = dict(float8_layers(model))
+    if not (layers or any(isinstance(module, InferenceLayer) for module in model.modules())):
+        raise ValueError(
+            "to_inference found no float8 layer in this model; call fp8func.convert(model) first"
+        )
+    for name, layer in layers.items():
+        InferenceLayer.check(name, layer)
+    for layer in layers.values():
+        InferenceLayer.freeze(layer, float8_class(original_class(layer), InferenceLayer))
+    return model

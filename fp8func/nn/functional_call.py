@@ -1,0 +1,57 @@
+"""Run a converted model as a pure function of its parameters and its float8 state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch
+from fp8func.functional.grad import graph_nodes
+from fp8func.nn.state import match_layers
+from fp8func.state.types import LinearState
+
+_CHECKPOINTING = (
+    "torch.utils.checkpoint inside functional_call would recompute with the model's own parameters and state, "
+    "not the given ones; switch the model's checkpointing off, and wrap the call in fp8func.remat instead"
+)
+
+
+def _call_refusing_checkpoints(model: nn.Module, params: Any, args: Any, kwargs: Any) -> Any:
+    with _torch.refuse_saved_tensor_hooks(_CHECKPOINTING):
+        output = torch.func.functional_call(model, params, args, kwargs)
+    if not _torch.in_transform():  # the reentrant kind uses no hooks; transforms refuse it themselves
+
+        def tensors(value: Any) -> list[Tensor]:
+            return [leaf for leaf in _torch.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+        earlier = [tensor.grad_fn for tensor in tensors((params, args, kwargs))]
+        if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(tensors(output), earlier)):
+            raise RuntimeError(_CHECKPOINTING)
+    return output
+
+
+def functional_call(
+    model: nn.Module,
+    params: Mapping[str, Tensor],
+    state: Mapping[str, LinearState],
+    args: Any = (),
+    kwargs: dict[str, Any] | None = None,
+) -> tuple[Any, dict[str, LinearState]]:
+    """`torch.func.functional_call` with the float8 state passed in and returned, as `get_state` lays it out.
+
+    The model's own parameters and float8 state are left untouched.
+    """
+    layers = match_layers(model, state, "functional_call")
+    slots, outer = {name: [state[name]] for name in state}, [layer.fp8_slot for layer in layers.values()]
+    try:
+        for name, layer in layers.items():
+            layer.fp8_slot = slots[name]
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            output = torch.func.functional_call(model, params, args, kwargs)  # type: ignore[arg-type]
+        else:
+            output = _call_refusing_checkpoints(model, params, args, kwargs)
+    finally:
+        for layer, slot in zip(layers.values(), outer, strict=True):
+            layer.fp8_slot = slot
+    return output, {name: slot[0] for name, slot in slots.items()}
