@@ -114,9 +114,7 @@ class Dynamic(_Scaling):
 
     def _rule(self, default: str) -> Rule:
         block = _BLOCKS[self.granularity]
-        return Rule(
-            "dynamic", self._format(default if block == TENSOR else "e4m3"), block, 0, self.power_of_two
-        )
+        return Rule("dynamic", self._format(default if block == TENSOR else "e4m3"), block, 0, self.power_of_two)
 
 
 @dataclass(frozen=True, repr=False)
@@ -186,9 +184,7 @@ class Recipe:
         _require_flags(self, "higher_order", "emulate")
         for name in ("high_precision", "fast_accum"):
             value = getattr(self, name)
-            known = isinstance(value, tuple | list | set | frozenset) and all(
-                v in tuple(GEMMS) for v in value
-            )
+            known = isinstance(value, tuple | list | set | frozenset) and all(v in tuple(GEMMS) for v in value)
             _require(known, name, value, f"a tuple of names from {tuple(GEMMS)}")
             object.__setattr__(self, name, tuple(gemm for gemm in GEMMS if gemm in value))
         rules = (self.input._rule("e4m3"), self.weight._rule("e4m3"), self.grad_output._rule("e5m2"))

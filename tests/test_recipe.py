@@ -46,9 +46,7 @@ def test_a_preset_takes_an_operand():
     assert Recipe.dynamic(weight=Delayed()) == Recipe(input=Dynamic(), grad_output=Dynamic())
 
 
-@pytest.mark.parametrize(
-    "value", [Delayed(), Dynamic(), Static(amax=2.0), Recipe.blockwise(), CUSTOM], ids=repr
-)
+@pytest.mark.parametrize("value", [Delayed(), Dynamic(), Static(amax=2.0), Recipe.blockwise(), CUSTOM], ids=repr)
 def test_recipes_are_frozen_values(value):
     for twin in (copy.deepcopy(value), pickle.loads(pickle.dumps(value)), eval(repr(value), vars(fp8func))):
         assert twin == value and hash(twin) == hash(value)

@@ -41,9 +41,7 @@ def test_every_float8_value_and_rounding_boundary(device, dtype):
     values = np.sort(values[np.isfinite(values)])
     ties = (values[1:] + values[:-1]) / 2
     points = np.concatenate([values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
-    quantized = fp8func.quantize(
-        torch.tensor(points, device=device), Static(dtype, amax=oracles.LARGEST[dtype])
-    )
+    quantized = fp8func.quantize(torch.tensor(points, device=device), Static(dtype, amax=oracles.LARGEST[dtype]))
     assert quantized.scale.item() == 1
     assert_same_bytes(quantized.data, points.astype(oracles.NUMPY[dtype]))
 

@@ -63,9 +63,7 @@ def verdict(summary: Summary, baseline: str) -> str:
     if interval is None:
         return f"{mean}, but one seed shows no spread"
     if abs(difference) <= TARGET:
-        mean += (
-            ", and so is the interval" if abs(difference) + interval <= TARGET else ", the interval is not"
-        )
+        mean += ", and so is the interval" if abs(difference) + interval <= TARGET else ", the interval is not"
     if abs(difference) <= interval:
         return f"{mean}; these runs cannot tell it from {baseline}"
     return f"{mean}; measurably {'worse' if difference > 0 else 'better'} than {baseline}"

@@ -53,9 +53,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def schedule(plan: Plan) -> Tensor:
     """Each step's learning rate: linearly up for a fifth of the run, then linearly down."""
     step, rising = torch.arange(plan.steps), max(1, plan.steps // 5)
-    return plan.learning_rate * torch.minimum(
-        (step + 1) / rising, (plan.steps - step) / (plan.steps - rising + 1)
-    )
+    return plan.learning_rate * torch.minimum((step + 1) / rising, (plan.steps - step) / (plan.steps - rising + 1))
 
 
 def count_misses(before: Any, after: Any) -> list[Tensor]:
@@ -114,9 +112,7 @@ class Trainer:
 
     def step(self) -> None:
         tokens = windows(self.text.train, self.starts.index_select(0, self.position)[0], self.plan.context)
-        (loss, state), grads = fp8func.value_and_grad(model.loss_fn)(
-            self.params, self.state, tokens, self.rope
-        )
+        (loss, state), grads = fp8func.value_and_grad(model.loss_fn)(self.params, self.state, tokens, self.rope)
         with torch.no_grad():
             self._optimize([grad.contiguous() for grad in fp8func.tree.leaves(grads)])
             for counts in count_misses(self.state, state):

@@ -45,9 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         package = (error.name or "").partition(".")[0]
         if package not in EXTRAS:
             raise
-        return _fail(
-            f"this command needs {package}; install it with: pip install 'fp8func[{EXTRAS[package]}]'"
-        )
+        return _fail(f"this command needs {package}; install it with: pip install 'fp8func[{EXTRAS[package]}]'")
     except torch.OutOfMemoryError:
         return _fail("the GPU ran out of memory; choose smaller sizes (--help lists the flags)")
     except KeyboardInterrupt:

@@ -88,16 +88,16 @@ def linear(x: Tensor, w: Tensor, state: Any) -> tuple[Tensor, Any]:
 
 
 def rms_norm_linear(x: Tensor, norm_weight: Tensor, w: Tensor, state: Any) -> tuple[Tensor, Any]:
-    return linear(F.rms_norm(x, norm_weight.shape, norm_weight, EPS), w, state)
+    if state != ():
+        return fp8func.rms_norm_linear(x, norm_weight, w, state, eps=EPS)
+    return F.linear(F.rms_norm(x, norm_weight.shape, norm_weight, EPS), w), state
 
 
-def swiglu_mlp(
-    x: Tensor, w_gate_up: Tensor, w_down: Tensor, state: Any, *, norm_weight: Tensor
-) -> tuple[Tensor, Any]:
-    gate_up, first = rms_norm_linear(x, norm_weight, w_gate_up, state[0])
-    gate, up = gate_up.chunk(2, -1)
-    y, second = linear(F.silu(gate) * up, w_down, state[1])
-    return y, (first, second)
+def swiglu_mlp(x: Tensor, w_gate_up: Tensor, w_down: Tensor, state: Any, *, norm_weight: Tensor) -> tuple[Tensor, Any]:
+    if state[0] != ():
+        return fp8func.swiglu_mlp(x, w_gate_up, w_down, state, norm_weight=norm_weight, eps=EPS)
+    gate, up = rms_norm_linear(x, norm_weight, w_gate_up, ())[0].chunk(2, -1)
+    return F.linear(F.silu(gate) * up, w_down), state
 
 
 def attention(qkv: Tensor, rope: Tensor, width: int) -> Tensor:

@@ -51,9 +51,7 @@ _rate = _number(float, lambda x: 0 < x < math.inf, "a positive number")
 def add_run_arguments(parser: argparse.ArgumentParser, cpu: Sizes, gpu: Sizes) -> None:
     def default(name: str, unit: str = "") -> str:
         here, there = getattr(cpu, name), getattr(gpu, name)
-        return (
-            f"(default: {here}{unit})" if here == there else f"(default: {here} on a CPU, {there} on a GPU)"
-        )
+        return f"(default: {here}{unit})" if here == there else f"(default: {here} on a CPU, {there} on a GPU)"
 
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
@@ -90,9 +88,7 @@ def select_device(name: str | None) -> torch.device:
         raise UsageError(f"--device {name} would put every rank on one GPU; use --device cuda")
     index, found = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= found:
-        raise UsageError(
-            f"there is no cuda:{index}, as torch finds {found} GPUs; use one of those or --device cpu"
-        )
+        raise UsageError(f"there is no cuda:{index}, as torch finds {found} GPUs; use one of those or --device cpu")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

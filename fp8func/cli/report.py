@@ -29,9 +29,7 @@ def describe_plan(plan: Plan, parameters: int) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Columns of text, the first aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    return "\n".join("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
 def cell(value: float | None, spec: str) -> str:

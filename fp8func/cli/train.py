@@ -39,9 +39,7 @@ def _process_group(device: torch.device, batch: int) -> Iterator[Any]:
         yield None
         return
     if batch % (ranks := int(os.environ["WORLD_SIZE"])):
-        raise UsageError(
-            f"--batch {batch} cannot be shared equally by {ranks} ranks; give a multiple of {ranks}"
-        )
+        raise UsageError(f"--batch {batch} cannot be shared equally by {ranks} ranks; give a multiple of {ranks}")
     on_gpu = device.type == "cuda"
     dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
     yield dist.group.WORLD

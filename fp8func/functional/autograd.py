@@ -49,9 +49,7 @@ def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None, eager: bool) 
     if eager and not torch.is_grad_enabled() and _torch.is_plain(g) and not _torch.forward_mode_depth():
         grads = ctx.plan.backward(g, saved[: ctx.count], saved[ctx.count :], ctx.shape)[:-1]
     elif not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
-        raise NotImplementedError(
-            "is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev"
-        )
+        raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
     else:
         grads = _Backward.apply(_Call(ctx.plan, ctx.count, ctx.shape), g, token, *saved)[:-1]
     return (*grads, *[None] * (ctx.count - len(grads)))
@@ -180,9 +178,7 @@ class _Backward(torch.autograd.Function):
         if not ctx.call.plan.recipe.higher_order:
             raise RuntimeError(_SECOND_ORDER)
         outputs, operands = _Backward._unpack(ctx)
-        return _zeros(
-            higher_order.gradient_tangents(*operands, g_dot, Inputs._make(dots[: ctx.call.count])), outputs
-        )
+        return _zeros(higher_order.gradient_tangents(*operands, g_dot, Inputs._make(dots[: ctx.call.count])), outputs)
 
 
 def run(plan: Plan, tensors: Tensors) -> tuple[Tensor, Tensors]:

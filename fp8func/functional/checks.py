@@ -29,20 +29,12 @@ def weight(w: Tensor) -> None:
 
 def state(value: object, caller: str) -> None:
     if not isinstance(value, LinearState):
-        fix = (
-            "pass this layer's own, as in state['name']"
-            if isinstance(value, dict | list | tuple)
-            else "make one"
-        )
-        raise TypeError(
-            f"{caller} takes one LinearState from init_state(), got {type(value).__name__}; {fix}"
-        )
+        fix = "pass this layer's own, as in state['name']" if isinstance(value, dict | list | tuple) else "make one"
+        raise TypeError(f"{caller} takes one LinearState from init_state(), got {type(value).__name__}; {fix}")
 
 
 def leaves(operand: ScaleState | None) -> tuple[Tensor | None, ...]:
-    return (
-        (None, None, None) if operand is None else (operand.amax_history, operand.scale, operand.initialized)
-    )
+    return (None, None, None) if operand is None else (operand.amax_history, operand.scale, operand.initialized)
 
 
 def placement(value: LinearState, like: Tensor) -> None:
@@ -101,8 +93,6 @@ def norm(norm_weight: Tensor, eps: float | None, x: Tensor) -> None:
     if norm_weight.ndim != 1 or norm_weight.shape[0] != x.shape[-1]:
         raise ValueError(f"norm_weight must have shape ({x.shape[-1]},), got {tuple(norm_weight.shape)}")
     if norm_weight.device != x.device:
-        raise ValueError(
-            f"the input is on device {x.device} but norm_weight is on {norm_weight.device}; move one"
-        )
+        raise ValueError(f"the input is on device {x.device} but norm_weight is on {norm_weight.device}; move one")
     if eps is not None and not (isinstance(eps, int | float) and eps >= 0):
         raise ValueError(f"eps must be a number of at least 0, got {eps!r}")

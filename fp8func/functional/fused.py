@@ -46,9 +46,7 @@ class FusedPlan:
             return y, leaves, made
         del x
         t = Inputs(y, *tensors[_COUNT + 2 :])
-        out, more, saved = self.down.project(
-            t, self.down.cast_input(t, self.down.x_spec._replace(producer="swiglu"))
-        )
+        out, more, saved = self.down.project(t, self.down.cast_input(t, self.down.x_spec._replace(producer="swiglu")))
         return out, (*leaves, *more), (*made, y, *saved)
 
     def keep(self, tensors: Tensors) -> Tensors:
@@ -142,11 +140,7 @@ def _fused_plan(
 ) -> tuple[FusedPlan, Tensors] | None:
     """The plan and its tensors, or None where no fused kernel applies."""
     normed = norm_weight is not None
-    if (
-        not all(_recipe_fuses(each[0]) for each in constants)
-        or _torch.in_vmap()
-        or _torch.forward_mode_depth()
-    ):
+    if not all(_recipe_fuses(each[0]) for each in constants) or _torch.in_vmap() or _torch.forward_mode_depth():
         return None
     if t.x.dtype == torch.float64 or (normed and t.x.shape[1] > LONGEST_ROW):
         return None
@@ -154,18 +148,14 @@ def _fused_plan(
     first, t = plan_layer(constants[0], compiling, t, t.x.dtype, tracked, normed)
     if second is None:
         return _plan_fused(eps, first, None), (*t, norm_weight)
-    down, second = plan_layer(
-        constants[1], compiling, second, first.options.dtype, first.differentiable, True
-    )
+    down, second = plan_layer(constants[1], compiling, second, first.options.dtype, first.differentiable, True)
     if second.w.shape[1] % 16 or t.bias is not None or down.differentiable != first.differentiable:
         return None
     return _plan_fused(eps if normed else None, first, down), (*t, norm_weight, *second)
 
 
 @torch.compiler.allow_in_graph
-def _run(
-    constants: tuple[Constants, ...], eps: float, compiling: bool, norm_weight: Maybe, *tensors: Maybe
-) -> Any:
+def _run(constants: tuple[Constants, ...], eps: float, compiling: bool, norm_weight: Maybe, *tensors: Maybe) -> Any:
     t, second = Inputs._make(tensors[:_COUNT]), Inputs(None, *tensors[_COUNT:]) if tensors[_COUNT:] else None
     if (fused := _fused_plan(constants, eps, compiling, norm_weight, t, second)) is not None:
         return autograd.run(*fused)
@@ -193,20 +183,12 @@ def apply_fused(
         checks.weight(down.weight)
         rows, hidden = first.weight.shape[0], down.weight.shape[1]
         if rows != 2 * hidden:
-            raise ValueError(
-                f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}"
-            )
+            raise ValueError(f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}")
         constants.append(down.check(x.new_empty((0, hidden), dtype=constants[0][1])))
         tensors += down.tensors()
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
-    y, leaves = _run(
-        tuple(constants), eps, torch.compiler.is_compiling(), norm_weight, as_tokens(x), *tensors
-    )
-    states = (
-        (first.renewed(leaves[:6]),)
-        if down is None
-        else (first.renewed(leaves[:6]), down.renewed(leaves[6:]))
-    )
+    y, leaves = _run(tuple(constants), eps, torch.compiler.is_compiling(), norm_weight, as_tokens(x), *tensors)
+    states = (first.renewed(leaves[:6]),) if down is None else (first.renewed(leaves[:6]), down.renewed(leaves[6:]))
     return like_tokens(y, x), states
 
 

@@ -36,9 +36,7 @@ def _probe_for(state: LinearState) -> Tensor | None:
 
 
 def _with_probe(state: LinearState, zeros: Tensor) -> LinearState:
-    return LinearState(
-        state.input, state.weight, ProbedState(*checks.leaves(state.grad_output), zeros), state.recipe
-    )  # type: ignore[call-arg, arg-type]
+    return LinearState(state.input, state.weight, ProbedState(*checks.leaves(state.grad_output), zeros), state.recipe)  # type: ignore[call-arg, arg-type]
 
 
 def _split_result(
@@ -46,20 +44,14 @@ def _split_result(
 ) -> tuple[Tensor, list[Any], Any]:
     form = "(loss, (state, aux))" if has_aux else "(loss, state)"
     if not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError(
-            f"the loss function must return {form}, got {type(result).__name__}; return its new state too"
-        )
+        raise TypeError(f"the loss function must return {form}, got {type(result).__name__}; return its new state too")
     loss, state, aux = result[0], result[1], None
     if has_aux:
         if not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"with has_aux=True the loss function must return {form}")
         state, aux = state
     if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()):
-        got = (
-            f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
-            if isinstance(loss, Tensor)
-            else type(loss).__name__
-        )
+        got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"the loss function must return {form} with a floating-point scalar loss, got {got}")
     states, returned = tree.flatten(state, is_leaf=is_state)
     if returned.paths() != structure.paths() or not all(is_state(leaf) for leaf in states):
@@ -69,13 +61,9 @@ def _split_result(
         )
     for old, new in zip(given, states, strict=True):
         if old.recipe.key != new.recipe.key:
-            raise ValueError(
-                f"the loss function got a state of {old.recipe} but returned one of {new.recipe}"
-            )
+            raise ValueError(f"the loss function got a state of {old.recipe} but returned one of {new.recipe}")
         if old.grad_output is not None and old.grad_output.scale.shape != new.grad_output.scale.shape:
-            raise ValueError(
-                "the loss function returned a state stacked by vmap; use merge_state(state, dim=0)"
-            )
+            raise ValueError("the loss function returned a state stacked by vmap; use merge_state(state, dim=0)")
     return loss, states, aux
 
 
@@ -101,18 +89,12 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
         with _torch.refuse_saved_tensor_hooks(_HOOKS):
             loss, rest = fn(leaves)
         own = {id(leaf) for leaf in leaves}
-        nested = outer and any(
-            id(getattr(node, "variable", leaves[0])) not in own for node in graph_nodes([loss])
-        )
+        nested = outer and any(id(getattr(node, "variable", leaves[0])) not in own for node in graph_nodes([loss]))
         grads: Sequence[Tensor | None] = [None] * len(leaves)
         if loss.requires_grad:
             grads = torch.autograd.grad(loss, leaves, create_graph=nested, allow_unused=True)
-    filled = [
-        torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(grads, leaves, strict=True)
-    ]
-    return filled, (loss, rest) if nested else _torch.pytree.tree_map_only(
-        Tensor, Tensor.detach, (loss, rest)
-    )
+    filled = [torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(grads, leaves, strict=True)]
+    return filled, (loss, rest) if nested else _torch.pytree.tree_map_only(Tensor, Tensor.detach, (loss, rest))
 
 
 def _differentiate(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any]:
@@ -131,9 +113,7 @@ def _sources(weights: list[Any]) -> list[Tensor]:
     for source in sources:
         if not (isinstance(source, Tensor) and source.is_floating_point()):
             got = source.dtype if isinstance(source, Tensor) else type(source).__name__
-            raise TypeError(
-                f"params must hold floating-point tensors only, got {got}; pass the rest as arguments"
-            )
+            raise TypeError(f"params must hold floating-point tensors only, got {got}; pass the rest as arguments")
     return sources
 
 
@@ -158,18 +138,14 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
             states = list(given)
             for i, zeros in zip(probed, primals[len(weights) :], strict=True):
                 states[i] = _with_probe(given[i], zeros)
-            result = fn(
-                tree.unflatten(params_structure, live), tree.unflatten(structure, states), *args, **kwargs
-            )
+            result = fn(tree.unflatten(params_structure, live), tree.unflatten(structure, states), *args, **kwargs)
             loss, states, aux = _split_result(result, structure, given, has_aux)
             # torch.func.grad lets only tensors out.
             leaves, aux_structure = _torch.pytree.tree_flatten(aux)
             constants.extend([aux_structure, [[] if isinstance(leaf, Tensor) else [leaf] for leaf in leaves]])
             return loss, (states, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
-        grads, (loss, (states, aux)) = _differentiate(
-            inner, _sources(weights) + [_probe_for(given[i]) for i in probed]
-        )  # type: ignore[misc]
+        grads, (loss, (states, aux)) = _differentiate(inner, _sources(weights) + [_probe_for(given[i]) for i in probed])  # type: ignore[misc]
         cotangents = dict(zip(probed, grads[len(weights) :], strict=True))
         groups = [
             record_probes(group, stack([cotangents[layer].detach() for layer, _ in group.places]))
@@ -179,9 +155,7 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         state = tree.unflatten(structure, states)
         tensors = iter(aux)
         aux = _torch.pytree.tree_unflatten([c[0] if c else next(tensors) for c in constants[1]], constants[0])
-        return (loss, (state, aux) if has_aux else state), tree.unflatten(
-            params_structure, grads[: len(weights)]
-        )
+        return (loss, (state, aux) if has_aux else state), tree.unflatten(params_structure, grads[: len(weights)])
 
     return wrapped if torch.compiler.is_compiling() else functools.wraps(fn, updated=())(wrapped)
 

@@ -76,9 +76,7 @@ class Options(NamedTuple):
 
 def again(rule: Rule, emulate: bool) -> CastSpec:
     """An earlier cast's transposed layout. Rowwise and blockwise scales are simply measured again."""
-    return CastSpec(
-        Rule("given", rule.format) if rule.block == TENSOR else rule, columns=True, emulate=emulate
-    )
+    return CastSpec(Rule("given", rule.format) if rule.block == TENSOR else rule, columns=True, emulate=emulate)
 
 
 class LinearPlan:
@@ -154,9 +152,7 @@ class LinearPlan:
             return (*kept, None, None, None, None, t.w_amax)
         return (*kept, t.w_data if t.w_data_t is None else None, *t[13:])
 
-    def backward(
-        self, g: Tensor, kept: tuple[Maybe, ...], made: tuple[Maybe, ...], shape: Any
-    ) -> tuple[Maybe, ...]:
+    def backward(self, g: Tensor, kept: tuple[Maybe, ...], made: tuple[Maybe, ...], shape: Any) -> tuple[Maybe, ...]:
         """Gradients for the input, weight, bias and probe, and last the scale that grad_output got."""
         t, saved = Inputs._make(kept), Saved._make(made)
         cast = self.cast_gradient(g, t, saved, self.g_spec)

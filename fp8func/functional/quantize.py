@@ -47,9 +47,7 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     """
     checks.floating("tensor", tensor)
     if not isinstance(scaling, Dynamic | Static):
-        raise TypeError(
-            f"quantize takes Dynamic() or Static(amax=...), got {scaling!r}; Delayed needs a state"
-        )
+        raise TypeError(f"quantize takes Dynamic() or Static(amax=...), got {scaling!r}; Delayed needs a state")
     rule, matrix = scaling._rule("e4m3"), _as_matrix(tensor.detach())
     (rows, columns), (height, width) = matrix.shape, rule.block
     # Without float8 hardware only the GEMM is emulated, and there is none here to warn about.
@@ -58,9 +56,7 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
         scale = scale[: -(-rows // height), : -(-columns // width) if width else 1]
         scale = scale.reshape(*tensor.shape[:-1], scale.shape[1]) if height == 1 else scale
         scale = scale.reshape(()) if tensor.ndim == 0 else scale
-    return QuantizedTensor(
-        data[:rows, :columns].reshape(tensor.shape).contiguous(), scale.contiguous(), scaling
-    )
+    return QuantizedTensor(data[:rows, :columns].reshape(tensor.shape).contiguous(), scale.contiguous(), scaling)
 
 
 @torch.compiler.allow_in_graph
@@ -105,9 +101,7 @@ def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, Lin
     checks.weight(w)
     checks.placement(state, w)
     recipe = state.recipe
-    cast = Cast(
-        *_cast_weight(recipe.key, "grad_input" not in recipe.high_precision, w, *checks.leaves(state.weight))
-    )
+    cast = Cast(*_cast_weight(recipe.key, "grad_input" not in recipe.high_precision, w, *checks.leaves(state.weight)))
     quantized = QuantizedWeight(w, *cast[:4], None, recipe)  # type: ignore[call-arg, arg-type]
     recorded = None if state.weight is None else ScaleState(*cast[4:7])  # type: ignore[arg-type]
     return quantized, LinearState(state.input, recorded, state.grad_output, recipe)

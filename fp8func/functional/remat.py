@@ -24,9 +24,7 @@ class _Replay:
         self.gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
         self.random = self._swap_random(None)
         kinds = ("cpu", "cuda") if self.gpus else ("cpu",)
-        self.autocast = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds
-        ]
+        self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
     def _swap_random(self, states: list[Tensor] | None) -> list[Tensor]:
         generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in self.gpus)]
@@ -43,9 +41,7 @@ class _Replay:
         return tensors
 
     def __call__(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = _torch.pytree.tree_unflatten(
-            _replaced(self.leaves, self.places, tensors), self.structure
-        )
+        args, kwargs = _torch.pytree.tree_unflatten(_replaced(self.leaves, self.places, tensors), self.structure)
         return self.fn(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -104,9 +100,7 @@ class _Attach(torch.autograd.Function):
         if used:
             with replay.as_it_was():
                 _, pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))
-            grads = _replaced(
-                grads, replay.tracked, pullback([cotangents[i] for i in used], retain_graph=None)
-            )
+            grads = _replaced(grads, replay.tracked, pullback([cotangents[i] for i in used], retain_graph=None))
         return (None, *grads, *[None] * len(cotangents))
 
 

@@ -42,9 +42,7 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
     def batched(info: Any, dims: Any, *args: Any) -> tuple[Any, Any]:
         pairs = zip(args, dims, strict=True)
-        out = operator(
-            *(batch_first(a, dim, info.batch_size) if isinstance(a, Tensor) else a for a, dim in pairs)
-        )
+        out = operator(*(batch_first(a, dim, info.batch_size) if isinstance(a, Tensor) else a for a, dim in pairs))
         return out, [0] * len(out) if isinstance(out, list) else 0
 
     torch.library.register_vmap(operator, batched, lib=_library)
@@ -79,9 +77,7 @@ _cast = _define(
     f"cast(str spec, Tensor x, {', '.join(f'Tensor? {name}' for name in CastArgs._fields[1:])}, Tensor? after)"
     " -> Tensor[]",
     lambda spec, *args: _present(_run_cast(CastArgs(*args[:-1]), _cast_spec(spec))),
-    lambda spec, *args: _present(
-        allocate(layout_for(CastArgs(*args[:-1]), _cast_spec(spec)), args[0].device)
-    ),
+    lambda spec, *args: _present(allocate(layout_for(CastArgs(*args[:-1]), _cast_spec(spec)), args[0].device)),
 )
 
 
@@ -137,9 +133,7 @@ _matmul = _define(
     "matmul(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, SymInt rows, SymInt columns,"
     " str spec) -> Tensor",
     lambda *args: gemm.matmul(*args[:-1], _gemm_spec(args[-1])),  # type: ignore[call-arg]
-    lambda a, *args: a.new_empty(
-        *a.shape[:-2], *args[-3:-1], dtype=getattr(torch, _gemm_spec(args[-1]).dtype)
-    ),
+    lambda a, *args: a.new_empty(*a.shape[:-2], *args[-3:-1], dtype=getattr(torch, _gemm_spec(args[-1]).dtype)),
 )
 
 

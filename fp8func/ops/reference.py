@@ -84,9 +84,7 @@ def cast(args: CastArgs, spec: CastSpec) -> Cast:
     return out
 
 
-def matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, spec: GemmSpec
-) -> Tensor:
+def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, spec: GemmSpec) -> Tensor:
     """`a @ b.T + bias` in float32. Dequantizing first keeps the range of an unquantized product."""
     a, b = scaling.dequantize(a, a_scale, spec.a_block), scaling.dequantize(b, b_scale, spec.b_block)
     out = a.new_empty(*a.shape[:-1], b.shape[-2])

@@ -79,7 +79,5 @@ def describe_path(recipe: Recipe | str | None, device: torch.device | str) -> st
     recipe, found = as_recipe(recipe), hardware(torch.device(device))
     blocks = {name: rule.block for name, rule in zip(OPERANDS, recipe.rules, strict=True)}
     used = [family(blocks[a]) for gemm, (a, _) in GEMMS.items() if gemm not in recipe.high_precision]
-    reason = (
-        "emulate=True" if recipe.emulate else next(filter(None, (obstacle(found, f) for f in used)), None)
-    )
+    reason = "emulate=True" if recipe.emulate else next(filter(None, (obstacle(found, f) for f in used)), None)
     return f"reference path ({reason})" if reason else "tuned path (Triton casts, float8 tensor cores)"

@@ -22,18 +22,13 @@ def _kind(rule: Rule) -> str:
 
 def header(recipe: Recipe) -> dict[str, int]:
     """The integers that are saved beside a layer's leaves."""
-    kinds = {
-        f"{name}.kind": _KINDS.index(_kind(rule)) for name, rule in zip(OPERANDS, recipe.rules, strict=True)
-    }
+    kinds = {f"{name}.kind": _KINDS.index(_kind(rule)) for name, rule in zip(OPERANDS, recipe.rules, strict=True)}
     return {"format_version": FORMAT_VERSION, **kinds}
 
 
 def layer_tensors(state: LinearState) -> dict[str, Tensor]:
     """One layer's entries, sharing the state's memory."""
-    tensors = {
-        name: torch.tensor(code, dtype=torch.int32, device="cpu")
-        for name, code in header(state.recipe).items()
-    }
+    tensors = {name: torch.tensor(code, dtype=torch.int32, device="cpu") for name, code in header(state.recipe).items()}
     for name in OPERANDS:
         if (operand := getattr(state, name)) is not None:
             tensors |= {f"{name}.{leaf}": getattr(operand, leaf) for leaf in LEAVES}
@@ -62,9 +57,7 @@ def check_header(recipe: Recipe, tensors: Mapping[str, Tensor], key_of: Callable
             )
 
 
-def read_layer(
-    template: LinearState, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]
-) -> LinearState:
+def read_layer(template: LinearState, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]) -> LinearState:
     """One layer's state, checked against `template`."""
     check_header(template.recipe, tensors, key_of)
 

@@ -112,9 +112,7 @@ register(ProbedState, lambda _: (*LEAVES, "probe"))
 register(LinearState, lambda state: delayed_operands(state.recipe), "recipe")
 
 
-def init_state(
-    recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None
-) -> LinearState:
+def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:
     """A fresh state for one layer, for a recipe or a preset's name.
 
     >>> init_state("dynamic")

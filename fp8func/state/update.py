@@ -82,9 +82,7 @@ def _merge(versions: Sequence[ScaleState], dim: int | None) -> ScaleState | None
     if versions[0] is None:
         return None
     if any(version.amax_history.shape != versions[0].amax_history.shape for version in versions):
-        raise ValueError(
-            "merge_state got states that differ in history_len or stacking; merge along dim first"
-        )
+        raise ValueError("merge_state got states that differ in history_len or stacking; merge along dim first")
     leaves = [functools.reduce(torch.maximum, [getattr(v, name) for v in versions]) for name in LEAVES]
     # Every version's probe is a view of the same one, so any of them carries later uses' amaxes.
     probes = [version.probe for version in versions if isinstance(version, ProbedState)][:1]

@@ -26,9 +26,7 @@ EXPECTED = {
     "vmap": [("3x16x32", "fp8func-vmap over fp8func-loop")],
     "update": [("2-layers", "update_state"), ("4-layers", "update_model")],
     "update-compiled": [("4-layers", "update_state-compiled"), ("4-layers", "first call")],
-    "block": [
-        (name, "over torchao-compiled") for name in ("converted-compiled", "fused-eager", "fused-compiled")
-    ],
+    "block": [(name, "over torchao-compiled") for name in ("converted-compiled", "fused-eager", "fused-compiled")],
     "step": [("fused-compiled", "over torchao-compiled")],
     "host": [("function", "of nn.Linear's time"), ("module", "of nn.Linear's time")],
     "sizes": [("64", "fp8func over bf16")],
@@ -95,9 +93,7 @@ def test_miss_rate_counts_the_casts_that_outgrow_their_scale(monkeypatch):
 
 def test_profile_lists_time_by_kernel(bench):
     status, document = bench("block", "--only", "fused-compiled", "--profile")
-    kernels = [
-        f for f in document["suites"]["block"]["figures"] if f.get("section") == "fused-compiled by kernel"
-    ]
+    kernels = [f for f in document["suites"]["block"]["figures"] if f.get("section") == "fused-compiled by kernel"]
     assert status == 0
     assert any("attention" in kernel["name"] for kernel in kernels)
 

@@ -24,9 +24,7 @@ from tests.helpers import assert_identical
 
 
 def compiled(fn, device="cpu", **options):
-    return torch.compile(
-        fn, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options
-    )
+    return torch.compile(fn, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
 
 
 def no_recompiles(after_first=True):
@@ -172,9 +170,7 @@ def test_compiled_grad_uses_the_float8_backward():
 def test_compiled_per_sample_gradients(device):
     x, w, g = operands(device, (3, 32, 64, 48))
     per_sample, state = vmap(run, (0, None, 0, None)), fp8func.init_state(device=device)
-    assert_identical(
-        compiled(lambda *args: per_sample(*args), device)(x, w, g, state), per_sample(x, w, g, state)
-    )
+    assert_identical(compiled(lambda *args: per_sample(*args), device)(x, w, g, state), per_sample(x, w, g, state))
 
 
 @pytest.mark.parametrize(

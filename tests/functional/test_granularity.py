@@ -74,9 +74,7 @@ def test_blocks_of_very_different_magnitudes(device, shape, dtype):
     assert_within(levelled(results), levelled(oracles.exact_layer(x, w, g)), ORDINARY)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "name", "bound"), [("dynamic", "tensorwise", 2e-3), ("rowwise", "rowwise", 1e-5)]
-)
+@pytest.mark.parametrize(("recipe", "name", "bound"), [("dynamic", "tensorwise", 2e-3), ("rowwise", "rowwise", 1e-5)])
 def test_a_layer_agrees_with_torchao(recipe, name, bound):
     pytest.importorskip("torchao")
     x, w, g = operands()
@@ -94,9 +92,7 @@ def test_one_token_a_million_times_the_others(device, recipe, survives):
     assert error(y[0], exact[0][0]) < ORDINARY and error(grad_x[1:], exact[1][1:]) < ORDINARY
 
 
-@pytest.mark.parametrize(
-    ("recipe", "survives"), [("dynamic", False), ("rowwise", False), ("blockwise", True)]
-)
+@pytest.mark.parametrize(("recipe", "survives"), [("dynamic", False), ("rowwise", False), ("blockwise", True)])
 def test_one_block_a_million_times_the_others(device, recipe, survives):
     x, w, g = operands(device, (32, 384, 48))
     x[:, :128] *= 1e6

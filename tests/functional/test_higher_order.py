@@ -46,9 +46,7 @@ SECOND = {
     "jvp(grad)": lambda loss, x, w: jvp(grad(loss, BOTH), (x, w), directions(x, w))[1],
     "grad(jvp)": lambda loss, x, w: grad(lambda *a: jvp(loss, a, directions(x, w))[1], BOTH)(x, w),
     "grad(grad)": reverse_over_reverse,
-    "vmap(grad(grad))": lambda loss, x, w: vmap(lambda x: reverse_over_reverse(loss, x, w))(
-        torch.stack([x, -x])
-    ),
+    "vmap(grad(grad))": lambda loss, x, w: vmap(lambda x: reverse_over_reverse(loss, x, w))(torch.stack([x, -x])),
     "double backward": double_backward,
     "weight of input, reverse": lambda loss, x, w: jacrev(grad(loss, 0), 1)(x, w),
     "input of weight, reverse": lambda loss, x, w: jacrev(grad(loss, 1), 0)(x, w),

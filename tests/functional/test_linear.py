@@ -85,9 +85,7 @@ def test_any_shape_layout_and_magnitude(leading, sizes, layouts, exponents, reci
 def test_views_equal_their_contiguous_copies(device, layout):
     x, w, g = operands(device, dtype=torch.bfloat16)
     bias, state, view = g[0].clone(), warm_state(x, w, g), LAYOUTS[layout]
-    assert_identical(
-        run_backward(*map(view, (x, w, g)), state, view(bias)), run_backward(x, w, g, state, bias)
-    )
+    assert_identical(run_backward(*map(view, (x, w, g)), state, view(bias)), run_backward(x, w, g, state, bias))
 
 
 def test_broadcast_operands_equal_their_copies(device):
@@ -136,9 +134,7 @@ def test_recipe_options(device, recipe):
 
 
 @pytest.mark.parametrize("preset", ["delayed", "rowwise"])
-@pytest.mark.parametrize(
-    "gemms", [c for n in (1, 2, 3) for c in itertools.combinations(GEMMS, n)], ids="+".join
-)
+@pytest.mark.parametrize("gemms", [c for n in (1, 2, 3) for c in itertools.combinations(GEMMS, n)], ids="+".join)
 def test_high_precision_leaves_just_those_gemms_unquantized(preset, gemms):
     x, w, g = operands(shape=(2, *RAGGED))
     check(x, w, g, getattr(Recipe, preset)(high_precision=gemms), bias=torch.randn(len(w)))

@@ -110,9 +110,7 @@ def test_under_vmap_with_dropout(randomness):
 
     def per_sample(fn):
         torch.manual_seed(1)
-        return vmap(lambda x: step(fn, params, state, x, dropout=0.5), randomness=randomness)(
-            x.view(2, 16, 64)
-        )
+        return vmap(lambda x: step(fn, params, state, x, dropout=0.5), randomness=randomness)(x.view(2, 16, 64))
 
     assert_identical(per_sample(fp8func.remat(block)), per_sample(block))
 

@@ -70,13 +70,9 @@ TRANSFORMS = {
     "vmap": lambda f, a, g: vmap(f)(*batch(a)),
     "vmap(vmap)": lambda f, a, g: vmap(vmap(f, (0, None, None)), (None, 0, 0))(*batch(a)),
     "vmap(grad)": lambda f, a, g: vmap(grad(weighted(f, g), ALL))(*batch(a)),
-    "vmap(vmap(grad))": lambda f, a, g: vmap(vmap(grad(weighted(f, g), ALL), (0, None, 0)), (None, 0, None))(
-        *batch(a)
-    ),
+    "vmap(vmap(grad))": lambda f, a, g: vmap(vmap(grad(weighted(f, g), ALL), (0, None, 0)), (None, 0, None))(*batch(a)),
     "grad(vmap)": lambda f, a, g: grad(weighted(vmap(f), g), ALL)(*batch(a)),
-    "grad(vmap), shared": lambda f, a, g: grad(weighted(vmap(f, (0, None, None)), g), ALL)(
-        batch(a)[0], *a[1:]
-    ),
+    "grad(vmap), shared": lambda f, a, g: grad(weighted(vmap(f, (0, None, None)), g), ALL)(batch(a)[0], *a[1:]),
     "backward(vmap)": lambda f, a, g: backward(weighted(vmap(f), g), batch(a)),
     "vmap(vjp)": lambda f, a, g: vmap(vjp(f, *a)[1])(*batch([g])),
     "vmap(jvp)": lambda f, a, g: vmap(lambda *b: jvp(f, b, a))(*batch(a)),
@@ -85,14 +81,8 @@ TRANSFORMS = {
     "vmap(jacfwd)": lambda f, a, g: vmap(jacfwd(f, ALL))(*batch(a)),
     "jacrev(vmap)": lambda f, a, g: jacrev(vmap(f), ALL)(*batch(a)),
     "jacfwd(vmap)": lambda f, a, g: jacfwd(vmap(f), ALL)(*batch(a)),
-    **{
-        f"jacrev, {n}": lambda f, a, g, i=i: jacrev(f, i)(*a)
-        for i, n in enumerate(["input", "weight", "bias"])
-    },
-    **{
-        f"jacfwd, {n}": lambda f, a, g, i=i: jacfwd(f, i)(*a)
-        for i, n in enumerate(["input", "weight", "bias"])
-    },
+    **{f"jacrev, {n}": lambda f, a, g, i=i: jacrev(f, i)(*a) for i, n in enumerate(["input", "weight", "bias"])},
+    **{f"jacfwd, {n}": lambda f, a, g, i=i: jacfwd(f, i)(*a) for i, n in enumerate(["input", "weight", "bias"])},
 }
 
 

@@ -88,9 +88,7 @@ def test_inference_mode_never_gives_silent_zeros():
     x, w, _ = operands()
     try:
         with torch.inference_mode():
-            _, grad = fp8func.value_and_grad(lambda w, state: ((x @ w.T).sum(), state))(
-                w, fp8func.init_state()
-            )
+            _, grad = fp8func.value_and_grad(lambda w, state: ((x @ w.T).sum(), state))(w, fp8func.init_state())
     except RuntimeError as refusal:
         assert "inference" in str(refusal).lower()
     else:

@@ -113,10 +113,7 @@ def test_transpose(shape):
         (ROWWISE, ROWWISE),
         (ROWWISE._replace(format="e5m2"), ROWWISE),
         (ROWWISE, ROWWISE._replace(format="e5m2")),
-        *[
-            (SPECS[a].rule, SPECS[b].rule)
-            for a, b in [("lines",) * 2, ("lines", "squares"), ("squares", "lines")]
-        ],
+        *[(SPECS[a].rule, SPECS[b].rule) for a, b in [("lines",) * 2, ("lines", "squares"), ("squares", "lines")]],
     ],
     ids=lambda rules: "-".join(f"{rule.format}{rule.block}" for rule in rules),
 )

@@ -13,9 +13,7 @@ pytest.importorskip("triton")
 def run(mode, **env):
     command = [sys.executable, "-m", "tests.ops.without_gpu", mode]
     root = Path(__file__).parents[2]
-    done = subprocess.run(
-        command, cwd=root, env=os.environ | env, capture_output=True, text=True, timeout=800
-    )
+    done = subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stderr
     return set(done.stdout.split())
 

@@ -56,9 +56,7 @@ def pretend_gpu(major):
     gpu = mock.Mock(major=major, multi_processor_count=1)
     host._properties = lambda index: gpu
     host._torch.current_device = lambda: -1
-    host._torch.empty_on_current_gpu = lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype
-    )
+    host._torch.empty_on_current_gpu = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,7 @@ def test_only_delayed_operands_have_leaves(recipe, count, library):
 
 
 def test_the_recipe_is_part_of_the_structure():
-    structures = [
-        fp8func.tree.structure(fp8func.init_state(r)) for r in (None, Recipe(), Recipe(emulate=True))
-    ]
+    structures = [fp8func.tree.structure(fp8func.init_state(r)) for r in (None, Recipe(), Recipe(emulate=True))]
     assert structures[0] == structures[1] != structures[2]
 
 

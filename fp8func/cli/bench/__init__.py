@@ -44,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pattern: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATTERN"}
     add("--only", **pattern, help="run just this CASE, ENTRY or CASE/ENTRY; may be repeated, and may hold *")
     add("--skip", **pattern, help="leave out what matches, as for --only")
-    add(
-        "--warm", action="store_true", help="build, compile and check without timing, to fill the disk caches"
-    )
+    add("--warm", action="store_true", help="build, compile and check without timing, to fill the disk caches")
     add("--lap", type=float, default=0.15, metavar="SECONDS", help="one entry's turn (default: %(default)s)")
     add("--rounds", type=int, default=3, help="timed rounds after one to warm up (default: %(default)s)")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="default: %(default)s")
@@ -69,9 +67,7 @@ def _validate(args: argparse.Namespace, suites: list[str]) -> None:
         report.check_plot(args.plot)
     if args.device == "cpu" and not args.tiny:
         raise UsageError("the full sizes would take hours on a CPU; add --tiny")
-    if args.device == "cuda" and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
-    ):
+    if args.device == "cuda" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
         raise UsageError(
             "the benchmark needs a GPU with float8 tensor cores, such as an H100, and torch finds none; "
             "to try the command without one, pass --device cpu --tiny"

@@ -38,9 +38,7 @@ class Block(nn.Module):
 
         def linear(inputs: int, outputs: int, index: int) -> nn.Linear:
             layer = nn.Linear(inputs, outputs, bias=False, device="meta")
-            layer.weight = nn.Parameter(
-                randn(bench, outputs, inputs, seed=4 * seed + index, std=(3 * inputs) ** -0.5)
-            )
+            layer.weight = nn.Parameter(randn(bench, outputs, inputs, seed=4 * seed + index, std=(3 * inputs) ** -0.5))
             return layer
 
         norm = partial(nn.RMSNorm, width, eps=1e-5, device=bench.device, dtype=torch.bfloat16)
@@ -121,25 +119,17 @@ def _requested(statistic: str) -> float:
     return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"] / 2**20
 
 
-def _measure(
-    bench: Bench, case: str, names: Iterable[str], depth: int, build: Callable[[Stack], Entry]
-) -> Outcome:
+def _measure(bench: Bench, case: str, names: Iterable[str], depth: int, build: Callable[[Stack], Entry]) -> Outcome:
     """The reference is eager bf16, because attention in float32 would take tens of gigabytes."""
     builders = {name: partial(lambda name: build(Stack(bench, name, depth)), name) for name in names}
-    return bench.measure(
-        case, builders, lambda: list(map(sample, Stack(bench, "bf16-eager", depth).results())), 0.2
-    )
+    return bench.measure(case, builders, lambda: list(map(sample, Stack(bench, "bf16-eager", depth).results())), 0.2)
 
 
-def _speeds(
-    outcome: Outcome, names: Iterable[str], targets: dict[tuple[str, str], Target]
-) -> Iterator[Figure]:
+def _speeds(outcome: Outcome, names: Iterable[str], targets: dict[tuple[str, str], Target]) -> Iterator[Figure]:
     for name in names:
         yield Figure(name, "time", outcome.seconds[name] * 1e3, "ms")
         for baseline in ("bf16-compiled", _PEER):
-            yield Figure(
-                name, f"over {baseline}", outcome.speedup(name, baseline), "x", targets.get((name, baseline))
-            )
+            yield Figure(name, f"over {baseline}", outcome.speedup(name, baseline), "x", targets.get((name, baseline)))
 
 
 def _memory(outcome: Outcome) -> Iterator[Figure]:
@@ -147,9 +137,7 @@ def _memory(outcome: Outcome) -> Iterator[Figure]:
     for name, amounts in used.items():
         bound = _PEER in used and name in ("converted-compiled", "fused-compiled", "fused-eager")
         for index, label in enumerate(("held after forward", "peak")):
-            yield Figure(
-                name, label, amounts[index], "MiB", Target(used[_PEER][index], True) if bound else None
-            )
+            yield Figure(name, label, amounts[index], "MiB", Target(used[_PEER][index], True) if bound else None)
 
 
 def _profile(bench: Bench, name: str, entry: Entry) -> Iterator[Figure]:

@@ -27,9 +27,7 @@ def vmap(bench: Bench) -> Iterable[Figure]:
         forward: Callable[..., Tensor] = (lambda x, w: fp8func.linear(x, w, state)[0]) if state else F.linear
         one = partial(torch.func.grad(lambda w, x, grad: (forward(x, w) * grad).sum()), problem.w)
         if looped:
-            return Entry(
-                lambda: [torch.stack([one(x, grad) for x, grad in zip(xs, grads, strict=True)])], slow=True
-            )
+            return Entry(lambda: [torch.stack([one(x, grad) for x, grad in zip(xs, grads, strict=True)])], slow=True)
         return Entry(lambda: [torch.func.vmap(one)(xs, grads)])
 
     builders = {
@@ -42,9 +40,7 @@ def vmap(bench: Bench) -> Iterable[Figure]:
     for name in builders:
         yield Figure(case, name, outcome.seconds[name] * 1e3, "ms")
     for baseline, target in (("fp8func-loop", Target(10)), ("bf16-vmap", None)):
-        yield Figure(
-            case, f"fp8func-vmap over {baseline}", outcome.speedup("fp8func-vmap", baseline), "x", target
-        )
+        yield Figure(case, f"fp8func-vmap over {baseline}", outcome.speedup("fp8func-vmap", baseline), "x", target)
 
 
 def _summary(states: Iterable[Any]) -> list[Tensor]:

@@ -99,9 +99,7 @@ class Bench:
 
         if entry.startswith("torchao") and not self.has_torchao:
             return False
-        wanted = self.offered[f"{case}/{entry}"] = (not self.only or matches(self.only)) and not matches(
-            self.skip
-        )
+        wanted = self.offered[f"{case}/{entry}"] = (not self.only or matches(self.only)) and not matches(self.skip)
         return wanted
 
     @contextmanager
@@ -116,9 +114,7 @@ class Bench:
 
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """With `fullgraph`, a graph break or too many recompilations is an error, not a slower peer."""
-        return torch.compile(
-            fn, fullgraph=True, dynamic=False, backend="inductor" if self.on_gpu else "aot_eager"
-        )
+        return torch.compile(fn, fullgraph=True, dynamic=False, backend="inductor" if self.on_gpu else "aot_eager")
 
     def graphed(self, entry: Entry) -> Entry:
         """The entry replayed from a CUDA graph, which takes the host out of its time."""
@@ -164,9 +160,7 @@ class Bench:
                     print(f"{case}/{name}: relative error {error:.3g}", flush=True)
         if not self.warm:
             for slow in (False, True):
-                outcome.seconds.update(
-                    self._race({n: e for n, e in outcome.entries.items() if e.slow == slow})
-                )
+                outcome.seconds.update(self._race({n: e for n, e in outcome.entries.items() if e.slow == slow}))
         return outcome
 
     def _lap(self, entry: Entry, calls: int) -> float:

@@ -38,9 +38,7 @@ def miss_rate(problem: Problem) -> float:
         grad_output = randn(problem.bench, *problem.grad_output.shape, seed=200 + step)
         seen, grad = observe(state, x, w, grad_output)
         for name, rule in zip(OPERANDS, state.recipe.rules, strict=True):
-            misses.append(
-                scaling.missed(getattr(seen, name).amax_history[0], getattr(state, name).scale, rule)
-            )
+            misses.append(scaling.missed(getattr(seen, name).amax_history[0], getattr(state, name).scale, rule))
         state, w = fp8func.update_state(seen), w - 1e-5 * grad
     return float(torch.stack(misses).float().mean())
 

@@ -37,18 +37,14 @@ def _host_entry(problem: Problem, name: str) -> Entry:
         fp8func.update_model(model)
     if name.startswith("torchao"):
         to_torchao(problem.bench, model)
-    return _backward(
-        problem, problem.bench.compile(model[0].forward) if name == "torchao-compiled" else model[0], w
-    )
+    return _backward(problem, problem.bench.compile(model[0].forward) if name == "torchao-compiled" else model[0], w)
 
 
 def host(bench: Bench) -> Iterable[Figure]:
     """a 128 x 128 layer on 128 tokens, forward and backward, where only the host's time counts"""
     problem = Problem(bench, 128, 128, 128)
     names = ["nn.Linear", "function", "module", "torchao-compiled", "torchao-eager"]
-    outcome = bench.measure(
-        "host", {name: partial(_host_entry, problem, name) for name in names}, problem.reference
-    )
+    outcome = bench.measure("host", {name: partial(_host_entry, problem, name) for name in names}, problem.reference)
     for name in names:
         target = Target(2.5, at_most=True) if name in ("function", "module") else None
         yield Figure(name, "time", outcome.seconds[name] * 1e6, "us")
@@ -61,15 +57,11 @@ def sizes(bench: Bench) -> Iterable[Figure]:
     for size in bench.sizes.cubes:
         problem = Problem(bench, size, size, size)
         eager = {"bf16": problem.bf16, "fp8func": problem.ours}
-        builders = {
-            name: partial(lambda build: bench.graphed(build()), build) for name, build in eager.items()
-        }
+        builders = {name: partial(lambda build: bench.graphed(build()), build) for name, build in eager.items()}
         outcome = bench.measure(str(size), builders, problem.reference)
         for name in builders:
             yield Figure(str(size), name, outcome.seconds[name] * 1e6, "us")
-        yield Figure(
-            str(size), "fp8func over bf16", outcome.speedup("fp8func", "bf16"), "x", targets.get(size)
-        )
+        yield Figure(str(size), "fp8func over bf16", outcome.speedup("fp8func", "bf16"), "x", targets.get(size))
 
 
 def _sharded(problem: Problem, mesh: Any, name: str) -> Any:

@@ -116,9 +116,7 @@ class Problem:
     def torchao(self, recipe: str = "tensorwise", *, compiled: bool = True) -> Entry:
         (layer,) = to_torchao(self.bench, self.module(), recipe).children()
         forward = self.bench.compile(layer.forward) if compiled else layer
-        return self.differentiate(lambda x, _: forward(x), layer.get_parameter("weight"))._replace(
-            slow=not compiled
-        )
+        return self.differentiate(lambda x, _: forward(x), layer.get_parameter("weight"))._replace(slow=not compiled)
 
 
 def llama_problems(bench: Bench) -> Iterator[Problem]:

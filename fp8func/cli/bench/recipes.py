@@ -75,9 +75,7 @@ def _microbatches(problem: Problem) -> Iterator[Figure]:
     section = f"{_MICROBATCHES} microbatches of {problem.tokens} tokens, {problem.name}"
     for name in builders:
         yield Figure(name, "microbatches' time", outcome.seconds[name] * 1e3, "ms", section=section)
-        yield Figure(
-            name, "microbatches' speed over bf16", outcome.speedup(name, "bf16"), "x", section=section
-        )
+        yield Figure(name, "microbatches' speed over bf16", outcome.speedup(name, "bf16"), "x", section=section)
 
 
 def _inference(problem: Problem) -> Iterator[Figure]:
@@ -102,9 +100,7 @@ def _inference(problem: Problem) -> Iterator[Figure]:
     for name in builders:
         yield figure(name, outcome.seconds[name] * 1e6, "us")
     for mode in modes:
-        yield figure(
-            f"fp8func-{mode} over bf16-{mode}", outcome.speedup(f"fp8func-{mode}", f"bf16-{mode}"), "x"
-        )
+        yield figure(f"fp8func-{mode} over bf16-{mode}", outcome.speedup(f"fp8func-{mode}", f"bf16-{mode}"), "x")
 
 
 def recipes(bench: Bench) -> Iterable[Figure]:

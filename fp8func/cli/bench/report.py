@@ -71,9 +71,7 @@ def _table(section: str, figures: list[Figure]) -> str:
     for (name, unit), row in cells.items():
         rows.append([f"{name[:80]} ({unit})", *(row.get(case, "") for case in cases)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in rows
-    )
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in rows)
 
 
 def render(title: str, figures: list[Figure]) -> str:

@@ -23,9 +23,7 @@ def measure_lines(
     value = load(x + member * rows * stride, r, c, rows, columns, stride)
     amaxes += member * (padded_rows + padded_columns)
     tl.atomic_max(amaxes + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
-    tl.atomic_max(
-        amaxes + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed"
-    )
+    tl.atomic_max(amaxes + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed")
 
 
 @triton.jit
@@ -97,7 +95,5 @@ def cast_blocks(
             for strip in range(STRIPS):
                 lines = j * COLUMNS + strip * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
                 turned = tl.trans(load(x, r, lines, rows, columns, stride))
-                inverses = _line_scales(
-                    turned, amaxes, scale_t, lines, padded_columns, i, LARGEST, POWER_OF_TWO
-                )
+                inverses = _line_scales(turned, amaxes, scale_t, lines, padded_columns, i, LARGEST, POWER_OF_TWO)
                 store(data_t, to_float8(turned, inverses, DTYPE), lines, r, padded_columns, padded_rows)

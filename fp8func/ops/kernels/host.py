@@ -72,9 +72,7 @@ def _tensorwise_tile(matrix: _Matrix, spec: CastSpec) -> Tile:
     return TILES["columns" if spec.columns else "rows"]
 
 
-def _tensorwise(
-    matrix: _Matrix, spec: CastSpec, history_len: int, index: int
-) -> tuple[Buffer | None, list[Launch]]:
+def _tensorwise(matrix: _Matrix, spec: CastSpec, history_len: int, index: int) -> tuple[Buffer | None, list[Launch]]:
     rule, tile, gpu = spec.rule, _tensorwise_tile(matrix, spec), _properties(index)
     tiles, largest, dynamic = matrix.count(tile), scaling.LARGEST[rule.format], rule.kind == "dynamic"
     overlap = OVERLAP and gpu.major >= 9
@@ -98,9 +96,7 @@ def _tensorwise(
     return Buffer((matrix.members * count,), (1,), torch.float32), [first_pass, guard]
 
 
-def _blockwise(
-    matrix: _Matrix, spec: CastSpec, buffers: list[Buffer | None]
-) -> tuple[Buffer | None, list[Launch]]:
+def _blockwise(matrix: _Matrix, spec: CastSpec, buffers: list[Buffer | None]) -> tuple[Buffer | None, list[Launch]]:
     rule = spec.rule
     two_passes = rule.block == ROW and (spec.columns or matrix.padded_columns > LONGEST_ROW)
     if rule.block == ROW:
@@ -116,9 +112,7 @@ def _blockwise(
     )  # fmt: skip
     if not two_passes:
         return None, [cast_blocks]
-    measure = Launch(
-        blocks.measure_lines, matrix.members * tiles, tile.warps, (*matrix[1:], tiles, *tile[:2])
-    )
+    measure = Launch(blocks.measure_lines, matrix.members * tiles, tile.warps, (*matrix[1:], tiles, *tile[:2]))
     lines = matrix.members * (matrix.padded_rows + matrix.padded_columns)
     return Buffer((lines,), (1,), torch.int32), [measure, cast_blocks]
 

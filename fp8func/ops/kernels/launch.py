@@ -52,9 +52,7 @@ def run(launches: Sequence[Launch], tensors: Sequence[Tensor | None], index: int
     """
     if launches[-1].direct is None:
         for launch in launches:
-            compiled = launch.kernel[(launch.programs,)](
-                *launch.pick(tensors), *launch.bound, **launch.options
-            )
+            compiled = launch.kernel[(launch.programs,)](*launch.pick(tensors), *launch.bound, **launch.options)
             launch.direct = compiled and _torch.triton_launcher(compiled)
         return
     addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]

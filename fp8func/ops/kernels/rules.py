@@ -57,9 +57,7 @@ def store(data: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Va
 
 
 @triton.jit
-def store_both(
-    data: Value, data_t: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value
-) -> None:
+def store_both(data: Value, data_t: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value) -> None:
     """Store one float8 tile in whichever layouts are wanted.
 
     ptxas 12 silently miscompiles a float8 tile that is stored both plainly and transposed, for some register

@@ -212,7 +212,5 @@ def transpose(
     across = tl.cdiv(padded_columns, SIDE)
     r = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)
     c = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)
-    tile = tl.load(
-        data.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0
-    )
+    tile = tl.load(data.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0)
     store(data_t.to(tl.pointer_type(tl.uint8)), tl.trans(tile), c, r, padded_columns, padded_rows)

@@ -1,0 +1,174 @@
+"""The fused layers against their unfused composition."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, hessian, jacrev, jvp, vmap
+
+import fp8func
+from fp8func import Recipe, Static
+from fp8func.functional import fused
+from tests.helpers import assert_identical, error
+
+RECIPES = {
+    "delayed": Recipe(),
+    "dynamic": Recipe.dynamic(),
+    "static": Recipe(input=Static(amax=16), grad_output=Static(amax=64)),
+    "rowwise": Recipe.rowwise(),
+    "blockwise": Recipe.blockwise(),
+    "high_precision": Recipe(high_precision=("grad_weight",)),
+}
+# A last-bit difference in a norm or an exponential moves the odd value by a float8 step. Float8's own error,
+# which a wrong formula would exceed, is 0.04 and more.
+CLOSE = 0.015
+
+
+def problem(device, dtype=torch.float32, recipe=None, hidden=96, tokens=(3, 25)):
+    shapes = {"x": (*tokens, 64), "w": (64, 64), "bias": (64,), "gate_up": (2 * hidden, 64), "down": (64, hidden)}
+    params = {name: torch.randn(shape) * (1 if name == "x" else 0.125) for name, shape in shapes.items()}
+    params |= {name: torch.rand(64) + 0.5 for name in ("norm", "mlp_norm")}
+    state = [fp8func.init_state(recipe, device=device) for _ in range(3)]
+    return {name: p.to(device, dtype) for name, p in params.items()}, state
+
+
+def fused_loss(p, state):
+    h, first = fp8func.rms_norm_linear(p["x"], p["norm"], p["w"], state[0], bias=p["bias"])
+    y, pair = fp8func.swiglu_mlp(h, p["gate_up"], p["down"], state[1:], norm_weight=p.get("mlp_norm"))
+    return y.float().square().sum(), [first, *pair]
+
+
+def unfused_loss(p, state):
+    h, first = fp8func.linear(F.rms_norm(p["x"], (64,), p["norm"], 1e-6), p["w"], state[0], bias=p["bias"])
+    h = F.rms_norm(h, (64,), p["mlp_norm"], 1e-6) if "mlp_norm" in p else h
+    gate_up, second = fp8func.linear(h, p["gate_up"], state[1])
+    gate, up = gate_up.chunk(2, -1)
+    y, third = fp8func.linear(F.silu(gate) * up, p["down"], state[2])
+    return y.float().square().sum(), [first, second, third]
+
+
+def assert_close(a, b, tolerance=CLOSE):
+    for x, y in zip(fp8func.tree.leaves(a), fp8func.tree.leaves(b), strict=True):
+        assert x.dtype == y.dtype
+        assert torch.equal(x, y) or error(x, y) < tolerance
+
+
+def compare_steps(params, state, step=None, steps=2):
+    step = step or fp8func.value_and_grad(fused_loss)
+    for _ in range(steps):
+        expected = fp8func.value_and_grad(unfused_loss)(params, state)
+        assert_close(step(params, state), expected)
+        state = fp8func.update_state(expected[0][1])
+    return state
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe(device, recipe):
+    compare_steps(*problem(device, torch.bfloat16, RECIPES[recipe]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_dtypes(device, dtype):
+    compare_steps(*problem(device, dtype))
+
+
+@pytest.mark.parametrize("options", [{"hidden": 50}, {"tokens": (0,)}, {"tokens": ()}], ids=str)
+def test_shapes(options):
+    compare_steps(*problem("cpu", **options))
+
+
+def test_without_a_norm(device):
+    params, state = problem(device, torch.bfloat16)
+    del params["mlp_norm"]
+    compare_steps(params, state)
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_the_guard_computes_again_from_the_inputs(device, factor):
+    params, state = problem(device, torch.bfloat16)
+    state = compare_steps(params, state, steps=1)
+    compare_steps(params | {name: params[name] * factor for name in ("norm", "mlp_norm")}, state, steps=1)
+
+
+@pytest.mark.parametrize("trained", ["x", "norm", "w", "bias", "mlp_norm", "gate_up", "down"])
+def test_one_trained_tensor(trained):
+    params, state = problem("cpu")
+    params[trained].requires_grad_()
+    got, expected = (
+        torch.autograd.grad(loss(params, state)[0], params[trained]) for loss in (fused_loss, unfused_loss)
+    )
+    assert_close(got, expected)
+
+
+def test_autocast(device):
+    params, state = problem(device)
+    with torch.autocast(device, torch.bfloat16):
+        (_, _), got = fp8func.value_and_grad(fused_loss)(params, state)
+    assert_close(got, fp8func.value_and_grad(unfused_loss)(params, state)[1], 0.15)
+
+
+def test_a_weight_cast_once():
+    params, state = problem("cpu")
+    expected = fp8func.value_and_grad(fused_loss)(params, state)
+    for i, name in enumerate(["w", "gate_up", "down"]):
+        params[name], state[i] = fp8func.quantize_weight(params[name], state[i])
+    assert_identical(fp8func.value_and_grad(fused_loss)(params, state), expected)
+
+
+def test_neither_the_normed_input_nor_the_activation_is_held():
+    params, state = problem("cpu", torch.bfloat16, tokens=(512,))
+    params = {name: p.requires_grad_() for name, p in params.items()}
+    held = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: held.append(t) or t, lambda t: t):
+        fp8func.swiglu_mlp(params["x"], params["gate_up"], params["down"], state[1:], norm_weight=params["norm"])
+    assert sorted(tuple(t.shape) for t in held if 512 in t.shape) == [(512, 1), (512, 64), (512, 192)]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, p: grad(f)(p),
+        lambda f, p: jacrev(f)(p),
+        lambda f, p: jvp(f, (p,), (p,))[1],
+        lambda f, p: vmap(grad(f))(fp8func.tree.map(lambda t: torch.stack([t, t * 2]), p)),
+    ],
+    ids=["grad", "jacrev", "jvp", "vmap(grad)"],
+)
+def test_transforms(device, transform):
+    params, state = problem(device)
+    assert_close(*(transform(lambda p, f=f: f(p, state)[0], params) for f in (fused_loss, unfused_loss)))
+
+
+def test_second_derivatives_need_the_flag():
+    def curvature(loss, recipe, outer):
+        torch.manual_seed(0)
+        params, state = problem("cpu", recipe=recipe, tokens=(4,))
+        return outer(lambda norm: loss(params | {"norm": norm}, state)[0])(params["norm"])
+
+    flagged = Recipe(higher_order=True)
+    assert_close(curvature(fused_loss, flagged, hessian), curvature(unfused_loss, flagged, hessian))
+    for outer in (hessian, lambda f: grad(lambda norm: grad(f)(norm).sum())):
+        with pytest.raises(RuntimeError, match="higher_order=True"):
+            curvature(fused_loss, None, outer)
+
+
+def test_compiled(device):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    params, state = problem(device, torch.bfloat16)
+    step = torch.compile(fp8func.value_and_grad(fused_loss), fullgraph=True, backend=backend)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        compare_steps(params, state, step)
+
+
+def test_the_default_recipe_takes_the_fused_plan(monkeypatch):
+    monkeypatch.setattr(fused, "run_layer", None)
+    compare_steps(*problem("cpu"))
+
+
+def test_bad_input():
+    p, state = problem("cpu")
+    with pytest.raises(TypeError, match="pair of states"):
+        fp8func.swiglu_mlp(p["x"], p["gate_up"], p["down"], state[0])
+    with pytest.raises(ValueError, match="needs 192 rows"):
+        fp8func.swiglu_mlp(p["x"], p["gate_up"][:96], p["down"], state[1:])
+    with pytest.raises(ValueError, match=r"norm_weight must have shape \(64,\)"):
+        fp8func.rms_norm_linear(p["x"], p["norm"][:3], p["w"], state[0])
