@@ -164,3 +164,25 @@ def mutates_first_argument(operator: Any) -> bool:
     """Only an operator's schema tells."""
     alias = operator._schema.arguments[0].alias_info
     return alias is not None and alias.is_write
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's parameter and buffer dicts. Assigning an attribute refuses the plain tensors of transforms."""
+    return module._parameters, module._buffers
+
+
+def all_gather_rows(tensor: Tensor, name: str, size: int) -> Tensor:
+    """A functional all-gather along the first axis, waited for."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor.contiguous(), size, name))
+
+
+def reduce_scatter_rows(tensor: Tensor, name: str, size: int) -> Tensor:
+    """A functional reduce-scatter of the sum along the first axis, waited for."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.reduce_scatter_tensor(tensor.contiguous(), "sum", size, name))
+
+
+def group_ranks(name: str) -> list[int]:
+    """The global ranks in the group that `group_name` named. Nothing public looks a group up by its name."""
+    return torch.distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(name))

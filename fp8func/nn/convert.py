@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, float8_layers
@@ -19,9 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _conv1d_base(cls: type) -> type | None:
     """transformers' Conv1D among a class's bases: a linear layer with its weight transposed."""
-    return next(
-        (c for c in cls.__mro__ if c.__name__ == "Conv1D" and c.__module__.startswith("transformers")), None
-    )
+    return next((c for c in cls.__mro__ if c.__name__ == "Conv1D" and c.__module__.startswith("transformers")), None)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -33,7 +33,7 @@ def _blank(original: type, kind: type) -> Any:
 
 
 @functools.cache
-def float8_class(original: type, kind: type = Float8Layer) -> type:
+def float8_class(original: type, kind: type) -> type:
     """A subclass of `original`, so that libraries such as peft still recognize the layer."""
     if original is nn.Linear and kind is Float8Layer:
         return Linear
@@ -52,21 +52,42 @@ def original_class(layer: nn.Module) -> type:
     return getattr(layer, "fp8_original", nn.Linear)
 
 
+def _set_class(layer: nn.Module, cls: type) -> None:
+    """A parametrization is a subclass that torch makes for the one layer. It has to stay on top."""
+    if is_parametrized(layer):
+        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
+    layer.__class__ = cls
+
+
+def _stored_weight(layer: Any) -> Any:
+    """Reading a parametrized weight would run the parametrization, and spectral norm's has side effects."""
+    if is_parametrized(layer, "weight"):
+        return next(iter([*layer.parametrizations.weight.parameters(), *layer.buffers()]))
+    return layer.weight
+
+
 def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
     """Why a linear layer would not mean the same in float8, or None."""
     cls = type(module)
+    if isinstance(module, InferenceLayer):
+        return "to_inference has dropped its weight"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "nn.MultiheadAttention reads its weight and never calls it"
     if "forward" in vars(module):
         return "its forward method was replaced, as by accelerate's offloading"
     if cls.forward is not (_conv1d_base(cls) or nn.Linear).forward:  # type: ignore[attr-defined]
         return f"{cls.__name__} has a forward method of its own"
-    if nn.utils.parametrize.is_parametrized(module):
-        return "it is parametrized; convert first, and add the parametrization afterwards"
-    if isinstance(module.weight, nn.parameter.UninitializedParameter):
+    if hasattr(module, "recipe"):
+        return "it has an attribute named recipe, which a float8 layer needs for itself"
+    weight = _stored_weight(module)
+    if isinstance(weight, nn.parameter.UninitializedParameter):
         return "it is lazy; run the model once first"
-    if not module.weight.is_floating_point() or module.weight.element_size() < 2:  # type: ignore[operator]
-        return f"its weight is {module.weight.dtype}"
+    if not weight.is_floating_point() or weight.element_size() < 2:
+        return f"its weight is {weight.dtype}"
+    if weight.layout != torch.strided:
+        return f"its weight is {weight.layout}"
+    if hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "placements"):
+        return f"its weight is a {type(weight).__name__}, which may compute a linear layer in its own way"
     return None
 
 
@@ -79,7 +100,7 @@ def candidates(model: nn.Module) -> list[tuple[str, nn.Module, str | None]]:
     return [
         (name, module, None if isinstance(module, Float8Layer) else obstacle(module, parents.get(module, [])))
         for name, module in model.named_modules()
-        if is_linear(module) and not isinstance(module, InferenceLayer)
+        if is_linear(module)
     ]
 
 
@@ -114,34 +135,48 @@ def convert(
     skipped = "".join(f"\n  {name or 'the model'}: {reason}" for name, _, reason in picked if reason)
     layers = [module for _, module, reason in picked if not reason]
     if not (layers or converted):
-        cause = skipped or (
-            " filter_fn accepted no linear layer" if filter_fn else " it has no nn.Linear or Conv1D"
-        )
+        cause = skipped or (" filter_fn accepted no linear layer" if filter_fn else " it has no nn.Linear or Conv1D")
         raise ValueError(f"convert left the model without a float8 layer:{cause}")
     if skipped:
-        warnings.warn(f"fp8func.convert left these layers in high precision:{skipped}", stacklevel=2)
+        warnings.warn(f"fp8func.convert left these layers as they were:{skipped}", stacklevel=2)
     for layer in layers:
         if not isinstance(layer, Float8Layer):
-            layer.__class__ = float8_class(type(layer))
+            _set_class(layer, float8_class(type_before_parametrizations(layer), Float8Layer))
         elif layer.recipe == recipe:
             continue
-        layer.fp8_reset(recipe, layer.weight.device)  # type: ignore[operator]
+        layer.fp8_reset(recipe, _stored_weight(layer).device)  # type: ignore[operator]
     _set_fast_paths(model)
     return model
 
 
+def _require_own_class(caller: str, name: str, layer: Float8Layer) -> None:
+    if (cls := type_before_parametrizations(layer)) is not float8_class(original_class(layer), Float8Layer):
+        raise ValueError(
+            f"{caller} would lose what the subclass {cls.__name__} adds to {name or 'the model'}; "
+            "load its state_dict into a model without that subclass or sharding"
+        )
+
+
 def strip(layer: Float8Layer) -> None:
     """Give a layer its original class again, without its state."""
-    original = original_class(layer)
     layer.fp8_remove_buffers()
     for name in ["recipe", *(name for name in vars(layer) if name.startswith("fp8_"))]:
         delattr(layer, name)
-    layer.__class__ = original
+    _set_class(layer, original_class(layer))
+
+
+def _has_inference_layer(model: nn.Module) -> bool:
+    return any(isinstance(module, InferenceLayer) for module in model.modules())
 
 
 def revert(model: Model) -> Model:
     """Undo `convert`, in place, and return the model."""
-    for _, layer in list(float8_layers(model)):
+    layers = dict(float8_layers(model))
+    if _has_inference_layer(model):
+        raise ValueError("revert cannot bring back the weights that to_inference dropped; load the model again")
+    for name, layer in layers.items():
+        _require_own_class("revert", name, layer)
+    for layer in layers.values():
         strip(layer)
     _set_fast_paths(model)
     return model
@@ -153,12 +188,12 @@ def to_inference(model: Model) -> Model:
     The outputs stay the same. There is no way back: save the weights first if they are still to be trained.
     """
     layers = dict(float8_layers(model))
-    if not (layers or any(isinstance(module, InferenceLayer) for module in model.modules())):
-        raise ValueError(
-            "to_inference found no float8 layer in this model; call fp8func.convert(model) first"
-        )
+    if not (layers or _has_inference_layer(model)):
+        raise ValueError("to_inference found no float8 layer in this model; call fp8func.convert(model) first")
     for name, layer in layers.items():
         InferenceLayer.check(name, layer)
+        _require_own_class("to_inference", name, layer)
     for layer in layers.values():
         InferenceLayer.freeze(layer, float8_class(original_class(layer), InferenceLayer))
+    _set_fast_paths(model)
     return model

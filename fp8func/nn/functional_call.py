@@ -31,6 +31,20 @@ def _call_refusing_checkpoints(model: nn.Module, params: Any, args: Any, kwargs:
     return output
 
 
+def _shared_entries(model: nn.Module, params: Mapping[str, Tensor]) -> list[tuple[Any, str, Any]]:
+    """What torch's call fails to put back: it swaps the tensors of a module that has two names twice."""
+    first_names = {name for name, _ in model.named_modules()}
+    named = list(model.named_modules(remove_duplicate=False))
+    shared = {module for name, module in named if name not in first_names}
+    entries = []
+    for name, module in named:
+        if module in shared:
+            parameters, buffers = _torch.own_tensors(module)
+            entries += [(parameters, key, value) for key, value in parameters.items()]
+            entries += [(buffers, key, value) for key, value in buffers.items() if f"{name}.{key}" in params]
+    return entries
+
+
 def functional_call(
     model: nn.Module,
     params: Mapping[str, Tensor],
@@ -44,6 +58,7 @@ def functional_call(
     """
     layers = match_layers(model, state, "functional_call")
     slots, outer = {name: [state[name]] for name in state}, [layer.fp8_slot for layer in layers.values()]
+    shared = _shared_entries(model, params)
     try:
         for name, layer in layers.items():
             layer.fp8_slot = slots[name]
@@ -52,6 +67,8 @@ def functional_call(
         else:
             output = _call_refusing_checkpoints(model, params, args, kwargs)
     finally:
+        for store, key, value in shared:
+            store[key] = value
         for layer, slot in zip(layers.values(), outer, strict=True):
             layer.fp8_slot = slot
     return output, {name: slot[0] for name, slot in slots.items()}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fp8func import _torch, scaling
 from fp8func.functional.linear import Layer, apply_layer
 from fp8func.functional.quantize import QuantizedWeight, quantize_weight
-from fp8func.nn.linear import Float8Layer, buffer_name
+from fp8func.nn.linear import PREFIX, Float8Layer, buffer_name
 from fp8func.recipe import Recipe
 from fp8func.state.flat import check_header
 from fp8func.state.types import LinearState, ScaleState
@@ -27,7 +27,7 @@ class _WeightView(Tensor):
 
     values: Callable[[], Tensor]
     requires_grad = property(lambda self: False, _no_weight)  # type: ignore[assignment]
-    __torch_function__ = _torch.no_torch_function
+    grad = property(_no_weight, _no_weight)  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, like: Tensor, values: Callable[[], Tensor]) -> Self:
@@ -37,6 +37,12 @@ class _WeightView(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Self:  # type: ignore[override]
         return _no_weight() if mode else self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.__setitem__):
+            _no_weight()
+        return _torch.no_torch_function(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -56,17 +62,14 @@ class InferenceLayer(nn.Module):
     fp8_like: Tensor  # one zero, which follows the model's dtype as the weight would have
     fp8_weight_data: Tensor  # as uint8, which every file format takes and no cast touches
     fp8_weight_scales: Tensor
+    fp8_weight_layout: Tensor  # what padded bytes do not show: the shape, the format and the block
 
     @staticmethod
     def check(name: str, layer: Float8Layer) -> None:
-        if {"output", "grad_input"} & set(layer.recipe.high_precision) or layer.recipe.higher_order:
-            problem = (
-                f"its recipe, {layer.recipe}, needs the weight itself; convert it with one that does not"
-            )
-        elif type(layer.weight) is not nn.Parameter:
-            problem = (
-                "its weight is sharded or computed; load a full checkpoint into a plain converted model first"
-            )
+        if "output" in layer.recipe.high_precision:
+            problem = "its recipe computes the output in high precision; revert it, or convert it with another"
+        elif nn.utils.parametrize.is_parametrized(layer) or type(layer.weight) is not nn.Parameter:
+            problem = "its weight is sharded or computed; load the full weight into a plain converted layer first"
         else:
             return
         raise ValueError(f"to_inference cannot take {name or 'the model'}: {problem}")
@@ -77,73 +80,86 @@ class InferenceLayer(nn.Module):
         weight = layer.fp8_weight(layer.weight)
         cast = quantize_weight(weight, layer.fp8_state())[0]
         for name in layer.fp8_buffer_names():
-            if not (
-                name.endswith(("_kind", "_version")) or name in ("fp8_input_scale", "fp8_input_initialized")
-            ):
+            if not (name.endswith(("_kind", "_version")) or name in ("fp8_input_scale", "fp8_input_initialized")):
                 delattr(layer, name)
         del layer.weight, layer.fp8_slot
         layer.__class__, layer.fp8_shape = cls, tuple(weight.shape)
         layer.register_buffer("fp8_weight_data", cast.data.view(torch.uint8))
-        layer.register_buffer("fp8_weight_scales", cast.scale)
+        layer.register_buffer("fp8_weight_scales", cast.scale.contiguous())
+        layer.register_buffer("fp8_weight_layout", weight.new_tensor(layer._fp8_layout(), dtype=torch.int32))
         layer.register_buffer("fp8_like", weight.new_zeros(()), persistent=False)
 
-    def _fp8_weight(self) -> QuantizedWeight:
-        data = self.fp8_weight_data.view(self.recipe.rules[1].dtype)
-        handle = self.fp8_like.expand(self.fp8_shape)
-        return QuantizedWeight(handle, data, self.fp8_weight_scales, None, None, None, self.recipe)
+    def _fp8_layout(self) -> list[int]:
+        rule = self.recipe.rules[1]
+        return [*self.fp8_shape, int(rule.format == "e5m2"), *rule.block]
+
+    def _fp8_data(self) -> Tensor:
+        return self.fp8_weight_data.view(self.recipe.rules[1].dtype)
 
     def _fp8_dequantized(self) -> Tensor:
-        cast, (rows, columns) = self._fp8_weight(), self.fp8_shape
-        values = scaling.dequantize(cast.data, cast.scale, self.recipe.rules[1].block)[:rows, :columns]
-        return (values.t() if self.fp8_transposed else values).to(self.fp8_like.dtype)
+        values = scaling.dequantize(self._fp8_data(), self.fp8_weight_scales, self.recipe.rules[1].block)
+        return values[: self.fp8_shape[0], : self.fp8_shape[1]].to(self.fp8_like.dtype)
 
     @property
     def weight(self) -> Tensor:
         """Models read this for its dtype, and cast their activations to it."""
+
+        def values() -> Tensor:
+            return self._fp8_dequantized().t() if self.fp8_transposed else self._fp8_dequantized()
+
         if torch.compiler.is_compiling():  # the compiler drops what is not used
-            return self._fp8_dequantized()
-        like = self.fp8_like.expand(self.fp8_shape[:: -1 if self.fp8_transposed else 1])
-        return _WeightView(like, self._fp8_dequantized)
+            return values()
+        return _WeightView(self.fp8_like.expand(self.fp8_shape[:: -1 if self.fp8_transposed else 1]), values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         return _no_weight() if name == "weight" else super().__setattr__(name, value)
 
-    def fp8_layer(self) -> Layer:
+    def forward(self, input: Tensor) -> Tensor:
         buffers: dict[str, Any] = self._buffers
-        scale = buffers.get("fp8_input_scale")
+        recipe, like, scale = self.recipe, buffers["fp8_like"], buffers.get("fp8_input_scale")
+        # Only these derivatives read the weight itself; the others need no more than its shape and dtype.
+        is_read = torch.is_grad_enabled() and (recipe.higher_order or "grad_input" in recipe.high_precision)
+        source = self._fp8_dequantized() if is_read else like.expand(self.fp8_shape)
+        w = QuantizedWeight(source, self._fp8_data(), buffers["fp8_weight_scales"], None, None, None, recipe)
         # Nothing is recorded, since the probe never requires grad. So the scale can stand in for a history.
         x = None if scale is None else ScaleState(scale[None], scale, buffers["fp8_input_initialized"])
-        return Layer(self._fp8_weight(), self.bias, LinearState(x, None, None, self.recipe), self.fp8_like)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return apply_layer(input, self.fp8_layer())[0]
+        return apply_layer(input, Layer(w, self.bias, LinearState(x, None, None, recipe), like))[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.fp8_shape[1]}, out_features={self.fp8_shape[0]}, recipe={self.recipe!r}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Scales follow the device, but stay float32."""
-        scales = {
-            name: tensor for name, tensor in self._buffers.items() if name.endswith(("scale", "scales"))
-        }
+        """Let the cast and its scales follow the device, but not the dtype."""
+        old = {name: tensor for name, tensor in self._buffers.items() if name.startswith(PREFIX)}
         super()._apply(fn, recurse)
-        for name, old in scales.items():
-            if old is not None and not old.is_meta:
-                self._buffers[name] = old.to(self.fp8_like.device)
-            else:
-                self._buffers[name] = self._buffers[name].float()  # type: ignore[union-attr]
-        self.fp8_like.zero_()
+        del old["fp8_like"]
+        for name, tensor in old.items():
+            new: Any = self._buffers[name]
+            if tensor is not None and new.dtype != tensor.dtype:
+                self._buffers[name] = (new if tensor.is_meta else tensor).to(new.device, tensor.dtype)
+        self.fp8_like = torch.zeros_like(self.fp8_like)  # to_empty leaves garbage that no checkpoint replaces
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _fp8_check(self, state_dict: dict[str, Any], prefix: str) -> None:
         if prefix + "weight" in state_dict:
-            args[-1].append(f"{prefix}weight is a trainable model's; load it before calling to_inference")
+            raise ValueError(f"{prefix}weight is a trainable model's; load it before calling to_inference")
+        if not any(key.startswith(prefix + PREFIX) for key in state_dict):
             return
-        if prefix + "fp8_weight_data" in state_dict:
-            try:
-                check_header(self.recipe, state_dict, lambda entry: prefix + buffer_name(entry))
-            except (KeyError, ValueError) as error:
-                args[-1].append(error.args[0])
-                return
+        check_header(self.recipe, state_dict, lambda entry: prefix + buffer_name(entry))
+        for name in self._buffers:
+            if name.startswith(PREFIX) and name != "fp8_like" and prefix + name not in state_dict:
+                raise KeyError(f"the checkpoint has no {prefix + name!r}; it is incomplete")
+        if (saved := state_dict[prefix + "fp8_weight_layout"].tolist()) != self._fp8_layout():
+            raise ValueError(
+                f"{prefix}fp8_weight_layout is {saved}, but {self._fp8_layout()} here; "
+                "load with the layer sizes and the recipe that it was saved with"
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        try:
+            self._fp8_check(state_dict, prefix)
+        except (KeyError, ValueError) as error:
+            args[-1].append(error.args[0])
+            return
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.fp8_like = torch.zeros_like(self.fp8_like, device=self.fp8_weight_data.device)

@@ -1,0 +1,150 @@
+import copy
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import fp8func
+from fp8func import Dynamic, Recipe
+from tests.helpers import assert_identical, error
+from tests.nn.models import batch, conv1d, converted, loss_of, mlp, snapshot, train
+from tests.nn.test_checkpoints import through_safetensors, through_torch
+
+RECIPES = ["delayed", "dynamic", "rowwise", "blockwise"]
+
+
+def odd_model(device="cpu", recipe=None, seed=0):
+    torch.manual_seed(seed)
+    return fp8func.convert(nn.Sequential(nn.Linear(16, 150), conv1d(7, 150)).to(device), recipe)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_outputs_stay_the_same_through_saving_and_loading(device, recipe):
+    model = train(odd_model(device, recipe)).bfloat16()
+    inputs = [(batch(0, device) * size).bfloat16() for size in (1, 1e3, 1e-3)]
+    wanted = [model(x) for x in inputs]
+    assert fp8func.to_inference(model) is model
+    twins = [model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    for through in (through_torch, through_safetensors):
+        twins.append(fp8func.to_inference(odd_model(device, recipe, seed=1).bfloat16()))
+        twins[-1].load_state_dict(through(model.state_dict()))
+    for twin in twins:
+        with torch.inference_mode():
+            assert_identical([twin(x) for x in inputs], wanted)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_holds_half_the_bytes(recipe):
+    layer = fp8func.Linear(256, 384, dtype=torch.bfloat16, recipe=recipe)
+    before, weight = sum(p.nbytes for p in layer.parameters()), weakref.ref(layer.weight)
+    fp8func.to_inference(layer)
+    assert sum(t.untyped_storage().nbytes() for t in (*layer.parameters(), *layer.buffers())) <= 0.52 * before
+    assert weight() is None
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_it_compiles(device, recipe):
+    model, x = fp8func.to_inference(train(odd_model(device, recipe))), batch(0, device)
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = torch.compile(lambda x: model(x.to(model[0].weight.dtype)), fullgraph=True, backend=backend)
+    assert_identical(compiled(x), model(x))
+    with torch.no_grad():
+        assert_identical(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "recipe", [*RECIPES, Recipe(high_precision=("grad_input",)), Recipe(higher_order=True)], ids=str
+)
+def test_gradients_still_reach_the_input_and_bias(recipe):
+    def grads(model):
+        x = batch().requires_grad_()
+        return torch.autograd.grad(loss_of(model(x)), (x, model[0].bias))
+
+    wanted = grads(fp8func.revert(odd_model()))
+    assert max(map(error, grads(fp8func.to_inference(odd_model(recipe=recipe))), wanted)) < 0.15
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda layer: layer.weight.requires_grad_(),
+        lambda layer: setattr(layer.weight, "requires_grad", True),
+        lambda layer: layer.weight.grad,
+        lambda layer: torch.autograd.grad(layer(batch()).sum(), layer.weight),
+        lambda layer: layer(batch()).sum().backward(inputs=[layer.weight]),
+        lambda layer: torch.func.functional_call(layer, {"weight": batch()}, batch()),
+        lambda layer: setattr(layer, "weight", nn.Parameter(batch())),
+        lambda layer: layer.weight.add_(1),
+        lambda layer: layer.weight.__setitem__(0, 1),
+        fp8func.revert,
+        fp8func.convert,
+    ],
+)
+def test_the_weight_cannot_be_trained_or_set(ask):
+    with pytest.raises((RuntimeError, ValueError), match="to_inference"):
+        ask(fp8func.to_inference(fp8func.Linear(16, 16)))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_weight_shows_its_old_dtype_shape_and_values(recipe):
+    model = odd_model(recipe=recipe).bfloat16()
+    weights = [layer.weight for layer in model]
+    for layer, weight in zip(fp8func.to_inference(model), weights, strict=True):
+        assert (layer.weight.dtype, layer.weight.shape) == (torch.bfloat16, weight.shape)
+        assert 0 < error(layer.weight, weight) < 0.04
+
+
+def test_a_tied_head_leaves_the_embedding_alone():
+    model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50, bias=False))
+    table = model[1].weight = model[0].weight
+    tokens, values = torch.arange(7), table.clone()
+    wanted = fp8func.convert(model)(tokens)
+    fp8func.to_inference(model)
+    assert model[0].weight is table
+    assert_identical((table, model(tokens)), (values, wanted))
+
+
+@pytest.mark.parametrize("cast", [nn.Module.half, lambda model: model.type(torch.float16)])
+def test_a_cast_changes_neither_data_nor_scales(cast):
+    model = fp8func.to_inference(train(converted()))
+    before, wanted = snapshot(model), model(batch())
+    after = snapshot(cast(model))
+    assert_identical(after, before | {"0.bias": before["0.bias"].half()})
+    assert model[2].weight.dtype == torch.float16 and error(model(batch().half()), wanted) < 0.05
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_never_needs_the_high_precision_weights(assign):
+    model, empty = fp8func.to_inference(train(converted())), fp8func.to_inference(converted("meta"))
+    (empty if assign else empty.to_empty(device="cpu")).load_state_dict(model.state_dict(), assign=assign)
+    assert_identical((empty(batch()), snapshot(empty)), (model(batch()), snapshot(model)))
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused():
+    def served(columns=16, dtype=None):
+        weight = Dynamic(dtype)
+        recipe = Recipe.dynamic(weight=weight, grad_output=Dynamic(torch.float8_e4m3fn))
+        return fp8func.to_inference(fp8func.Linear(columns, 4, recipe=recipe))
+
+    for other in (served(columns=15), served(dtype=torch.float8_e5m2)):
+        with pytest.raises(RuntimeError, match="fp8_weight_layout"):
+            served().load_state_dict(other.state_dict())
+    partial = {name: tensor for name, tensor in snapshot(served()).items() if name != "fp8_weight_scales"}
+    with pytest.raises(RuntimeError, match="fp8_weight_scales"):
+        served().load_state_dict(partial, strict=False)
+    with pytest.raises(RuntimeError, match="before calling to_inference"):
+        served().load_state_dict(nn.Linear(16, 4).state_dict())
+
+
+def test_a_refused_model_is_left_whole():
+    with pytest.raises(ValueError, match="convert"):
+        fp8func.to_inference(mlp())
+    model = converted().append(fp8func.Linear(16, 4, recipe=Recipe(high_precision=("output",))))
+    with pytest.raises(ValueError, match=r"take 3.*high precision"):
+        fp8func.to_inference(model)
+    model[3] = nn.utils.parametrizations.weight_norm(fp8func.Linear(16, 4))
+    with pytest.raises(ValueError, match=r"take 3.*computed"):
+        fp8func.to_inference(model)
+    assert type(model[0]) is fp8func.Linear
