@@ -1,4 +1,4 @@
-"""Runs a plan under autograd: by a lean Function in plain eager code, by two general ones anywhere else.
+"""Runs a plan under autograd: by one cheap Function in plain eager code, by two general ones anywhere else.
 
 The operators have no derivatives of their own, so they run only inside a Function's `forward`. That is why the
 backward pass is a Function too: transforms may differentiate or batch it.
@@ -37,22 +37,26 @@ class Plan(Protocol):
     def backward(self, g: Tensor, kept: Tensors, made: Tensors, shape: Any) -> Tensors: ...
 
 
-def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None, eager: bool) -> Tensors:
-    """One gradient for each of the plan's inputs."""
-    if refusal is not None and g is not None:
-        g = g + refusal.sum()
-    elif refusal is not None:
-        g = refusal.sum().expand(ctx.shape[0], ctx.shape[-1])
+def gradients(
+    plan: Plan, shape: Any, g: Maybe, refusal: Maybe, token: Tensor, kept: Tensors, made: Tensors, eager: bool = True
+) -> Tensors:
+    """One gradient for each of the plan's inputs. `eager` says that the forward pass ran under no transform."""
+    if refusal is not None:
+        g = refusal.sum().expand(shape[0], shape[-1]) if g is None else g + refusal.sum()
     if g is None:
-        return (None,) * ctx.count
-    token, *saved = ctx.saved_tensors[: 1 + ctx.saved_count]
-    if eager and not torch.is_grad_enabled() and _torch.is_plain(g) and not _torch.forward_mode_depth():
-        grads = ctx.plan.backward(g, saved[: ctx.count], saved[ctx.count :], ctx.shape)[:-1]
+        grads: Tensors = ()
+    elif eager and not torch.is_grad_enabled() and _torch.is_plain(g) and not _torch.forward_mode_depth():
+        grads = plan.backward(g, kept, made, shape)[:-1]
     elif not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
         raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
     else:
-        grads = _Backward.apply(_Call(ctx.plan, ctx.count, ctx.shape), g, token, *saved)[:-1]
-    return (*grads, *[None] * (ctx.count - len(grads)))
+        grads = _Backward.apply(_Call(plan, len(kept), shape), g, token, *kept, *made)[:-1]
+    return (*grads, *[None] * (len(kept) - len(grads)))
+
+
+def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None, eager: bool) -> Tensors:
+    token, *saved = ctx.saved_tensors[: 1 + ctx.saved_count]
+    return gradients(ctx.plan, ctx.shape, g, refusal, token, saved[: ctx.count], saved[ctx.count :], eager)
 
 
 def _remember(ctx: Any, plan: Plan, tensors: Tensors, token: Tensor, made: Tensors) -> None:

@@ -98,9 +98,11 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
 
 
 def _differentiate(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any]:
-    plain = not torch.compiler.is_compiling() and primals and not _torch.in_transform()
-    if plain and not (_torch.forward_mode_depth() or torch.is_inference_mode_enabled()):
-        return _eager_grad(fn, primals)
+    if not torch.compiler.is_compiling():
+        if torch.is_inference_mode_enabled():
+            raise RuntimeError("value_and_grad cannot differentiate under torch.inference_mode(); use torch.no_grad()")
+        if primals and not (_torch.in_transform() or _torch.forward_mode_depth()):
+            return _eager_grad(fn, primals)
     return torch.func.grad_and_value(fn, has_aux=True)(primals)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8func import _torch
-from fp8func.functional import autograd, checks
+from fp8func.functional import autograd, checks, lean
 from fp8func.functional.plan import Inputs, LinearPlan, Maybe, plan_linear
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.state.types import LinearState, ProbedState, ScaleState
@@ -98,8 +98,23 @@ def run_layer(constants: Constants, compiling: bool, *tensors: Maybe) -> tuple[T
     return autograd.run(*plan_layer(constants, compiling, t, t.x.dtype, _torch.is_tracked(t.x)))
 
 
+def _lean_route(call: tuple[Maybe, ...], layer: Layer) -> lean.Route | None:
+    """Even a first call takes its route, since checkpointing needs a recomputation to save the same tensors."""
+    name = lean.signature(layer.state.recipe.key, layer.probes is not None, layer.recast_weight, call)
+    if name is not None and name not in lean.ROUTES:
+        x = call[0]
+        constants = layer.check(x)
+        lean.prepare(name, *plan_layer(constants, False, Inputs(as_tokens(x), *call[1:]), x.dtype, x.requires_grad))
+    return lean.ROUTES.get(name)
+
+
 def apply_layer(x: Tensor, layer: Layer) -> tuple[Tensor, LinearState]:
-    y, leaves = run_layer(layer.check(x), torch.compiler.is_compiling(), as_tokens(x), *layer.tensors())
+    compiling, tensors = torch.compiler.is_compiling(), layer.tensors()
+    call = (x, *tensors[:11])
+    if not (compiling or isinstance(layer.w, QuantizedWeight)) and (route := _lean_route(call, layer)) is not None:
+        y, leaves = route(call)
+        return y, layer.renewed(leaves)
+    y, leaves = run_layer(layer.check(x), compiling, as_tokens(x), *tensors)
     return like_tokens(y, x), layer.renewed(leaves)
 
 

@@ -249,4 +249,6 @@ def _transposed_cast(x: Tensor, scale: Tensor, rule: Rule) -> Tensor:
     return pad(data.mT, round_up(x.shape[1], 16), round_up(x.shape[0], 16)).contiguous()
 
 
-plan_linear = functools.cache(lambda *options: LinearPlan(Options(*options)))
+# Plans of other kinds by recipe key, for the diagnostics. Read when a plan is built, never on a later call.
+PLAN_TYPES: dict[str, type[LinearPlan]] = {}
+plan_linear = functools.cache(lambda *options: PLAN_TYPES.get(options[0], LinearPlan)(Options(*options)))

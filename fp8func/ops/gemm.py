@@ -1,6 +1,7 @@
 """The one caller of the scaled GEMM."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -108,3 +109,11 @@ def matmul(
     if out.shape[-2] != rows or out.shape[-1] != columns:
         return out[..., :rows, :columns].to(wanted, copy=True, memory_format=torch.contiguous_format)
     return out if out.dtype == wanted else out.to(wanted)
+
+
+def bind_matmul(spec: GemmSpec, device: torch.device) -> Callable[..., Tensor]:
+    """`matmul` without its checks, for fresh tensorwise casts that needed no padding, and a bias that cuBLAS takes."""
+    if spec.emulate or not support.is_native(device, TENSOR):
+        return lambda a, a_scale, b, b_scale, bias: matmul(a, a_scale, b, b_scale, bias, len(a), len(b), spec)
+    dtype, fast, scaled_mm = getattr(torch, spec.dtype), spec.fast_accum, _torch.scaled_mm
+    return lambda a, a_scale, b, b_scale, bias: scaled_mm(a, b.t(), a_scale, b_scale, bias, None, dtype, fast)

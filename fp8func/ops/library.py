@@ -6,7 +6,7 @@ dispatcher, which would cost more than the launches.
 
 import ast
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,27 @@ def cast(
         return _run_cast(args, spec)
     results = iter(_cast(repr((tuple(spec.rule), *spec[1:])), *args, after))
     return Cast._make([None if buffer is None else next(results) for buffer in layout_for(args, spec)])
+
+
+def bind_cast(spec: CastSpec) -> Callable[..., Sequence[Any]]:
+    """`cast` without its checks, for plain, dense, aligned matrices that all look like the first call's.
+
+    It takes the leading fields of `CastArgs`, and returns those of `Cast`.
+    """
+    bound: Any = None
+
+    def run(
+        x: Tensor, history: Any, scale: Any, initialized: Any = None, x_amax: Any = None, w_amax: Any = None
+    ) -> Any:
+        nonlocal bound
+        args = (x, history, scale, initialized, x_amax, w_amax, None, None)
+        if bound is not None:
+            return bound(args)
+        if not spec.emulate and support.is_native(x.device, spec.rule.block):
+            bound = _kernels().bind_cast(CastArgs(*args), spec, x.shape[1])
+        return _run_cast(CastArgs(*args), spec)
+
+    return run
 
 
 def _transposed_shape(data: Tensor) -> tuple[int, ...]:

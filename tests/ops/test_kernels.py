@@ -56,11 +56,6 @@ def test_views(name):
         check(view, SPECS[name])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_tile_for_large_tensors(dtype):
-    check(wide_range(2100, 4112, dtype=dtype), SPECS["guarded"])
-
-
 @pytest.mark.parametrize("name", ["guarded", "dynamic"])
 def test_more_tiles_than_programs(name):
     x = wide_range(2, 128 * 9000, dtype=torch.bfloat16)

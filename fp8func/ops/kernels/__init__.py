@@ -1,6 +1,6 @@
 """The Triton kernels. Importing this package imports Triton."""
 
 from fp8func.ops.kernels.gemm import batched_matmul
-from fp8func.ops.kernels.host import cast, transpose
+from fp8func.ops.kernels.host import bind_cast, cast, transpose
 
-__all__ = ["batched_matmul", "cast", "transpose"]
+__all__ = ["batched_matmul", "bind_cast", "cast", "transpose"]

@@ -58,8 +58,11 @@ def cast_blocks(
     SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr, DTYPE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    member = (tl.program_id(0) // tiles).to(tl.int64)
-    tile = tiles - 1 - tl.program_id(0) % tiles  # backwards: `measure_lines` left its last tiles in L2
+    # With STRIPS, neighbouring programs share a tile through the cache: each casts one strip of one layout.
+    PARTS: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
+    program, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    member = (program // tiles).to(tl.int64)
+    tile = tiles - 1 - program % tiles  # backwards: `measure_lines` left its last tiles in L2
     across = tl.cdiv(padded_columns, COLUMNS)
     i, j = tile // across, tile % across
     r, c = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
@@ -82,18 +85,20 @@ def cast_blocks(
         cast = to_float8(value, reciprocal(shared), DTYPE)
         store_both(data, data_t, cast, r, c, padded_rows, padded_columns)
     else:
-        # Strip by strip, to spare registers. The second layout reads the tile from the cache.
-        if data is not None:
-            for strip in range(STRIPS):
-                some = i * ROWS + strip * (ROWS // STRIPS) + tl.arange(0, ROWS // STRIPS)
-                value = load(x, some, c, rows, columns, stride)
-                inverse = _line_scales(value, amaxes, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
-                store(data, to_float8(value, inverse, DTYPE), some, c, padded_rows, padded_columns)
+        HEIGHT: tl.constexpr = ROWS // STRIPS if STRIPS else ROWS
+        WIDTH: tl.constexpr = COLUMNS // STRIPS if STRIPS else COLUMNS
+        strip = part % (ROWS // HEIGHT)
+        if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
+            if STRIPS == 0 or part < STRIPS:
+                some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
+                plain = load(x, some, c, rows, columns, stride)
+                inverse = _line_scales(plain, amaxes, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
+                store(data, to_float8(plain, inverse, DTYPE), some, c, padded_rows, padded_columns)
         if data_t is not None:
             if amaxes is not None:
                 amaxes += padded_rows
-            for strip in range(STRIPS):
-                lines = j * COLUMNS + strip * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
+            if part >= PARTS - STRIPS or STRIPS == 0:
+                lines = j * COLUMNS + strip * WIDTH + tl.arange(0, WIDTH)
                 turned = tl.trans(load(x, r, lines, rows, columns, stride))
                 inverses = _line_scales(turned, amaxes, scale_t, lines, padded_columns, i, LARGEST, POWER_OF_TWO)
                 store(data_t, to_float8(turned, inverses, DTYPE), lines, r, padded_columns, padded_rows)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,24 +24,22 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
-    strips: int = 1
+    strips: int = 0  # see `blocks.cast_blocks`
 
 
 # tests/ops compares each of these with the reference byte for byte: see `rules.store_both` for why.
 TILES = {
     "both layouts": Tile(64, 128, 4),
-    "both layouts, small": Tile(128, 128, 8),
     "rows": Tile(32, 256, 4),
     "columns": Tile(64, 64, 4),
     "dynamic": Tile(128, 128, 8),
     "rms_norm_again": Tile(64, 128, 4),
     "swiglu": Tile(16, 256, 4),
-    "swiglu_grad": Tile(32, 128, 4),
+    "swiglu_grad": Tile(64, 64, 4),
     "lines": Tile(128, 64, 4),
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
 }
-OVERLAP = True
 
 
 def _whole_rows(columns: int) -> Tile:
@@ -68,14 +67,14 @@ def _tensorwise_tile(matrix: _Matrix, spec: CastSpec) -> Tile:
     if spec.rule.kind == "dynamic":
         return TILES["dynamic"]
     if spec.rows and spec.columns:
-        return TILES["both layouts" if matrix.rows * matrix.columns > 2**23 else "both layouts, small"]
+        return TILES["both layouts"]
     return TILES["columns" if spec.columns else "rows"]
 
 
 def _tensorwise(matrix: _Matrix, spec: CastSpec, history_len: int, index: int) -> tuple[Buffer | None, list[Launch]]:
     rule, tile, gpu = spec.rule, _tensorwise_tile(matrix, spec), _properties(index)
     tiles, largest, dynamic = matrix.count(tile), scaling.LARGEST[rule.format], rule.kind == "dynamic"
-    overlap = OVERLAP and gpu.major >= 9
+    overlap = gpu.major >= 9
     common = (_DTYPES[rule.format], spec.producer, tile.rows, tile.columns, overlap)
     count = min(tiles, 64 * gpu.multi_processor_count) if dynamic else tiles
     first_pass = Launch(
@@ -106,7 +105,7 @@ def _blockwise(matrix: _Matrix, spec: CastSpec, buffers: list[Buffer | None]) ->
     tiles = matrix.count(tile)
     sizes = [0 if buffer is None else math.prod(buffer.shape[-2:]) for buffer in (buffers[1], buffers[3])]
     cast_blocks = Launch(
-        blocks.cast_blocks, matrix.members * tiles, tile.warps,
+        blocks.cast_blocks, matrix.members * tiles * (tile.strips * (spec.rows + spec.columns) or 1), tile.warps,
         (*matrix[1:], tiles, *sizes, rule.block[0] > 1, scaling.LARGEST[rule.format], rule.power_of_two,
          _DTYPES[rule.format], tile.rows, tile.columns, tile.strips),
     )  # fmt: skip
@@ -124,8 +123,7 @@ def _properties(index: int) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _prepare(
     spec: CastSpec, shape: torch.Size, stride: int, history_len: int, index: int, *dtypes: torch.dtype | None
-) -> tuple[list[Buffer | None], list[Launch]]:
-    """A cast's buffers, with the scratch one for amaxes last, and its launches."""
+) -> Callable[[Sequence[Any]], list[Any]]:
     rows, columns = shape[-2], shape[-1] // 2 if spec.producer.startswith("swiglu") else shape[-1]
     multiple = alignment(spec.rule.block)
     matrix = _Matrix(
@@ -136,7 +134,17 @@ def _prepare(
         scratch, launches = _tensorwise(matrix, spec, history_len, index)
     else:
         scratch, launches = _blockwise(matrix, spec, buffers)
-    return [*buffers, scratch], launches
+    buffers.append(scratch)
+    empty, zeroed = _torch.empty_on_current_gpu, launches[0].kernel is blocks.measure_lines
+
+    def bound(args: Sequence[Any]) -> list[Any]:
+        made: list[Any] = [buffer and empty(*buffer) for buffer in buffers]
+        if zeroed:
+            made[-1].zero_()
+        run(launches, (*args, *made), index)
+        return made
+
+    return bound
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -173,19 +181,17 @@ def cast(args: CastArgs, spec: CastSpec) -> Cast:
     return _run(args, spec, strides[0]) if usual else _cast_unusual(args, spec)
 
 
-def _run(args: CastArgs, spec: CastSpec, stride: int) -> Cast:
+def bind_cast(args: CastArgs, spec: CastSpec, stride: int) -> Callable[[Sequence[Any]], list[Any]]:
+    """The cast for arguments just like these, on the current device. It returns `Cast`'s fields and one more."""
     x, history = args[:2]
-    index = x.get_device()
-    buffers, launches = _prepare(
-        spec, x.shape, stride, 0 if history is None else history.shape[-1], index,
+    return _prepare(
+        spec, x.shape, stride, 0 if history is None else history.shape[-1], x.get_device(),
         *[None if tensor is None else tensor.dtype for tensor in args],
     )  # fmt: skip
-    empty = _torch.empty_on_current_gpu
-    made: list[Any] = [buffer and empty(*buffer) for buffer in buffers]
-    if launches[0].kernel is blocks.measure_lines:
-        made[-1].zero_()
-    run(launches, (*args, *made), index)
-    return Cast._make(made[:-1])
+
+
+def _run(args: CastArgs, spec: CastSpec, stride: int) -> Cast:
+    return Cast._make(bind_cast(args, spec, stride)(args)[:-1])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -38,6 +38,13 @@ def _rounded(value: Value, x: Value) -> Value:
 
 
 @triton.jit
+def _sigmoid(x: Value) -> Value:
+    """`tl.sigmoid` spends most of its instructions on subnormals, which float8 cannot tell from zero."""
+    code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;"
+    return tl.inline_asm_elementwise(code, "=f,f", [x * -1.4426950408889634], tl.float32, True, 1)
+
+
+@triton.jit
 def _cast_tile(
     x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
     tile: Value, inverse: Value, write: Value,
@@ -48,26 +55,29 @@ def _cast_tile(
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    # All loads come first: the compiler cannot move one above a store, and they must overlap.
     value = load(x, r, c, rows, columns, stride)
+    if PRODUCER == "swiglu_grad":
+        cotangent = load(first, r, c, rows, columns, columns)
     if PRODUCER == "rms_norm" or PRODUCER == "rms_norm_again":
+        weight = tl.load(first + c, c < columns, 0.0).to(tl.float32)
         if PRODUCER == "rms_norm":  # the tile holds whole rows
             rstd = tl.math.rsqrt(tl.sum(value * value, 1) / columns + eps)
             if byproduct is not None:
                 tl.store(byproduct + r, rstd, r < rows)
         else:
             rstd = tl.load(second + r, r < rows, 0.0)
-        value = value * rstd[:, None] * tl.load(first + c, c < columns, 0.0).to(tl.float32)[None, :]
+        value = value * rstd[:, None] * weight[None, :]
         value = tl.where(inside(r, c, rows, columns), _rounded(value, x), 0.0)
     if PRODUCER == "swiglu" or PRODUCER == "swiglu_grad":
         gate, up = value, load(x + columns, r, c, rows, columns, stride)
-        sigmoid = tl.sigmoid(gate)
+        sigmoid = _sigmoid(gate)
         active = _rounded(gate * sigmoid, x)
         value = _rounded(active * up, x)
     if PRODUCER == "swiglu_grad":
         if byproduct is not None:
             hidden = to_float8(value, reciprocal(tl.load(second)), byproduct.dtype.element_ty)
             store(byproduct, tl.trans(hidden), c, r, columns, padded_rows)
-        cotangent = load(first, r, c, rows, columns, columns)
         value = _rounded(_rounded(cotangent * up, x) * sigmoid * (1 + gate * (1 - sigmoid)), x)
         up = _rounded(cotangent * active, x)
         if write:

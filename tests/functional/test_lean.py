@@ -1,0 +1,88 @@
+"""Repeated eager calls take a shorter route, which must give the general one's bits."""
+
+import pytest
+import torch
+
+import fp8func
+from fp8func import Dynamic, Recipe, Static
+from fp8func.functional import lean
+from tests.helpers import assert_identical
+
+RECIPES = {
+    "delayed": Recipe(),
+    "dynamic": Recipe.dynamic(),
+    "mixed": Recipe(input=Static(amax=4), weight=Dynamic()),
+}
+
+
+@pytest.fixture
+def both_routes(monkeypatch):
+    """Runs a function by the general route alone, and then with the lean one, which it must reach."""
+
+    def compare(run):
+        with monkeypatch.context() as patch:
+            patch.setattr(lean, "signature", lambda *_: None)
+            torch.manual_seed(0)
+            expected = run()
+        calls, forward = [], lean.Route.forward
+        monkeypatch.setattr(lean.Route, "forward", lambda *args: calls.append(1) or forward(*args))
+        torch.manual_seed(0)
+        assert_identical(run(), expected)
+        assert calls
+
+    return compare
+
+
+def randn(*shape, device):
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("trained", ["x w bias", "x", "w"])
+def test_function(both_routes, device, recipe, trained):
+    def run():
+        state, results = fp8func.init_state(RECIPES[recipe], device=device), []
+        for factor in [1, 1, 1, 1000]:
+            shapes = {"x": (2, 24, 32), "w": (64, 32), "bias": (64,)}
+            tensors = {name: randn(*shape, device=device) * factor for name, shape in shapes.items()}
+
+            def loss_fn(params, state, tensors=tensors):
+                t = tensors | params
+                y, state = fp8func.linear(t["x"], t["w"], state, bias=t["bias"])
+                return y.float().square().sum(), state
+
+            results.append(fp8func.value_and_grad(loss_fn)({name: tensors[name] for name in trained.split()}, state))
+            results.append(loss_fn({}, state))
+            state = fp8func.update_state(results[-2][0][1])
+        return results
+
+    both_routes(run)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_module(both_routes, device, recipe, autocast):
+    def run():
+        layer, results = fp8func.Linear(32, 64, False, device, recipe=RECIPES[recipe]), []
+        for reduce in [torch.var, torch.var, torch.var, torch.sum]:  # a sum's cotangent is not dense
+            x = torch.randn(48, 32, device=device, requires_grad=True)
+            with torch.autocast(device, torch.bfloat16, autocast):
+                y = layer(x)
+            reduce(y).backward()
+            fp8func.update_model(layer)
+            results.append((y, x.grad, layer.weight.grad.clone(), fp8func.get_state(layer)))
+        return results
+
+    both_routes(run)
+
+
+def test_checks_and_refusals_hold_for_repeated_calls():
+    x, w = (randn(16, 16, device="cpu").requires_grad_() for _ in range(2))
+    state = fp8func.init_state()
+    for _ in range(2):
+        y = fp8func.linear(x, w, state)[0]
+    (grad,) = torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)
+    with pytest.raises(RuntimeError, match="higher_order"):
+        torch.autograd.grad(grad.sum(), w)
+    with pytest.raises(TypeError, match="float32"):
+        fp8func.linear(x, w, fp8func.tree.map(torch.Tensor.half, state))
