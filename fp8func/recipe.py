@@ -223,6 +223,10 @@ class Recipe:
         return f"Recipe.{nearest}({', '.join(overrides(nearest))})"
 
     @classmethod
+    def _with(cls, preset: dict[str, Any], overrides: dict[str, Any]) -> Self:
+        return cls(**(preset | overrides))
+
+    @classmethod
     def delayed(cls, **overrides: Any) -> Self:
         """Guarded delayed scaling for all operands: the default, and the fastest."""
         return cls(**overrides)
@@ -230,18 +234,18 @@ class Recipe:
     @classmethod
     def dynamic(cls, **overrides: Any) -> Self:
         """One measured scale per tensor."""
-        return cls(**(dict.fromkeys(OPERANDS, Dynamic()) | overrides))
+        return cls._with(dict.fromkeys(OPERANDS, Dynamic()), overrides)
 
     @classmethod
     def rowwise(cls, **overrides: Any) -> Self:
         """One power-of-two scale per vector along each GEMM's contracted axis, all in e4m3."""
-        return cls(**(dict.fromkeys(OPERANDS, Dynamic(granularity="rowwise", power_of_two=True)) | overrides))
+        return cls._with(dict.fromkeys(OPERANDS, Dynamic(granularity="rowwise", power_of_two=True)), overrides)
 
     @classmethod
     def blockwise(cls, **overrides: Any) -> Self:
         """DeepSeek-V3's recipe: 1x128 blocks for input and grad_output, 128x128 for the weight, all in e4m3."""
         line, square = Dynamic(granularity=(1, 128)), Dynamic(granularity=(128, 128))
-        return cls(**({"input": line, "weight": square, "grad_output": line, "fast_accum": ()} | overrides))
+        return cls._with({"input": line, "weight": square, "grad_output": line, "fast_accum": ()}, overrides)
 
 
 _PRESETS: dict[str, Recipe] = {name: getattr(Recipe, name)() for name in PRESETS}

@@ -149,7 +149,7 @@ class _Backward(torch.autograd.Function):
             ctx.save_for_forward(*needed)
 
     @staticmethod
-    def _unpack(ctx: Any) -> tuple[Tensors, tuple[Any, ...]]:
+    def _unpack(ctx: Any) -> tuple[Tensors, tuple[Any, Tensor, Maybe, Inputs, Saved]]:
         _, g, *rest = ctx.saved_tensors
         outputs, saved, count = rest[:5], rest[5:], ctx.call.count
         return tuple(outputs), (

@@ -1,7 +1,6 @@
 """`value_and_grad`: gradients, and the amaxes of grad_output that only the backward pass sees."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fp8func import _torch, scaling
-from fp8func.functional import checks
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.ops import probe
 from fp8func.state.stack import Group, group_operands, stack, ungroup
-from fp8func.state.types import LinearState, ProbedState, flatten_states, is_state, tree
+from fp8func.state.types import LinearState, ProbedState, ScaleState, flatten_states, is_state, tree
 
 _HOOKS = (
     "torch.utils.checkpoint and other saved-tensor hooks do not work inside fp8func.value_and_grad, as they "
@@ -26,17 +24,16 @@ def record_probes(group: Group, probes: Tensor) -> Group:
     return Group(group.rule, group.places, scaling.record(probe.decode(probes), group.rule, *group.leaves))
 
 
-def _probe_for(state: LinearState) -> Tensor | None:
-    g = state.grad_output
-    return (
-        None
-        if g is None
-        else torch.zeros((), dtype=torch.float32, device=g.scale.device).expand(*g.scale.shape, probe.BUCKETS)
+def _zero_probe(g: ScaleState) -> Tensor:
+    return g.scale.new_zeros(()).expand(*g.scale.shape, probe.BUCKETS)
+
+
+def _with_probe(state: LinearState, zeros: Tensor | None) -> LinearState:
+    if (g := state.grad_output) is None or zeros is None:
+        return state
+    return LinearState(
+        state.input, state.weight, ProbedState(g.amax_history, g.scale, g.initialized, zeros), state.recipe
     )
-
-
-def _with_probe(state: LinearState, zeros: Tensor) -> LinearState:
-    return LinearState(state.input, state.weight, ProbedState(*checks.leaves(state.grad_output), zeros), state.recipe)  # type: ignore[call-arg, arg-type]
 
 
 def _split_result(
@@ -70,7 +67,7 @@ def _split_result(
 def graph_nodes(outputs: Sequence[Tensor], stop: Sequence[Any] = ()) -> Iterator[Any]:
     """Each autograd node that `outputs` depend on, short of the nodes in `stop`."""
     seen = {None, *stop}
-    pending = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs if out.requires_grad]
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs if out.requires_grad]
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
@@ -119,6 +116,51 @@ def _sources(weights: list[Any]) -> list[Tensor]:
     return sources
 
 
+def _record_cotangents(given: list[LinearState], states: list[LinearState], cotangents: dict[int, Tensor]) -> list[Any]:
+    """The returned states with grad_output's amaxes recorded, and this call's probes taken off."""
+    groups = [
+        record_probes(group, stack([cotangents[layer].detach() for layer, _ in group.places]))
+        for group in group_operands(states, (2,))
+    ]
+    # Inside another value_and_grad, as in MAML, a state keeps that one's probe.
+    outer = [old.grad_output.probe if isinstance(old.grad_output, ProbedState) else None for old in given]
+    return [_with_probe(new, zeros) for new, zeros in zip(ungroup(states, groups), outer, strict=True)]
+
+
+class _Aux:
+    """Carries whatever in `aux` is not a tensor around torch.func.grad, which lets only tensors out."""
+
+    def strip(self, aux: Any) -> list[Tensor]:
+        leaves, self.structure = _torch.pytree.tree_flatten(aux)
+        self.others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+    def restore(self, tensors: list[Tensor]) -> Any:
+        leaves = list(tensors)
+        for i, leaf in self.others.items():
+            leaves.insert(i, leaf)
+        return _torch.pytree.tree_unflatten(leaves, self.structure)
+
+
+def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, args: Any, kwargs: Any) -> Any:
+    weights, params_structure = tree.flatten(params, is_leaf=_is_weight)
+    given, structure = flatten_states(state, "value_and_grad, as its second argument,")
+    probes = {i: _zero_probe(layer.grad_output) for i, layer in enumerate(given) if layer.grad_output is not None}
+    count, carrier = len(weights), _Aux()
+
+    def inner(primals: list[Tensor]) -> tuple[Tensor, Any]:
+        pairs, zeros = zip(weights, primals[:count], strict=True), dict(zip(probes, primals[count:], strict=True))
+        live = [dataclasses.replace(w, source=p) if _is_weight(w) else p for w, p in pairs]
+        states = [_with_probe(layer, zeros.get(i)) for i, layer in enumerate(given)]
+        result = fn(tree.unflatten(params_structure, live), tree.unflatten(structure, states), *args, **kwargs)
+        loss, states, aux = _split_result(result, structure, given, has_aux)
+        return loss, (states, carrier.strip(aux))
+
+    grads, (loss, (states, aux)) = _differentiate(inner, [*_sources(weights), *probes.values()])
+    state = tree.unflatten(structure, _record_cotangents(given, states, dict(zip(probes, grads[count:], strict=True))))
+    return (loss, (state, carrier.restore(aux)) if has_aux else state), tree.unflatten(params_structure, grads[:count])
+
+
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """Turn `fn(params, state, ...) -> (loss, state)` into a function that returns `((loss, state), grads)`.
 
@@ -129,39 +171,6 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         raise TypeError(f"value_and_grad takes a loss function, got {type(fn).__name__}")
 
     def wrapped(params: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
-        weights, params_structure = tree.flatten(params, is_leaf=_is_weight)
-        given, structure = flatten_states(state, "value_and_grad, as its second argument,")
-        probed = [i for i, layer in enumerate(given) if layer.grad_output is not None]
-        constants: list[Any] = []
+        return _evaluate(fn, has_aux, params, state, args, kwargs)
 
-        def inner(primals: list[Tensor]) -> tuple[Tensor, Any]:
-            pairs = zip(weights, primals[: len(weights)], strict=True)
-            live = [dataclasses.replace(w, source=p) if _is_weight(w) else p for w, p in pairs]
-            states = list(given)
-            for i, zeros in zip(probed, primals[len(weights) :], strict=True):
-                states[i] = _with_probe(given[i], zeros)
-            result = fn(tree.unflatten(params_structure, live), tree.unflatten(structure, states), *args, **kwargs)
-            loss, states, aux = _split_result(result, structure, given, has_aux)
-            # torch.func.grad lets only tensors out.
-            leaves, aux_structure = _torch.pytree.tree_flatten(aux)
-            constants.extend([aux_structure, [[] if isinstance(leaf, Tensor) else [leaf] for leaf in leaves]])
-            return loss, (states, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
-
-        grads, (loss, (states, aux)) = _differentiate(inner, _sources(weights) + [_probe_for(given[i]) for i in probed])  # type: ignore[misc]
-        cotangents = dict(zip(probed, grads[len(weights) :], strict=True))
-        groups = [
-            record_probes(group, stack([cotangents[layer].detach() for layer, _ in group.places]))
-            for group in group_operands(states, (2,))
-        ]
-        states = [_keep_probe(old, new) for old, new in zip(given, ungroup(states, groups), strict=True)]
-        state = tree.unflatten(structure, states)
-        tensors = iter(aux)
-        aux = _torch.pytree.tree_unflatten([c[0] if c else next(tensors) for c in constants[1]], constants[0])
-        return (loss, (state, aux) if has_aux else state), tree.unflatten(params_structure, grads[: len(weights)])
-
-    return wrapped if torch.compiler.is_compiling() else functools.wraps(fn, updated=())(wrapped)
-
-
-def _keep_probe(old: LinearState, new: LinearState) -> LinearState:
-    """Inside another `value_and_grad`, as in MAML, the state keeps that one's probe."""
-    return _with_probe(new, old.grad_output.probe) if isinstance(old.grad_output, ProbedState) else new
+    return wrapped

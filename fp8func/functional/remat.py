@@ -99,7 +99,7 @@ class _Attach(torch.autograd.Function):
         grads: list[Tensor | None] = [None] * len(tensors)
         if used:
             with replay.as_it_was():
-                _, pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))
+                pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))[1]
             grads = _replaced(grads, replay.tracked, pullback([cotangents[i] for i in used], retain_graph=None))
         return (None, *grads, *[None] * len(cotangents))
 

@@ -87,7 +87,7 @@ def _dense(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Buffer
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step = step * torch.sym_max(size, 1)
+        step = step * torch.sym_max(size, 1)  # type: ignore[assignment]
     return Buffer(shape, tuple(reversed(strides)), dtype)
 
 

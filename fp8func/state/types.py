@@ -14,7 +14,7 @@ from fp8func.recipe import OPERANDS, Delayed, Recipe, as_recipe
 
 NAMESPACE = "fp8func"
 LEAVES = ("amax_history", "scale", "initialized")
-tree = optree.pytree.reexport(namespace=NAMESPACE, module="fp8func.tree")
+tree: Any = optree.pytree.reexport(namespace=NAMESPACE, module="fp8func.tree")
 
 
 def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | None = None) -> None:

@@ -1,9 +1,11 @@
 """The rules of `fp8func.scaling` in Triton, bit for bit, and a tile's loads and stores."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Value = tl.tensor
+Value: TypeAlias = tl.tensor
 
 
 @triton.jit
