@@ -1,0 +1,178 @@
+"""Run a model or a loss function once, in high precision, with a meter on every linear layer."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func.diagnostics.meter import Meter
+from fp8func.diagnostics.names import label_of, named_states
+from fp8func.diagnostics.report import Report
+from fp8func.diagnostics.tap import tapped
+from fp8func.functional import linear, value_and_grad
+from fp8func.functional.grad import graph_nodes
+from fp8func.nn.convert import candidates
+from fp8func.nn.linear import Float8Layer
+from fp8func.recipe import PRESETS, Recipe, as_recipe
+from fp8func.state.types import LinearState, flatten_states, tree
+
+Recipes = Iterable[Recipe | str] | Mapping[str, Recipe | str] | Recipe | None
+
+
+def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: Recipes = None) -> Report:
+    """Compare recipes with high precision, layer by layer, on the loss that `run(model)` returns.
+
+    `recipes` is a list of recipes and presets' names, or a dict of them by label; by default, the presets. The
+    model may be converted or not. It is left as it was, and so are its gradients and the random generators.
+    """
+    labelled, (layers, skipped) = _labelled(recipes), _layers(model)
+    if not callable(run):
+        raise TypeError(f"run must be a function from the model to its loss, got {type(run).__name__}")
+    meters = {
+        name: Meter(labelled, layer.fp8_state() if isinstance(layer, Float8Layer) else None)
+        for name, layer in layers.items()
+    }
+    with (
+        _isolated(model.parameters()),
+        _preserved(model),
+        tapped(list(meters.values()), [Recipe.dynamic()] * len(meters)) as taps,
+        contextlib.ExitStack() as stack,
+    ):
+        # Every layer's output depends on this, so its gradient visits them all, frozen or not, and no parameter.
+        anchor = torch.zeros((), device="cpu", requires_grad=True)
+        for layer, tap in zip(layers.values(), taps, strict=True):
+            stack.enter_context(_redirected(layer, LinearState(None, None, None, tap), anchor))
+        _backward(run(model), anchor)
+    return _report(meters, labelled, skipped)
+
+
+def diagnose_fn(fn: Callable[..., Any], params: Any, state: Any, *args: Any, recipes: Recipes = None) -> Report:
+    """`diagnose` for `fn(params, state, *args) -> (loss, state)`. A layer's name is its path in `state`."""
+    labelled, (states, structure) = _labelled(recipes), flatten_states(state, "diagnose_fn")
+    meters = {name: Meter(labelled, each) for name, each in named_states(state, "diagnose_fn").items()}
+    tensors = [leaf for leaf in tree.leaves((params, args)) if isinstance(leaf, Tensor)]
+    with _isolated(tensors), tapped(list(meters.values()), [each.recipe for each in states]) as taps:
+        observed = [dataclasses.replace(each, recipe=tap) for each, tap in zip(states, taps, strict=True)]
+        detached = tree.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, params)
+        # Gradients are taken all the same, but no graph is built to differentiate them again.
+        with torch.no_grad():
+            value_and_grad(fn)(detached, tree.unflatten(structure, observed), *args)
+    return _report(meters, labelled, {})
+
+
+def _labelled(recipes: Recipes) -> dict[str, Recipe]:
+    if isinstance(recipes, Mapping):
+        labelled = {str(label): as_recipe(recipe) for label, recipe in recipes.items()}
+    else:
+        given = PRESETS if recipes is None else [recipes] if isinstance(recipes, Recipe | str) else recipes
+        labelled = {label_of(recipe): recipe for recipe in map(as_recipe, given)}
+    if not labelled:
+        raise ValueError("recipes is empty; name at least one, or leave it out to compare the presets")
+    return labelled
+
+
+def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """The layers to measure, and why `convert` would leave each of the others."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"diagnose takes a torch.nn.Module, got {type(model).__name__}; see diagnose_fn")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError("DistributedDataParallel would wait for gradients that never come; pass model.module")
+    if any(hasattr(parameter, "placements") or parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("diagnose needs whole weights; call it after loading the model and before sharding it")
+    found = candidates(model)
+    skipped = {name: reason for name, _, reason in found if reason}
+    if len(skipped) == len(found):
+        cause = "".join(f"\n  {name or 'the model'}: {reason}" for name, reason in skipped.items())
+        raise ValueError(f"diagnose found no layer to measure:{cause or ' the model has no nn.Linear or Conv1D'}")
+    return {name: layer for name, layer, reason in found if not reason}, skipped
+
+
+@contextlib.contextmanager
+def _isolated(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Eager, differentiable code whose random numbers will be drawn again."""
+    gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+    with (
+        torch.random.fork_rng(gpus),
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _preserved(model: nn.Module) -> Iterator[None]:
+    """Let the model work on copies of its buffers, and restore its modes and gradients."""
+    modes = [(module, module.training) for module in model.modules()]
+    grads = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    copies = {buffer: buffer.detach().clone() for buffer in model.buffers()}
+    try:
+        for parameter, _ in grads:
+            parameter.grad = None
+        for module, name, buffer in buffers:
+            setattr(module, name, copies[buffer])
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter, grad in grads:
+            parameter.grad = grad
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+
+
+@contextlib.contextmanager
+def _redirected(layer: Any, state: LinearState, anchor: Tensor) -> Iterator[None]:
+    """Make a layer call `linear` with this state."""
+
+    def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())  # nn.Linear and Conv1D name their argument differently
+        w = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
+        bias = w.new_zeros(len(w)) if layer.bias is None else layer.bias
+        return linear(x, w, state, bias=bias + anchor.to(bias))[0]
+
+    replaced = vars(layer).get("forward")
+    layer.forward = forward
+    try:
+        # Fused modules, and torch's encoder, call their children only if one has a hook.
+        with layer.register_forward_pre_hook(lambda *_: None):
+            yield
+    finally:
+        del layer.forward
+        if replaced is not None:
+            layer.forward = replaced
+
+
+def _backward(loss: Any, anchor: Tensor) -> None:
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
+        got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else None
+        raise TypeError(
+            f"run must return a floating-point scalar loss, got {got or type(loss).__name__}; "
+            "return, for example, model(**batch).loss"
+        )
+    if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes([loss])):
+        raise ValueError("reentrant checkpointing hides its layers' gradients; pass use_reentrant=False")
+    if not loss.requires_grad or torch.autograd.grad(loss, anchor, allow_unused=True)[0] is None:
+        raise ValueError(
+            "the loss that run returned has no gradient for any linear layer; "
+            "compute it from the model that run is given, without torch.no_grad() or .detach()"
+        )
+
+
+def _report(meters: dict[str, Meter], recipes: dict[str, Recipe], skipped: dict[str, str]) -> Report:
+    seen = {name: meter for name, meter in meters.items() if meter.amax}
+    if not seen:
+        raise ValueError("the loss used no linear layer; pass the states that it is given to fp8func.linear")
+    idle = {name: "the loss did not use it on this batch" for name in meters if name not in seen}
+    # One count for all layers: an expert sees few tokens, but its gradient is that of the mean over all.
+    samples = max(meter.differentiated for meter in seen.values())
+    rows = [meter.row(name, label, samples) for name, meter in seen.items() for label in recipes]
+    return Report(rows, recipes, skipped | idle)

@@ -1,0 +1,159 @@
+"""What each recipe would do to one layer, as running sums. No tensor outlives the call that brought it.
+
+The casts follow `scaling`, as every path does, and the GEMMs multiply their values in float32. So a recipe is
+measured alike on any device, also one that could not run it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import scaling
+from fp8func.recipe import GEMMS, OPERANDS, TENSOR, Recipe, Rule
+from fp8func.state.types import LinearState
+
+# Tokens x in_features x out_features at which a float8 layer is as fast as a bfloat16 one, on an H100 in a
+# CUDA graph.
+BREAK_EVEN = 2048**3
+
+# For each GEMM's two operands, whether it contracts their first axis.
+_TRANSPOSED = {"output": (False, False), "grad_input": (False, True), "grad_weight": (True, True)}
+# Rounding in a measured scale can put the amax itself a hair beyond the format's maximum.
+_ROUNDING = 1 + 2.0**-20
+
+
+def _energy(x: Tensor) -> float:
+    """The sum of squares, which float32 has neither the range nor the digits for."""
+    return torch.linalg.vector_norm(x, dtype=torch.float64).item() ** 2
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.inf if part else 0.0
+
+
+class _Operand:
+    """One call's input, weight or grad_output, and the facts about it that all recipes share."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.value = tensor.float()
+        self.magnitude = scaling.finite_abs(self.value)
+        self.amax = self.magnitude.max()
+        self.energy, self.nonzero = _energy(self.value), int(self.magnitude.count_nonzero())
+
+    def cast(self, rule: Rule, transposed: bool, predicted: tuple[Any, Any]) -> tuple[Tensor, dict[str, float]]:
+        """The values after a cast, in their original layout, and what the cast lost."""
+        if rule.block == TENSOR:
+            scale = scaling.choose_scale(self.amax, rule, *predicted)
+        else:
+            block = rule.block[::-1] if transposed else rule.block
+            scales = scaling.scale_of(scaling.block_amax(self.value, block), rule)
+            scale = scaling.spread(scales, block, self.value.shape)
+        rounded = scaling.to_float8(self.value, scale, rule).float().mul_(scale)
+        return rounded, {
+            "nonzero": self.nonzero,
+            "underflow": int(self.value.count_nonzero() - rounded.count_nonzero()),
+            "saturation": int((self.magnitude > scale * (scaling.LARGEST[rule.format] * _ROUNDING)).count_nonzero()),
+            "signal": self.energy,
+            "noise": _energy(rounded - self.value),
+        }
+
+
+class Meter:
+    """One layer's statistics under each recipe, pooled over its calls."""
+
+    def __init__(self, recipes: Mapping[str, Recipe], state: LinearState | None) -> None:
+        self.recipes, self.state = recipes, state
+        self._clear()
+
+    def _clear(self) -> None:
+        self.shape = (0, 0, 0)  # tokens, in_features and out_features of the largest call
+        self.differentiated = 0  # tokens that had a gradient
+        self.amax: dict[str, float] = {}
+        # By recipe, then by operand or GEMM, then by quantity.
+        self.sums: dict[str, Any] = {label: defaultdict(lambda: defaultdict(float)) for label in self.recipes}
+
+    def add(self, x: Tensor, w: Tensor, g: Tensor | None) -> None:
+        """Measure one call. Those without a gradient count only if none has one: `remat` makes both kinds."""
+        if not (x.numel() and w.numel()) or (g is None and self.differentiated):
+            return
+        if g is not None and not self.differentiated:
+            self._clear()
+        self.shape = max(self.shape, (*x.shape, w.shape[0]), key=math.prod)  # type: ignore[arg-type, assignment]
+        self.differentiated += 0 if g is None else len(g)
+        tensors = zip(OPERANDS, (x, w, g), strict=True)
+        operands = {name: _Operand(tensor) for name, tensor in tensors if tensor is not None}
+        for name, operand in operands.items():
+            self.amax[name] = max(self.amax.get(name, 0.0), operand.amax.item())
+        values = {name: operand.value for name, operand in operands.items()}
+        with torch.autocast(x.device.type, enabled=False):
+            exact = {
+                gemm: _product(gemm, *(values[name] for name in names))
+                for gemm, names in GEMMS.items()
+                if g is not None or gemm == "output"
+            }
+            signals = {gemm: _energy(product) for gemm, product in exact.items()}
+            for label in self.recipes:
+                self._add_recipe(label, operands, exact, signals)
+
+    def _add_recipe(
+        self, label: str, operands: dict[str, _Operand], exact: dict[str, Tensor], signals: dict[str, float]
+    ) -> None:
+        recipe, sums = self.recipes[label], self.sums[label]
+        casts: dict[tuple[str, bool], Tensor] = {}
+
+        def cast(name: str, transposed: bool) -> Tensor:
+            rule = recipe.rules[OPERANDS.index(name)]
+            key = name, transposed and rule.block[0] != rule.block[1]  # a square block serves both layouts
+            if key not in casts:
+                casts[key], losses = operands[name].cast(rule, transposed, self._predicted(name, rule))
+                for quantity, amount in losses.items():
+                    sums[name][quantity] += amount
+            return casts[key]
+
+        for gemm, product in exact.items():
+            sums[gemm]["signal"] += signals[gemm]
+            if gemm in recipe.high_precision:
+                continue
+            error = _product(gemm, *map(cast, GEMMS[gemm], _TRANSPOSED[gemm])).sub_(product)
+            sums[gemm]["noise"] += _energy(error)
+            if gemm == "output" and "grad_output" in operands:
+                sums[gemm]["loss"] += _energy(error.mul_(operands["grad_output"].value).sum(-1))
+
+    def _predicted(self, name: str, rule: Rule) -> tuple[Tensor | None, Tensor | None]:
+        """The scale that the layer would try next, if it has one of its own under this very rule."""
+        own = getattr(self.state, name, None)
+        if self.state is None or own is None or own.scale.ndim:
+            return None, None
+        same = self.state.recipe.rules[OPERANDS.index(name)] == rule
+        return (own.scale, own.initialized) if same else (None, None)
+
+    def row(self, layer: str, label: str, samples: int) -> dict[str, Any]:
+        """The report's row for one recipe, where the loss is a mean over `samples` tokens."""
+        sums = self.sums[label]
+        row: dict[str, Any] = {"layer": layer, "recipe": label}
+        # To second order, with the gradients' outer product for the Hessian. The first order averages out.
+        row["loss_cost"] = samples / 2 * sums["output"]["loss"] if self.differentiated else None
+        for gemm in GEMMS:
+            ran = self.differentiated or gemm == "output"
+            row[f"{gemm}_error"] = _ratio(sums[gemm]["noise"], sums[gemm]["signal"]) ** 0.5 if ran else None
+        row |= dict(zip(("tokens", "in_features", "out_features"), self.shape, strict=True))
+        row["large_enough"] = math.prod(self.shape) >= BREAK_EVEN
+        for name in OPERANDS:
+            cast = sums[name]
+            facts = {
+                "amax": self.amax.get(name),
+                "underflow": _ratio(cast["underflow"], cast["nonzero"]),
+                "saturation": _ratio(cast["saturation"], cast["nonzero"]),
+                "cast_error": _ratio(cast["noise"], cast["signal"]) ** 0.5,
+            }
+            row |= {f"{name}_{key}": value if name in self.amax else None for key, value in facts.items()}
+        return row
+
+
+def _product(gemm: str, a: Tensor, b: Tensor) -> Tensor:
+    first, second = _TRANSPOSED[gemm]
+    return (a.T if first else a) @ (b if second else b.T)

@@ -1,0 +1,25 @@
+"""What layers and recipes are called in tables and plots."""
+
+from typing import Any
+
+from fp8func.recipe import PRESETS, Recipe, as_recipe
+from fp8func.state.types import LinearState, flatten_states
+
+
+def label_of(recipe: Recipe) -> str:
+    return next((name for name in PRESETS if as_recipe(name) == recipe), repr(recipe))
+
+
+def named_states(state: Any, caller: str) -> dict[str, LinearState]:
+    """Each layer's state under its dotted path, as in `state_dict`."""
+    states, structure = flatten_states(state, caller)
+    names = [".".join(map(str, path)) for path in structure.paths()]
+    if len(set(names)) != len(names):
+        clash = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"two layers of the state are both called {clash!r}; rename one")
+    return dict(zip(names, states, strict=True))
+
+
+def shown(layer: str) -> str:
+    """A model that is itself a layer, or a state that is in no container, has an empty name."""
+    return layer or "(root)"
