@@ -1,5 +1,6 @@
 """Float8 linear layers as pure functions: `y, state = fp8func.linear(x, w, state)`."""
 
+from fp8func import diagnostics, distributed
 from fp8func.functional import (
     QuantizedTensor,
     QuantizedWeight,
@@ -51,6 +52,8 @@ __all__ = [
     "Static",
     "SwiGLUMLP",
     "convert",
+    "diagnostics",
+    "distributed",
     "functional_call",
     "get_state",
     "init_state",

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import _torch
+from fp8func.functional import lean
 from fp8func.functional.linear import Layer, apply_layer
 from fp8func.functional.quantize import QuantizedWeight
-from fp8func.ops.probe import BUCKETS
-from fp8func.recipe import Recipe, as_recipe
-from fp8func.state.flat import layer_tensors, read_layer
+from fp8func.nn.tensor_parallel import parallel_linear
+from fp8func.ops.probe import BUCKETS, decode
+from fp8func.recipe import OPERANDS, Recipe, as_recipe
+from fp8func.state.flat import header, layer_tensors, read_layer
 from fp8func.state.types import LinearState, ScaleState, delayed_operands, init_state
 
 PREFIX = "fp8_"
@@ -22,9 +24,10 @@ def buffer_name(entry: str) -> str:
     return PREFIX + entry.replace(".", "_")
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """This rank's copy of a buffer, which torch's tensor-parallel styles turn into a replicated DTensor."""
-    return tensor if type(tensor) is Tensor or not hasattr(tensor, "to_local") else tensor.to_local()
+    plain = type(tensor) is Tensor or not hasattr(tensor, "placements")
+    return tensor if plain else tensor.to_local()  # type: ignore[attr-defined]
 
 
 class Float8Layer(nn.Module):
@@ -69,9 +72,10 @@ class Float8Layer(nn.Module):
         return LinearState(x, w, g, self.recipe)
 
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
-        """The weight as `linear` takes it. One that FSDP gathered in float8 knows how to present itself."""
-        if hasattr(weight, "as_quantized"):
-            return weight.as_quantized(self.recipe)
+        """The weight as `linear` takes it. One that FSDP gathered in float8 is cast already."""
+        if hasattr(weight, "fp8_data"):  # Dynamo sees a subclass's inner tensors, but not its methods
+            w: Any = weight
+            return QuantizedWeight(w, w.fp8_data, w.fp8_scale, None, None, w.fp8_amax, self.recipe)
         return weight.t() if self.fp8_transposed else weight
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
@@ -97,12 +101,21 @@ class Float8Layer(nn.Module):
             self.fp8_slot[0] = state
 
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.fp8_slot is None and not (self.fp8_transposed or torch.compiler.is_compiling()):
+            # What `apply_layer` would do, without the cost of building a state from the buffers.
+            call = (x, weight, bias, *map(self._buffers.get, _LEAN_NAMES))
+            route = lean.ROUTES.get(lean.signature(self.recipe.key, call[3] is not None, True, call))
+            if route is not None:
+                return route(call)[0]
         y, state = apply_layer(x, self.fp8_layer(weight, bias))
         self.fp8_hand_back(state)
         return y
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.fp8_apply(input, self.weight, self.bias)
+        weight = self.weight
+        if hasattr(weight, "placements"):
+            return parallel_linear(self.fp8_apply, input, weight, self.bias)
+        return self.fp8_apply(input, weight, self.bias)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), f"recipe={self.recipe!r}")))
@@ -134,10 +147,32 @@ class Float8Layer(nn.Module):
             elif tensor.grad is not None and self.fp8_probes is not None:
                 self.fp8_probes.grad = local(tensor.grad).to(device)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Between a backward pass and the update, as after a skipped step, some amaxes are still in the probes."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        pending = None if self.fp8_probes is None else self.fp8_probes.grad
+        if keep_vars or pending is None or not _torch.is_plain(local(pending)) or not local(pending).any():
+            return
+        for operand, amax in zip(OPERANDS, decode(local(pending).detach()), strict=True):
+            if (key := prefix + buffer_name(f"{operand}.amax_history")) in destination:
+                destination[key] = destination[key].clone()
+                local(destination[key])[0].clamp_(min=amax)
+
+    def _fp8_fresh_entries(self, device: torch.device | None) -> dict[str, Any]:
+        """A fresh state by buffer name, as the kind of tensor that the buffers are."""
+        codes = {buffer_name(entry): code for entry, code in header(self.recipe).items()}
+        return {
+            name: like.new_full(like.shape, codes.get(name, 0), device=device)
+            for name in self.fp8_buffer_names()
+            if name not in self._non_persistent_buffers_set and (like := self._buffers[name]) is not None
+        }
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        errors = args[-1]
+        assign, errors = args[0].get("assign_to_params_buffers"), args[-1]
         saved = {key: local(tensor) for key, tensor in state_dict.items() if key.startswith(prefix + PREFIX)}
-        weight = state_dict.get(prefix + "weight")
+        # Pruning and parametrizations store the weight under longer names.
+        names = (prefix + "weight", prefix + "parametrizations.weight")
+        weight = next((tensor for key, tensor in state_dict.items() if key.startswith(names)), None)
         if saved:
             try:
                 read_layer(self.fp8_state(), saved, lambda entry: prefix + buffer_name(entry))
@@ -145,12 +180,8 @@ class Float8Layer(nn.Module):
                 errors.append(error.args[0])
                 return
         elif weight is not None:  # from the unconverted model
-            for entry, tensor in layer_tensors(init_state(self.recipe, device="cpu")).items():
-                like = self._buffers[buffer_name(entry)]
-                fresh = like.new_zeros(like.shape, device=weight.device if like.is_meta else None)  # type: ignore[union-attr]
-                state_dict[prefix + buffer_name(entry)] = (
-                    fresh + tensor.item() if tensor.dtype == torch.int32 else fresh
-                )
+            fresh = self._fp8_fresh_entries(weight.device if assign else None)
+            state_dict.update({prefix + name: tensor for name, tensor in fresh.items()})
         super()._load_from_state_dict(state_dict, prefix, *args)
         probes = self.fp8_probes
         if probes is not None and probes.device != self.fp8_device():  # loaded with assign=True
@@ -163,6 +194,7 @@ _LEAF_NAMES = tuple(
     tuple(buffer_name(f"{operand}.{leaf}") for leaf in ("amax_history", "scale", "initialized"))
     for operand in ("input", "weight", "grad_output")
 )
+_LEAN_NAMES = ("fp8_probes", *_LEAF_NAMES[0], *_LEAF_NAMES[1], *_LEAF_NAMES[2][1:])
 
 
 def _new_probes(device: torch.device) -> Tensor:

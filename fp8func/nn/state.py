@@ -1,7 +1,7 @@
 """Read, write and update the state in a model's buffers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,29 @@ from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, group_operands, stack, ungroup
 from fp8func.state.types import LEAVES, LinearState, tree
 from fp8func.state.update import end_step
+
+
+class Passenger(Protocol):
+    """A layer's `fp8_gather`, which `float8_all_gather` sets. Its weight's amax may ride in the all-reduce."""
+
+    precompute: bool
+    amax: Tensor | None
+
+    def send(self, layer: Float8Layer, group: Any) -> Tensor | None: ...
+    def receive(self, layer: Float8Layer, group: Any, amaxes: Tensor | None) -> None: ...
+
+
+def _passengers(layers: Iterable[Float8Layer]) -> list[tuple[Float8Layer, Passenger]]:
+    pairs: list[Any] = [(layer, getattr(layer, "fp8_gather", None)) for layer in layers]
+    return [(layer, gather) for layer, gather in pairs if gather is not None and gather.precompute]
+
+
+def _require_group(passengers: list[Any], group: Any, caller: str) -> None:
+    if passengers and group is None:
+        raise ValueError(
+            f"after float8_all_gather(precompute=True), {caller} needs the ranks that share the weights; "
+            "pass group=mesh"
+        )
 
 
 def _pending(layers: list[Float8Layer]) -> list[Any]:
@@ -53,9 +76,7 @@ def match_layers(model: nn.Module, state: Any, caller: str) -> dict[str, Float8L
     """The model's layers, after checking that `state` has one state for each and no more."""
     layers = require_layers(model, caller)
     if not isinstance(state, Mapping):
-        raise TypeError(
-            f"{caller} takes a dict of states, as get_state(model) returns; got {type(state).__name__}"
-        )
+        raise TypeError(f"{caller} takes a dict of states, as get_state(model) returns; got {type(state).__name__}")
     missing, extra = (
         [name for name in layers if name not in state],
         [name for name in state if name not in layers],
@@ -85,12 +106,12 @@ def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
             own, new = getattr(layer.fp8_state(), operand), getattr(state[name], operand)
             copies += zip(tree.leaves(own), tree.leaves(new), strict=False)
         if any(target.shape != source.shape for target, source in copies[-9:]):
-            raise ValueError(
-                f"the state of {name!r} is stacked; pick one member, or use merge_state(state, dim=0)"
-            )
+            raise ValueError(f"the state of {name!r} is stacked; pick one member, or use merge_state(state, dim=0)")
     for target, source in copies:
         target.data.copy_(source)
     _forget_pending(list(layers.values()))
+    for _, gather in _passengers(layers.values()):
+        gather.amax = None  # the ranks' scales may differ now, so gathers must agree on one again
 
 
 @torch.no_grad()
@@ -101,28 +122,28 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     """
     layers = list(require_layers(model, "update_model").values())
     states = [layer.fp8_state() for layer in layers]
-    groups, _ = end_step(_recorded(states, _pending(layers)), group)
+    passengers = _passengers(layers)
+    _require_group(passengers, group, "update_model")
+    sent = [gather.send(layer, group) for layer, gather in passengers]
+    groups, reduced = end_step(_recorded(states, _pending(layers)), group, [amax for amax in sent if amax is not None])
+    arrivals = iter(reduced)
+    for (layer, gather), amax in zip(passengers, sent, strict=True):
+        gather.receive(layer, group, None if amax is None else next(arrivals))
     for each in groups:
         operands = [getattr(states[layer], OPERANDS[position]) for layer, position in each.places]
         for name, values in zip(LEAVES, each.leaves, strict=True):
-            _torch.copy_all_(
-                [_unversioned(getattr(operand, name)) for operand in operands], list(values.unbind())
-            )
+            _torch.copy_all_([_unversioned(getattr(operand, name)) for operand in operands], list(values.unbind()))
     _forget_pending(layers)
 
 
-def update_after_step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None
-) -> RemovableHandle:
+def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None) -> RemovableHandle:
     """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop."""
-    require_layers(model, "update_after_step")
+    _require_group(_passengers(require_layers(model, "update_after_step").values()), group, "update_after_step")
     # accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it.
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(
-            f"update_after_step takes the model and then its optimizer, got {type(optimizer).__name__}"
-        )
+        raise TypeError(f"update_after_step takes the model and then its optimizer, got {type(optimizer).__name__}")
     if group is not None:
         _torch.group_name(group)
     return optimizer.register_step_post_hook(lambda *_: update_model(model, group=group))

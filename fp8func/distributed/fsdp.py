@@ -1,0 +1,154 @@
+"""`float8_all_gather`: prepare a converted model's weights for FSDP2."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch
+from fp8func.distributed.shard import measure, recipe_obstacle
+from fp8func.distributed.tensors import ShardedWeight
+from fp8func.nn.linear import Float8Layer, local, require_layers
+from fp8func.nn.tensor_parallel import from_local
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass(eq=False)
+class Gather:
+    """A layer's `fp8_gather`: how its weight is gathered. It is `nn.state.Passenger` to `update_model`."""
+
+    key: str  # Recipe.key
+    precompute: bool
+    # The whole weight's, as of the last `update_model`. It is None on all ranks or on none.
+    amax: Tensor | None = None
+
+    def send(self, layer: Float8Layer, group: Any) -> Tensor | None:
+        weight = layer.weight
+        if layer.recipe.rules[1].kind == "static" or not hasattr(weight, "placements"):
+            return None
+        if not isinstance(shard := weight.to_local(), ShardedWeight):  # FSDP2 has it gathered just now
+            return None
+        slot, slots = _slot(weight.device_mesh, weight.placements, _torch.group_name(group))
+        amax = measure(shard.inner, self.key).to(layer.fp8_device()).view(1)
+        return amax if slots == 1 else nn.functional.pad(amax, (slot, slots - slot - 1))
+
+    def receive(self, layer: Float8Layer, group: Any, amaxes: Tensor | None) -> None:
+        if amaxes is None:
+            self.amax = None
+        else:
+            weight = layer.weight
+            self.amax = amaxes[_slot(weight.device_mesh, weight.placements, _torch.group_name(group))[0]]
+
+
+@torch.compiler.assume_constant_result
+def _slot(mesh: Any, placements: Any, group: str) -> tuple[int, int]:
+    """Which tensor-parallel piece of a weight this rank helps to hold, and of how many. Each has its own scale."""
+    # FSDP2's axes come first: perhaps one that replicates, and then the one that shards.
+    axis = next((i for i, placement in enumerate(placements) if not placement.is_replicate()), mesh.ndim - 1)
+    if not _covers(group, mesh.get_group(axis).group_name):
+        raise ValueError(
+            "with precompute=True, update_model's group must include every rank that a weight is sharded over; "
+            "pass the mesh that fully_shard got"
+        )
+    slot = 0
+    for inner in range(axis + 1, mesh.ndim):
+        slot = slot * mesh.size(inner) + mesh.get_local_rank(inner)
+    return slot, math.prod(mesh.shape[axis + 1 :])
+
+
+def _covers(group: str, shards: str) -> bool:
+    return group == shards or set(_torch.group_ranks(shards)) <= set(_torch.group_ranks(group))
+
+
+def _rewrapped(weight: Any, wrap: bool) -> Tensor:
+    """A tensor or DTensor, with or without the wrapper, in the same memory."""
+    weight = weight.detach()
+    inner = local(weight)
+    inner = inner.inner if isinstance(inner, ShardedWeight) else inner
+    inner = ShardedWeight(inner) if wrap else inner
+    if not hasattr(weight, "placements"):
+        return inner
+    return from_local(inner, weight.device_mesh, weight.placements, weight.shape)
+
+
+def _after_save(layer: Float8Layer, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    """Keep the wrapper out of checkpoints. With `keep_vars` the caller asked for the parameter itself."""
+    if (weight := state_dict.get(prefix + "weight")) is not None and weight is not layer.weight:
+        with torch.no_grad():
+            state_dict[prefix + "weight"] = _rewrapped(weight, False)
+
+
+def _before_load(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    if (gather := getattr(layer, "fp8_gather", None)) is None:
+        return
+    gather.amax = None
+    if metadata.get("assign_to_params_buffers") and prefix + "weight" in state_dict:
+        with torch.no_grad():
+            state_dict[prefix + "weight"] = _rewrapped(state_dict[prefix + "weight"], True)
+
+
+def _obstacle(layer: Float8Layer, owners: list[tuple[nn.Module, str]]) -> str | None:
+    """Why the weight that `owners` share cannot be gathered as float8, or None."""
+    if not owners:
+        return "its weight is computed, not a parameter"
+    for owner, name in owners:
+        if not isinstance(owner, Float8Layer) or name != "weight":
+            return f"its weight is tied to {type(owner).__name__}.{name}, which needs the weight itself"
+        if owner.fp8_transposed:
+            return "its weight is stored transposed"
+        if reason := recipe_obstacle(owner.recipe.key):
+            return reason if owner is layer else f"it is tied to another layer, and {reason}"
+        if owner.recipe.rules[1] != layer.recipe.rules[1]:
+            return "it is tied to a layer that scales the weight differently"
+    return None
+
+
+def _owners(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
+    """Where each parameter is registered, by its id."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(id(parameter), []).append((module, name))
+    return owners
+
+
+def _check(model: nn.Module, precompute: bool) -> None:
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel  # slow to import
+
+    if not isinstance(precompute, bool):
+        raise TypeError(f"precompute must be True or False, got {precompute!r}")
+    if any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules()):
+        raise ValueError("this model is sharded already; call float8_all_gather before FSDP2's fully_shard")
+
+
+@torch.no_grad()
+def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
+    """Make FSDP2 gather the converted layers' weights as float8, and return the model.
+
+    Call it after `convert`, and before `fully_shard` and building the optimizer. Each gather makes one small
+    all-reduce. With `precompute`, `update_model(model, group=mesh)` carries the weights' amaxes in its own, and
+    gathers make none; call it after any edit of the weights too. A warning names the layers that stay in high
+    precision.
+    """
+    layers = require_layers(model, "float8_all_gather")
+    _check(model, precompute)
+    owners, skipped = _owners(model), ""
+    shared = {name: owners.get(id(layer.weight), []) for name, layer in layers.items()}
+    for name, layer in layers.items():
+        reason = _obstacle(layer, shared[name])
+        skipped += f"\n  {name or 'the model'}: {reason}" if reason else ""
+        if isinstance(local(layer.weight), ShardedWeight) == bool(reason):
+            weight = nn.Parameter(_rewrapped(layer.weight, not reason), layer.weight.requires_grad)
+            for owner, attribute in shared[name]:
+                setattr(owner, attribute, weight)
+        if not reason and not hasattr(layer, "fp8_gather"):
+            layer.register_state_dict_post_hook(_after_save)
+            layer.register_load_state_dict_pre_hook(_before_load)
+        layer.fp8_gather = None if reason else Gather(layer.recipe.key, precompute)  # type: ignore[assignment]
+    if skipped:
+        warnings.warn(f"FSDP2 will gather these layers' weights in high precision:{skipped}", stacklevel=3)
+    return model

@@ -1,0 +1,93 @@
+"""`gather_weight`: sharded training with no module.
+
+DTensors and torch's differentiable all-gather both fail under `torch.func.grad`, so this has Functions of its own.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import _torch, scaling
+from fp8func.distributed.shard import agree, cast_shard, recipe_obstacle
+from fp8func.functional import checks
+from fp8func.functional.plan import Maybe
+from fp8func.functional.quantize import QuantizedWeight, quantize_weight
+from fp8func.recipe import resolve
+from fp8func.state.types import LinearState, ScaleState
+
+
+class _Exchange(torch.autograd.Function):
+    """An all-gather or a reduce-scatter. Each is the other's derivative."""
+
+    @staticmethod
+    def forward(tensor: Tensor, group: str, gather: bool) -> Tensor:
+        collective = _torch.all_gather_rows if gather else _torch.reduce_scatter_rows
+        return collective(tensor, group, len(_torch.group_ranks(group)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        _, ctx.group, ctx.gather = inputs
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Maybe, ...]:  # type: ignore[override]
+        return _Exchange.apply(g, ctx.group, not ctx.gather), None, None
+
+
+class _Gather(torch.autograd.Function):
+    """The whole weight, whose gradient is averaged over the ranks, then its float8 data, scale and amax.
+
+    Where there are data, the first result has one element of memory and serves only as the gradient's handle.
+    """
+
+    @staticmethod
+    def forward(shard: Tensor, key: str, group: str, scale: Maybe, initialized: Maybe) -> tuple[Maybe, ...]:
+        rule, size = resolve(key).weight, len(_torch.group_ranks(group))
+        if recipe_obstacle(key):
+            return _torch.all_gather_rows(shard, group, size), None, None, None
+        agreed = (None,) * 3 if rule.kind == "static" else agree(shard, key, scale, initialized, group)
+        data, scale, amax = cast_shard(shard, key, shard.shape[0], *agreed)
+        data = _torch.all_gather_rows(data, group, size).view(rule.dtype)
+        return shard.new_zeros(()).expand(data.shape), data, scale, amax
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Maybe, ...]) -> None:
+        ctx.group = inputs[2]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(tensor for tensor in output[1:] if tensor is not None))
+
+    @staticmethod
+    def backward(ctx: Any, g: Maybe, *_: Maybe) -> tuple[Maybe, ...]:  # type: ignore[override]
+        if g is not None:
+            g = _Exchange.apply(g, ctx.group, False) / len(_torch.group_ranks(ctx.group))
+        return g, None, None, None, None
+
+
+# Opaque to Dynamo, which would otherwise ignore the custom backward pass under torch.func.grad.
+@torch.compiler.allow_in_graph
+def _gather(shard: Tensor, key: str, group: str, scale: Maybe, initialized: Maybe) -> tuple[Maybe, ...]:
+    if reason := recipe_obstacle(key):
+        warnings.warn(f"gather_weight gathers this weight in high precision: {reason}", stacklevel=3)
+    return _Gather.apply(shard, key, group, scale, initialized)
+
+
+def gather_weight(shard: Tensor, state: LinearState, *, group: Any) -> tuple[QuantizedWeight, LinearState]:
+    """`quantize_weight` for a weight whose rows are split equally over a process group or mesh, in rank order.
+
+    Each rank casts its own rows and the float8 bytes are gathered. The backward pass gives each rank its rows of
+    the mean gradient. Every rank of the group must make the call, and use its result.
+    """
+    checks.state(state, "gather_weight")
+    checks.weight(shard)
+    checks.placement(state, shard)
+    if hasattr(shard, "placements"):
+        raise TypeError("gather_weight takes this rank's rows as a plain tensor; pass shard.to_local()")
+    recipe, (history, predicted, initialized) = state.recipe, checks.leaves(state.weight)
+    whole, data, scale, amax = _gather(shard, recipe.key, _torch.group_name(group), predicted, initialized)
+    if data is None:
+        return quantize_weight(whole, state)
+    if amax is not None:
+        leaves = scaling.record(amax, recipe.rules[1], history, predicted, initialized)  # type: ignore[arg-type]
+        state = LinearState(state.input, ScaleState(*leaves), state.grad_output, recipe)
+    return QuantizedWeight(whole, data, scale, None, None, None, recipe), state

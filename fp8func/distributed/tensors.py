@@ -1,0 +1,149 @@
+"""The two tensor subclasses through which FSDP2 gathers float8: a weight's shard, and the gathered weight.
+
+Neither overrides `__torch_function__`. The shard's wrapper holds nothing but the shard, since FSDP2 rebuilds
+wrappers at will, and on some ranks only. All state is on the layer, which the hook only reads.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fp8func import _torch
+from fp8func.distributed.shard import agree, cast_shard
+from fp8func.functional import checks
+
+_aten = torch.ops.aten
+# What FSDP2, tensor parallelism and nn.Module use to make one parameter from another. Every other result, such as
+# an optimizer's `zeros_like`, is a plain tensor.
+_KEEP_WRAPPER = frozenset({
+    _aten.detach.default, _aten.alias.default, _aten.view.default, _aten.as_strided.default, _aten.slice.Tensor,
+    _aten.split.Tensor, _aten.clone.default, _aten._to_copy.default, _aten._pin_memory.default,
+    _aten.new_zeros.default, _aten.empty_like.default, _aten.constant_pad_nd.default,
+})  # fmt: skip
+_ALIASES = frozenset({_aten.detach.default, _aten.alias.default, _aten.view.default, _aten.as_strided.default})
+
+
+def _rounded(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounding keeps order, so a master weight's amax, rounded, is that of the rounded weight."""
+    return amax.clamp(max=torch.finfo(dtype).max).to(dtype) if dtype.itemsize < 4 else amax
+
+
+class ShardedWeight(Tensor):
+    """A weight, or a shard of one, that behaves as `inner` does and that FSDP2 gathers as float8."""
+
+    inner: Tensor
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def __new__(cls, inner: Tensor) -> Self:
+        wrapper = _torch.wrapper_subclass(
+            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=inner.device
+        )
+        wrapper.inner = inner
+        return wrapper
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedWeight({self.inner!r})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], *_: Any) -> "ShardedWeight":
+        return ShardedWeight(tensors["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        out = func(*map(_unwrapped, args), **{key: _unwrapped(value) for key, value in (kwargs or {}).items()})
+        if func not in _KEEP_WRAPPER:
+            return out
+        # A view of an ordinary tensor must not be an inference tensor, even if made in inference mode.
+        with torch.inference_mode(args[0].is_inference() if func.is_view else out.is_inference()):
+            return cls(out) if isinstance(out, Tensor) else [cls(part) for part in out]
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor], Any]:
+        """This rank's float8 bytes: a pure function of the shard and the layer's state."""
+        gather = getattr(module, "fp8_gather", None)
+        if gather is None or gather.key != module.recipe.key:
+            raise RuntimeError(
+                f"a {type(module).__name__} was tied, reverted or converted again after float8_all_gather; "
+                "call float8_all_gather after all of those, just before fully_shard"
+            )
+        # The layer would cast the weight as FSDP2 hands it over, in param_dtype.
+        shard = self.inner.to(mp_policy.param_dtype or self.dtype)
+        rule, (_, scale, initialized) = module.recipe.rules[1], checks.leaves(module.fp8_state().weight)
+        if rule.kind == "static":
+            agreed: tuple[Any, ...] = (None, None, None)
+        elif gather.amax is None:
+            agreed = agree(shard, gather.key, scale, initialized, _torch.group_name(mesh))
+        else:
+            agreed = (_rounded(gather.amax, shard.dtype), scale, initialized)
+        rows = max(shard.shape[0], -(-outer_size[0] // mesh.size()))
+        data, scale, amax = cast_shard(shard, gather.key, rows, *agreed)
+        # One input only: on a single rank FSDP2 drops any others.
+        return (data,), (outer_size, rule.dtype, scale, amax)
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
+    ) -> tuple["GatheredWeight", tuple[()]] | None:
+        """The gathered weight. Its data are a view of FSDP2's own buffer, which FSDP2 frees and refills."""
+        shape, dtype, scale, amax = metadata
+        sources = [scale] if amax is None else [scale, amax]
+        if scale.device.type != "cpu":
+            # They were made on FSDP2's copy-in stream, which could reuse their memory before this one reads it.
+            stream = torch.get_device_module(scale.device).current_stream()
+            for source in sources:
+                source.record_stream(stream)
+        if out is None:
+            data = outputs[0].view(-1)[: shape.numel()].view(shape).view(dtype)
+            return GatheredWeight(param_dtype, data, *(source.clone() for source in sources)), ()
+        # Autograd has saved these very tensors, so write into them, and behind its version counters.
+        out = out.detach().to_local() if hasattr(out, "placements") else out
+        for target, source in zip((out.fp8_scale, out.fp8_amax), sources, strict=False):
+            target.data.copy_(source)
+        return None
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unwrapped(each) for each in value]
+    return value.inner if isinstance(value, ShardedWeight) else value
+
+
+class GatheredWeight(Tensor):
+    """A layer's whole weight while FSDP2 has it gathered: float8 data, and the handle that takes the gradient."""
+
+    fp8_data: Tensor
+    fp8_scale: Tensor
+    fp8_amax: Tensor | None
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def __new__(cls, dtype: torch.dtype, data: Tensor, scale: Tensor, amax: Tensor | None = None) -> Self:
+        weight = _torch.wrapper_subclass(cls, data.shape, dtype=dtype, device=data.device)
+        weight.fp8_data, weight.fp8_scale, weight.fp8_amax = data, scale, amax
+        return weight
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GatheredWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        return ["fp8_data", "fp8_scale"] + ["fp8_amax"] * (self.fp8_amax is not None), self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], dtype: torch.dtype, *_: Any) -> "GatheredWeight":
+        return GatheredWeight(dtype, tensors["fp8_data"], tensors["fp8_scale"], tensors.get("fp8_amax"))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        weight = args[0]
+        if func not in _ALIASES or (len(args) > 1 and tuple(args[1]) != tuple(weight.shape)):
+            raise RuntimeError(
+                f"{func} read a weight that FSDP2 gathered as float8, which only its own layer can use; "
+                "call the layer, or leave it out of float8_all_gather by passing only other submodules"
+            )
+        with torch.inference_mode(weight.is_inference()):
+            return cls(weight.dtype, weight.fp8_data, weight.fp8_scale, weight.fp8_amax)
