@@ -49,9 +49,7 @@ class Float8Layer(nn.Module):
         with torch.inference_mode(False):
             for entry, tensor in layer_tensors(init_state(recipe, device=device)).items():
                 self.register_buffer(buffer_name(entry), tensor.to(device))
-            self.register_buffer(
-                "fp8_probes", _new_probes(device) if delayed_operands(recipe) else None, False
-            )
+            self.register_buffer("fp8_probes", _new_probes(device) if delayed_operands(recipe) else None, False)
 
     def fp8_remove_buffers(self) -> None:
         for name in self.fp8_buffer_names():

@@ -1,0 +1,171 @@
+"""Pretrained models, loaded by name. They run on the CPU, where float8 is emulated."""
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fp8func
+from fp8func.recipe import PRESETS
+from tests.helpers import assert_identical
+
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = """\
+The village stands where the river leaves the hills, and for most of its history it has lived by the water. \
+The first mill was built in the twelfth century, and by the time the railway arrived there were five of them, \
+grinding corn for the farms on both sides of the valley. Only one is still working. Its owner, a retired \
+teacher, opens it to visitors on Saturdays and sells the flour at the market in the next town.
+
+Every spring, when the snow melts, the river rises by several feet and covers the lower fields. The farmers \
+do not complain about this, because the flood leaves behind a layer of rich soil, and the grass that grows \
+there in summer is the best in the county. But three years ago the water came much higher than usual. It \
+carried away the old wooden bridge, and for two months the children had to be taken to school by boat.
+
+After that, the council asked a team of engineers to study the problem. Their report said that a wall would \
+be too expensive, and that it would only move the danger further downstream. Instead, they suggested planting \
+trees on the slopes above the village, so that the rain would take longer to reach the river. The work began \
+last autumn. Nobody expects to see the results for at least ten years, but most people agree that it was the \
+right thing to do, and many of them have given up their weekends to help."""
+
+
+def load(name):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):  # Trainer switches it on, and its noise would hide float8's
+            module.p = 0.0
+    return model
+
+
+def tokens(name):
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+
+
+def convert(model, recipe=None):
+    return fp8func.convert(model, recipe, filter_fn=lambda module, name: not name.endswith("lm_head"))
+
+
+@torch.no_grad()
+def predict(model, ids):
+    return model(ids).logits[0].log_softmax(-1)
+
+
+def divergence(exact, approximate):
+    return (exact.exp() * (exact - approximate)).sum(-1).mean().item()
+
+
+def test_predictions_stay_close():
+    model, ids = load(GPT2), tokens(GPT2)
+    exact = predict(model, ids)
+    assert 1e-3 < divergence(exact, predict(convert(model), ids)) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_divergence_by_recipe(name):
+    """Prints a row of the table in docs/modules.md."""
+    model, ids = load(name), tokens(name)
+    exact = predict(model, ids)
+    row = {recipe: divergence(exact, predict(convert(model, recipe), ids)) for recipe in PRESETS}
+    with_head = divergence(exact, predict(fp8func.convert(model), ids))
+    print(name, f"{ids.numel()} tokens", *(f"{k} {v:.3f}" for k, v in row.items()), f"head too {with_head:.3f}")
+    assert all(1e-3 < value < 0.05 for value in row.values()) and with_head > row["delayed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_generate_save_and_reload(name, tmp_path):
+    def generate(model):
+        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, do_sample=False)
+
+    model, ids = convert(load(name)), tokens(name)[:, :16]
+    model(ids, labels=ids).loss.backward()
+    model.zero_grad()
+    fp8func.update_model(model)
+    wanted, text = predict(model, ids), generate(model)
+    assert text[0, 16] == wanted[-1].argmax() and text.shape == (1, 18)
+    model.save_pretrained(tmp_path / "trained")
+    reloaded = convert(load(tmp_path / "trained"))
+    reloaded.load_state_dict(safetensors.torch.load_file(tmp_path / "trained/model.safetensors"), strict=False)
+    assert_identical(fp8func.get_state(reloaded), fp8func.get_state(model))
+    assert_identical((predict(fp8func.to_inference(reloaded), ids), generate(reloaded)), (wanted, text))
+
+
+@pytest.mark.slow
+def test_a_tied_head_under_to_inference(tmp_path):
+    model, ids = fp8func.convert(load(GPT2)), tokens(GPT2)[:, :16]
+    wanted = predict(model, ids)
+    fp8func.to_inference(model).save_pretrained(tmp_path)
+    served = fp8func.to_inference(fp8func.convert(type(model)(model.config).eval()))
+    served.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert_identical((predict(model, ids), predict(served, ids)), (wanted, wanted))
+
+
+STEPS = 4
+
+
+def by_hand(model, rows, float8, rate=2e-5):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
+    if float8:
+        fp8func.update_after_step(model, optimizer)
+    for _ in range(STEPS):
+        model(rows, labels=rows).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def with_lora(model, rows, float8):
+    import peft
+
+    config = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=model.config.model_type == "gpt2")
+    return by_hand(peft.get_peft_model(model, config), rows, float8, 1e-3)
+
+
+def under_trainer(model, rows, float8):
+    import transformers
+
+    class UpdateScales(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **kwargs):
+            fp8func.update_model(model)
+
+    args = transformers.TrainingArguments(
+        ".",
+        max_steps=STEPS,
+        learning_rate=2e-5,
+        per_device_train_batch_size=len(rows),
+        save_strategy="no",
+        use_cpu=True,
+        report_to=[],
+    )
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    transformers.Trainer(model, args, train_dataset=data, callbacks=[UpdateScales] if float8 else []).train()
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+@pytest.mark.parametrize("tune", [by_hand, with_lora, under_trainer])
+def test_a_short_fine_tune_keeps_up_with_float32(name, tune, tmp_path, monkeypatch):
+    @torch.no_grad()
+    def losses(model):
+        return [model(part, labels=part).loss.item() for part in (rows, held_out)]
+
+    monkeypatch.chdir(tmp_path)
+    rows, held_out = tokens(name)[0, :256].view(4, 2, 32).transpose(0, 1).contiguous()
+    torch.manual_seed(0)
+    wanted = losses(tune(load(name), rows, False))
+    torch.manual_seed(0)
+    before = losses(model := convert(load(name)))
+    after = losses(tune(model, rows, True))
+    for part, *values in zip(("training", "held out"), before, after, wanted, strict=True):
+        print(name, tune.__name__, part, "{:.3f} to {:.3f}; float32 reaches {:.3f}".format(*values))
+    # The training loss may be far lower: SmolLM2's weights are bfloat16 values, so one in 16 lies halfway
+    # between two float8 values, and the smallest update moves its cast.
+    assert after[0] < min(0.95 * before[0], 1.05 * wanted[0])
+    assert after[1] < before[1] and after[1] == pytest.approx(wanted[1], rel=0.05)
+    last = list(fp8func.get_state(model).values())[-1]
+    assert [operand.amax_history.count_nonzero() for operand in (last.input, last.grad_output)] == [STEPS] * 2
