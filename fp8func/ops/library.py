@@ -56,9 +56,13 @@ def _kernels() -> Any:
     return kernels
 
 
+def _has_kernel(x: Tensor, spec: CastSpec) -> bool:
+    # ptxas crashes on a kernel that writes rows of one element, as a layer with one output has.
+    return not spec.emulate and support.is_native(x.device, spec.rule.block) and not (spec.rows and x.shape[-1] == 1)
+
+
 def _run_cast(args: CastArgs, spec: CastSpec) -> Cast:
-    x = args.x
-    if spec.emulate or not support.is_native(x.device, spec.rule.block) or not x.numel():
+    if not (_has_kernel(args.x, spec) and args.x.numel()):
         return reference.cast(args, spec)
     return _kernels().cast(args, spec)
 
@@ -115,7 +119,7 @@ def bind_cast(spec: CastSpec) -> Callable[..., Sequence[Any]]:
         args = (x, history, scale, initialized, x_amax, w_amax, None, None)
         if bound is not None:
             return bound(args)
-        if not spec.emulate and support.is_native(x.device, spec.rule.block):
+        if _has_kernel(x, spec):
             bound = _kernels().bind_cast(CastArgs(*args), spec, x.shape[1])
         return _run_cast(CastArgs(*args), spec)
 
