@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8func.diagnostics.meter import Meter
-from fp8func.diagnostics.names import label_of, named_states
+from fp8func.diagnostics.names import counted, label_of, named_states
 from fp8func.diagnostics.report import Report
 from fp8func.diagnostics.tap import tapped
 from fp8func.functional import linear, value_and_grad
@@ -41,6 +41,9 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
         tapped(list(meters.values()), [Recipe.dynamic()] * len(meters)) as taps,
         contextlib.ExitStack() as stack,
     ):
+        # A frozen encoder in evaluation would hand its layers nested tensors.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         # Every layer's output depends on this, so its gradient visits them all, frozen or not, and no parameter.
         anchor = torch.zeros((), device="cpu", requires_grad=True)
         for layer, tap in zip(layers.values(), taps, strict=True):
@@ -60,7 +63,7 @@ def diagnose_fn(fn: Callable[..., Any], params: Any, state: Any, *args: Any, rec
         # Gradients are taken all the same, but no graph is built to differentiate them again.
         with torch.no_grad():
             value_and_grad(fn)(detached, tree.unflatten(structure, observed), *args)
-    return _report(meters, labelled, {})
+    return _report({name: meters[name] for name in sorted(meters, key=counted)}, labelled, {})
 
 
 def _labelled(recipes: Recipes) -> dict[str, Recipe]:
@@ -82,6 +85,8 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
         raise ValueError("DistributedDataParallel would wait for gradients that never come; pass model.module")
     if any(hasattr(parameter, "placements") or parameter.is_meta for parameter in model.parameters()):
         raise ValueError("diagnose needs whole weights; call it after loading the model and before sharding it")
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("diagnose would initialize this model's lazy layers; run the model once first")
     found = candidates(model)
     skipped = {name: reason for name, _, reason in found if reason}
     if len(skipped) == len(found):
@@ -142,7 +147,7 @@ def _redirected(layer: Any, state: LinearState, anchor: Tensor) -> Iterator[None
     replaced = vars(layer).get("forward")
     layer.forward = forward
     try:
-        # Fused modules, and torch's encoder, call their children only if one has a hook.
+        # Fused modules call their children only if one has a hook.
         with layer.register_forward_pre_hook(lambda *_: None):
             yield
     finally:

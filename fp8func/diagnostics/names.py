@@ -1,5 +1,6 @@
 """What layers and recipes are called in tables and plots."""
 
+import re
 from typing import Any
 
 from fp8func.recipe import PRESETS, Recipe, as_recipe
@@ -18,6 +19,11 @@ def named_states(state: Any, caller: str) -> dict[str, LinearState]:
         clash = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"two layers of the state are both called {clash!r}; rename one")
     return dict(zip(names, states, strict=True))
+
+
+def counted(name: str) -> list[str | int]:
+    """A sort key that puts layer 2 before layer 10, where a flattened dict has it after."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def shown(layer: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fp8func.diagnostics.names import named_states, shown
+from fp8func.diagnostics.names import counted, named_states, shown
 from fp8func.diagnostics.rows import MAX_ERROR, Row, by_layer, largest_error, severity
 from fp8func.recipe import OPERANDS
 from fp8func.scaling import LARGEST
@@ -144,7 +144,7 @@ def plot_history(states: Iterable[Any]) -> "Figure":
     An amax above the ceiling is cast again by the guard, or clipped without one.
     """
     histories = _histories(states)
-    layers = list(dict.fromkeys(layer for own in histories.values() for layer in own))
+    layers = sorted({layer for own in histories.values() for layer in own}, key=counted)
     few = len(layers) <= _MOST_LINES
     figure = _figure(12, 3.6 if few else 8)
     (_draw_lines if few else _draw_images)(figure, histories, layers)

@@ -159,6 +159,18 @@ def test_layers_without_a_gradient_or_without_a_call_are_told_apart():
     assert "Not measured: unused" in str(report)
 
 
+def test_a_frozen_encoder_with_padding_is_measured():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 4, 8), torch.arange(8).view(2, 4) == 3
+
+    def run(model):
+        return model(x, src_key_padding_mask=padding).pow(3).mean()
+
+    expected = diagnose(encoder, run)
+    assert_same_rows(diagnose(encoder.requires_grad_(False), run), expected)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def two_layers(params, state, x):
     h, up = fp8func.linear(x, params["up"], state["block"][0])
     y, down = fp8func.linear(h.relu(), params["down"], state["block"][1])
@@ -238,6 +250,7 @@ X = torch.ones(3, 16)
         (lambda: diagnose(two_layers, squares(X)), TypeError, "see diagnose_fn"),
         (lambda: diagnose(mlp(), X), TypeError, "run must be a function"),
         (lambda: diagnose(nn.ReLU(), squares(X)), ValueError, "no nn.Linear"),
+        (lambda: diagnose(nn.LazyLinear(2), squares(X)), ValueError, "run the model once"),
         (lambda: diagnose(mlp().to("meta"), squares(X)), ValueError, "whole weights"),
         (lambda: diagnose(mlp(), lambda m: m(X)), TypeError, r"scalar loss, got .* \(3, 8\)"),
         (lambda: diagnose(mlp(), lambda m: m(X).sum().item()), TypeError, "got float"),

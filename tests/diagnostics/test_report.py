@@ -110,9 +110,9 @@ def test_history_puts_each_amax_beside_the_ceiling_predicted_for_it(device):
 
 
 def test_the_history_of_many_layers_is_an_image():
-    figure = plot_history([[state] * 200 for state in history([7, 7, 448])])
+    figure = plot_history([{f"h.{i}": state for i in range(200)} for state in history([7, 7, 448])])
     assert figure.axes[0].images[0].get_array().tolist() == [[0, 0, 6]] * 200
-    assert len(figure.axes[0].get_yticks()) <= 12
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [f"h.{i}" for i in range(0, 200, 17)]
 
 
 def test_histories_that_cannot_be_drawn_are_refused():
