@@ -25,7 +25,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # of torch lack the first two.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -183,6 +183,6 @@ def reduce_scatter_rows(tensor: Tensor, name: str, size: int) -> Tensor:
     return collectives.wait_tensor(collectives.reduce_scatter_tensor(tensor.contiguous(), "sum", size, name))
 
 
-def group_ranks(name: str) -> list[int]:
+def group_ranks(name: Any) -> list[int]:
     """The global ranks in the group that `group_name` named. Nothing public looks a group up by its name."""
     return torch.distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(name))

@@ -33,7 +33,7 @@ class Gather:
         if not isinstance(shard := weight.to_local(), ShardedWeight):  # FSDP2 has it gathered just now
             return None
         slot, slots = _slot(weight.device_mesh, weight.placements, _torch.group_name(group))
-        amax = measure(shard.inner, self.key).to(layer.fp8_device()).view(1)
+        amax = measure(shard.fp8_shard, self.key).to(layer.fp8_device()).view(1)
         return amax if slots == 1 else nn.functional.pad(amax, (slot, slots - slot - 1))
 
     def receive(self, layer: Float8Layer, group: Any, amaxes: Tensor | None) -> None:
@@ -68,7 +68,7 @@ def _rewrapped(weight: Any, wrap: bool) -> Tensor:
     """A tensor or DTensor, with or without the wrapper, in the same memory."""
     weight = weight.detach()
     inner = local(weight)
-    inner = inner.inner if isinstance(inner, ShardedWeight) else inner
+    inner = inner.fp8_shard if isinstance(inner, ShardedWeight) else inner
     inner = ShardedWeight(inner) if wrap else inner
     if not hasattr(weight, "placements"):
         return inner

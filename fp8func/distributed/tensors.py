@@ -30,9 +30,9 @@ def _rounded(amax: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class ShardedWeight(Tensor):
-    """A weight, or a shard of one, that behaves as `inner` does and that FSDP2 gathers as float8."""
+    """A weight, or a shard of one, that behaves as the tensor inside does and that FSDP2 gathers as float8."""
 
-    inner: Tensor
+    fp8_shard: Tensor
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
@@ -40,18 +40,18 @@ class ShardedWeight(Tensor):
         wrapper = _torch.wrapper_subclass(
             cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=inner.device
         )
-        wrapper.inner = inner
+        wrapper.fp8_shard = inner
         return wrapper
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"ShardedWeight({self.inner!r})"
+        return f"ShardedWeight({self.fp8_shard!r})"
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["fp8_shard"], None
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], *_: Any) -> "ShardedWeight":
-        return ShardedWeight(tensors["inner"])
+        return ShardedWeight(tensors["fp8_shard"])
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -73,7 +73,7 @@ class ShardedWeight(Tensor):
                 "call float8_all_gather after all of those, just before fully_shard"
             )
         # The layer would cast the weight as FSDP2 hands it over, in param_dtype.
-        shard = self.inner.to(mp_policy.param_dtype or self.dtype)
+        shard = self.fp8_shard.to(mp_policy.param_dtype or self.dtype)
         rule, (_, scale, initialized) = module.recipe.rules[1], checks.leaves(module.fp8_state().weight)
         if rule.kind == "static":
             agreed: tuple[Any, ...] = (None, None, None)
@@ -110,7 +110,7 @@ class ShardedWeight(Tensor):
 def _unwrapped(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_unwrapped(each) for each in value]
-    return value.inner if isinstance(value, ShardedWeight) else value
+    return value.fp8_shard if isinstance(value, ShardedWeight) else value
 
 
 class GatheredWeight(Tensor):

@@ -95,7 +95,7 @@ def match_layers(model: nn.Module, state: Any, caller: str) -> dict[str, Float8L
 def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
     """Copy a state into the model's buffers, in place of whatever this step has recorded."""
     layers = match_layers(model, state, "set_state")
-    copies = []
+    copies: list[tuple[Tensor, Tensor]] = []
     for name, layer in layers.items():
         if state[name].recipe != layer.recipe:
             raise ValueError(

@@ -294,7 +294,7 @@ def the_hook_is_pure(device):
     assert_identical((first[0], first[1][2:]), (second[0], second[1][2:]))
     assert before == [{key: id(value) for key, value in vars(each).items()} for each in (layer, layer.fp8_gather)]
     assert_identical(state, fp8func.get_state(model))
-    assert [name for name in vars(wrapper) if not name.startswith("_")] == ["inner"]
+    assert [name for name in vars(wrapper) if not name.startswith("_")] == ["fp8_shard"]
     assert not torch.overrides.has_torch_function((wrapper,))
 
 

@@ -1,6 +1,9 @@
 """Every distributed case, on gloo ranks over loopback and under NCCL on one GPU."""
 
+import pickle
+
 import pytest
+from filelock import FileLock
 
 from tests.distributed.launch import Launch, names
 
@@ -16,20 +19,22 @@ LAUNCHES = {
 
 @pytest.fixture(scope="module")
 def launched(request, tmp_path_factory):
-    """Starts each launch when first asked, with those of its cases that were selected."""
+    """Starts each launch when first asked, with those of its cases that were selected. xdist's workers share it."""
     selected = [item.callspec.params for item in request.session.items if item.path == request.path]
-    done = {}
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if hasattr(request.config, "workerinput") else base
 
     def get(launch):
-        if launch not in done:
-            cases = [params["name"] for params in selected if params["launch"] == launch]
-            done[launch] = Launch(tmp_path_factory.mktemp(launch), *LAUNCHES[launch][:2], cases)
-        return done[launch]
+        result = shared / f"{launch}.pickle"
+        with FileLock(shared / f"{launch}.lock"):
+            if not result.exists():
+                cases = [params["name"] for params in selected if params["launch"] == launch]
+                result.write_bytes(pickle.dumps(Launch(tmp_path_factory.mktemp(launch), *LAUNCHES[launch][:2], cases)))
+        return pickle.loads(result.read_bytes())
 
     return get
 
 
-@pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize(
     ("launch", "name"),
     [pytest.param(launch, name, marks=marks) for launch, (_, _, cases, marks) in LAUNCHES.items() for name in cases],
