@@ -121,7 +121,7 @@ def main(path, device, size, rank, *cases):
             torch.manual_seed(0)
             function(device, **kwargs)
         except (Exception, pytest.fail.Exception):
-            error = f"rank {rank}: {traceback.format_exc(40, chain=False)}"
+            error = f"rank {rank}: {traceback.format_exc()}"
         draft = Path(path, f"draft.{rank}")
         draft.write_text(json.dumps({"error": error, "seconds": time.monotonic() - start}))
         draft.rename(Path(path, f"{name}.{rank}.json"))

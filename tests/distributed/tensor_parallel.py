@@ -113,7 +113,7 @@ def two_dimensional_mesh(device, recipe):
     assert error(torch.stack(expected["losses"]), torch.stack(losses)) < 0.03
 
 
-@case(1, slow=(4,))
+@case(slow=(4,))
 def two_dimensional_mesh_compiled(device):
     def run(mode):
         model = split(build(device, hidden=(64,)), mesh["tp"])
