@@ -48,7 +48,8 @@ def assert_matches_whole_weights(device, recipe, step, requires_grad=False):
         actual = step([mine(w).requires_grad_(requires_grad) for w in weights], states, x)
         loss, states, grads = stepper(dist.group.WORLD, False)(weights, states, x)
         grads = [mean_over_ranks(grad) for grad in grads]
-        assert_identical(actual, (loss, states, [mine(grad) for grad in grads]))
+        assert_identical(actual[1:], (states, [mine(grad) for grad in grads]))
+        torch.testing.assert_close(actual[0], loss, rtol=1e-6, atol=0)  # Inductor sums the loss in its own order
         weights = [w - grad / 8 for w, grad in zip(weights, grads, strict=True)]
 
 
