@@ -73,7 +73,7 @@ class FusedPlan:
             grad_w = first.grad_weight(cast, self._input_t(t, saved, norm_weight, rstd, cast), saved, shape)
         if grad_x is not None and self.eps is not None:
             grad_x, grad_norm = ops.rms_norm_backward(grad_x, t.x, rstd, norm_weight)
-        grad_bias = g.sum(0) if options.grad_bias else None
+        grad_bias = first.grad_bias(g)
         return (
             grad_x,
             grad_w,
@@ -117,7 +117,7 @@ class FusedPlan:
             (down.grad_input(g, outer, t, saved, shape), saved.x_scale if trained else None),
         )
         grad_w = down.grad_weight(outer, cast.byproduct, saved, shape) if trained else None
-        grad_bias = g.sum(0) if down.options.grad_bias else None
+        grad_bias = down.grad_bias(g)
         return cast._replace(byproduct=None), (None, grad_w, grad_bias, down.grad_probe(outer, t, saved))
 
 

@@ -36,6 +36,10 @@ def _with_probe(state: LinearState, zeros: Tensor | None) -> LinearState:
     )
 
 
+def _without_probe(node: Any) -> Any:
+    return ScaleState(node.amax_history, node.scale, node.initialized) if isinstance(node, ProbedState) else node
+
+
 def _split_result(
     result: Any, structure: Any, given: list[LinearState], has_aux: bool
 ) -> tuple[Tensor, list[Any], Any]:
@@ -86,10 +90,14 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
         with _torch.refuse_saved_tensor_hooks(_HOOKS):
             loss, rest = fn(leaves)
         own = {id(leaf) for leaf in leaves}
-        nested = outer and any(id(getattr(node, "variable", leaves[0])) not in own for node in graph_nodes([loss]))
+        sources = (node.variable for node in graph_nodes([loss, *rest[1]]) if hasattr(node, "variable"))
+        nested = outer and any(source.requires_grad and id(source) not in own for source in sources)
         grads: Sequence[Tensor | None] = [None] * len(leaves)
         if loss.requires_grad:
             grads = torch.autograd.grad(loss, leaves, create_graph=nested, allow_unused=True)
+    for leaf in leaves:
+        if leaf.is_leaf:  # or an enclosing call would take it for a tensor of the user's
+            leaf.requires_grad_(False)
     filled = [torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(grads, leaves, strict=True)]
     return filled, (loss, rest) if nested else _torch.pytree.tree_map_only(Tensor, Tensor.detach, (loss, rest))
 
@@ -131,6 +139,7 @@ class _Aux:
     """Carries whatever in `aux` is not a tensor around torch.func.grad, which lets only tensors out."""
 
     def strip(self, aux: Any) -> list[Tensor]:
+        aux = _torch.pytree.tree_map(_without_probe, aux, is_leaf=lambda node: isinstance(node, ProbedState))
         leaves, self.structure = _torch.pytree.tree_flatten(aux)
         self.others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -53,7 +53,7 @@ def prepare(name: Any, plan: LinearPlan, t: Inputs) -> None:
         and not (recipe.high_precision or recipe.higher_order or options.precast)
         and not any(size % 16 or not size for size in (*t.x.shape, *t.w.shape))
         and options.dtype != torch.float64
-        and (t.bias is None or t.bias.dtype == options.dtype != torch.float32)
+        and (t.bias is None or options.dtype != torch.float32)
         and (options.grad_input or options.grad_weight or not options.grad_bias)
         and (plan.g_spec.report or not options.probed)
         and all(tensor is None or _torch.is_plain(tensor) for tensor in t)
@@ -88,7 +88,7 @@ class Route:
         return y if x.ndim == 2 else y.view(*x.shape[:-1], self.shape[2]), leaves  # type: ignore[return-value]
 
     def forward(self, x: Tensor, w: Tensor, bias: Maybe, t: Tensors) -> tuple[Tensor, Tensors, Tensors]:
-        module = self.module
+        module, bias = self.module, None if bias is None else bias.to(self.plan.options.dtype)
         x_data, x_scale, x_t, _, x_report, *x_leaves = self.cast_x(x, None if module else t[4], t[5], t[6])[:7]
         w_data, w_scale, w_t, _, w_report, *w_leaves = self.cast_w(w, None if module else t[7], t[8], t[9])[:7]
         y = self.output(x_data, x_scale, w_data, w_scale, bias)  # type: ignore[misc]
@@ -105,12 +105,15 @@ class _Lean(torch.autograd.Function):
         token = y.new_empty(1)
         ctx.route, ctx.leaves = route, tensors[10:]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(token, w if route.plan.recast_weight else None, *made)
+        # Checkpointing may recompute by the general route, and checks that the same tensors are saved.
+        same = [leaf.data for leaf in ctx.leaves if leaf is not None] if _torch.has_saved_tensor_hooks() else ()
+        ctx.save_for_backward(token, w if route.plan.recast_weight else None, *same, *made)
         return y, token
 
     @staticmethod
     def backward(ctx: Any, g: Maybe, refusal: Maybe) -> Tensors:
         route, (token, w, *made) = ctx.route, ctx.saved_tensors
+        made = made[-len(Saved._fields) :]
         usual = refusal is None and g is not None and _dense(g) and (w is None or _dense(w))
         if not usual or torch.is_grad_enabled() or _torch.forward_mode_depth():
             kept = Inputs(None, w, *[None] * 8, *ctx.leaves)  # type: ignore[call-arg]
@@ -123,4 +126,4 @@ class _Lean(torch.autograd.Function):
         if route.grad_input is not None:
             w_t = route.recast_w(w, None, w_scale)[2] if w_t is None else w_t
             grad_x = route.grad_input(data, scale, w_t, w_scale, None)
-        return None, grad_x, grad_w, g.sum(0) if route.plan.options.grad_bias else None, probe
+        return None, grad_x, grad_w, route.plan.grad_bias(g), probe

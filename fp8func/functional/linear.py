@@ -10,10 +10,15 @@ from fp8func import _torch
 from fp8func.functional import autograd, checks, lean
 from fp8func.functional.plan import Inputs, LinearPlan, Maybe, plan_linear
 from fp8func.functional.quantize import QuantizedWeight
+from fp8func.recipe import Recipe
 from fp8func.state.types import LinearState, ProbedState, ScaleState
 
 # Recipe.key, the output's dtype, whether a module's probes are given, and `recast_weight`.
 Constants = tuple[str, torch.dtype, bool, bool]
+
+
+def _skips_grad_input(recipe: Recipe) -> bool:
+    return "grad_input" in recipe.high_precision
 
 
 class Layer(NamedTuple):
@@ -39,6 +44,13 @@ class Layer(NamedTuple):
             raise ValueError(
                 f"the weight was quantized with {self.w.recipe.weight!r}, but the state's recipe has "
                 f"{self.state.recipe.weight!r}; pass the state that quantize_weight returned"
+            )
+        if isinstance(self.w, QuantizedWeight) and _skips_grad_input(self.w.recipe) > _skips_grad_input(
+            self.state.recipe
+        ):
+            raise ValueError(
+                "the weight was quantized for a high-precision grad_input, but the state's recipe has a float8 one; "
+                "pass the state that quantize_weight returned"
             )
         return self.state.recipe.key, dtype, self.probes is not None, self.recast_weight
 

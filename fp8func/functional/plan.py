@@ -161,8 +161,7 @@ class LinearPlan:
             grad_weight = self._grad_weight(g, cast, t, saved, shape)
         if self.options.grad_input:
             grad_input = self.grad_input(g, cast, t, saved, shape)
-        grad_bias = g.sum(0) if self.options.grad_bias else None
-        return grad_input, grad_weight, grad_bias, self.grad_probe(cast, t, saved), cast.scale
+        return grad_input, grad_weight, self.grad_bias(g), self.grad_probe(cast, t, saved), cast.scale
 
     def cast_gradient(
         self, g: Tensor, t: Inputs, saved: Saved, spec: CastSpec, extra: tuple[Maybe, Maybe] = (None, None)
@@ -174,6 +173,10 @@ class LinearPlan:
 
     def _amaxes(self, t: Inputs, saved: Saved) -> tuple[Maybe, Maybe]:
         return saved.x_amax, t.w_amax if self.options.precast else saved.w_amax
+
+    def grad_bias(self, g: Tensor) -> Tensor | None:
+        """The dtype is explicit, since the compiler traces this pass under autocast and eager code does not."""
+        return g.sum(0, dtype=self.options.w_dtype) if self.options.grad_bias else None
 
     def grad_probe(self, g: Cast, t: Inputs, saved: Saved) -> Tensor | None:
         if g.report is not None or not self.options.module:

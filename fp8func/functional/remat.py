@@ -11,6 +11,8 @@ from torch import Tensor
 from fp8func import _torch
 from fp8func.state.types import ProbedState, ScaleState
 
+_RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
+
 
 class _Replay:
     """A call that can be made again as it was: the same random numbers, and the same autocast."""
@@ -22,15 +24,16 @@ class _Replay:
         self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         self.tracked = [i for i, tensor in enumerate(tensors) if _torch.is_tracked(tensor)]
         self.gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+        self.generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in self.gpus)]
+        self.generators += [g for g in self.leaves if isinstance(g, torch.Generator) and g not in self.generators]
         self.random = self._swap_random(None)
         kinds = ("cpu", "cuda") if self.gpus else ("cpu",)
         self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
     def _swap_random(self, states: list[Tensor] | None) -> list[Tensor]:
-        generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in self.gpus)]
         with _torch.outside_transforms():
-            previous = [generator.get_state() for generator in generators]
-            for generator, state in zip(generators, states or (), strict=False):
+            previous = [generator.get_state() for generator in self.generators]
+            for generator, state in zip(self.generators, states or (), strict=False):
                 generator.set_state(state)
         return previous
 
@@ -109,6 +112,12 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors = replay.take_tensors()
     result = replay([tensor.detach() for tensor in tensors])
     leaves, structure = _torch.pytree.tree_flatten(result)
+    for leaf in leaves:
+        if not isinstance(leaf, _RESULTS):
+            raise TypeError(
+                f"the function given to remat returned a {type(leaf).__name__}, inside which no tensor would get a "
+                "gradient; return tensors in tuples, lists or dicts"
+            )
     if any(isinstance(leaf, Tensor) and _torch.is_tracked(leaf) for leaf in leaves):
         raise ValueError(
             "the function given to remat closes over a tensor that requires grad, whose gradient would be lost; "
@@ -124,7 +133,7 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with its activations recomputed in the backward pass instead of held.
 
-    Every tensor that needs a gradient must be among its arguments. Under forward mode, and where
+    `fn` must be pure: gradients flow only from what it returns, and only to its arguments. Under forward mode, and where
     `torch.compile` traces a `torch.func` transform, `fn` just runs: the results are the same, the memory is not.
     """
     if not callable(fn):

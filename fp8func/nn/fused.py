@@ -26,10 +26,8 @@ def _fuses(norm: Any, *linears: Any) -> bool:
     if norm is not None and (type(norm) is not nn.RMSNorm or norm.weight is None):
         return False
     children = linears if norm is None else (norm, *linears)
-    untouched = not any(_torch.has_hooks(child) or _is_sharded(child) for child in children)
-    return untouched and all(
-        isinstance(x, Float8Layer) and type(x).forward is Float8Layer.forward for x in linears
-    )
+    untouched = not any(_torch.has_hooks(child) or "forward" in vars(child) or _is_sharded(child) for child in children)
+    return untouched and all(isinstance(x, Float8Layer) and type(x).forward is Float8Layer.forward for x in linears)
 
 
 def _run(x: Tensor, norm: Any, *linears: Any) -> Tensor:

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8func
 from fp8func import Dynamic, Recipe, Static
@@ -63,14 +65,14 @@ def test_function(both_routes, device, recipe, trained):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_module(both_routes, device, recipe, autocast):
     def run():
-        layer, results = fp8func.Linear(32, 64, False, device, recipe=RECIPES[recipe]), []
+        layer, results = fp8func.Linear(32, 64, autocast, device, recipe=RECIPES[recipe]), []
         for reduce in [torch.var, torch.var, torch.var, torch.sum]:  # a sum's cotangent is not dense
             x = torch.randn(48, 32, device=device, requires_grad=True)
             with torch.autocast(device, torch.bfloat16, autocast):
                 y = layer(x)
             reduce(y).backward()
             fp8func.update_model(layer)
-            results.append((y, x.grad, layer.weight.grad.clone(), fp8func.get_state(layer)))
+            results.append((y, x.grad, [p.grad.clone() for p in layer.parameters()], fp8func.get_state(layer)))
         return results
 
     both_routes(run)
@@ -86,3 +88,10 @@ def test_checks_and_refusals_hold_for_repeated_calls():
         torch.autograd.grad(grad.sum(), w)
     with pytest.raises(TypeError, match="float32"):
         fp8func.linear(x, w, fp8func.tree.map(torch.Tensor.half, state))
+
+
+def test_checkpointing_may_recompute_by_another_route():
+    layer, x = fp8func.Linear(16, 16, False), torch.randn(16, 16, requires_grad=True)
+    with FlopCounterMode(display=False):  # a dispatch mode, which the lean route must not bypass
+        y = checkpoint(layer, x, use_reentrant=False)
+    assert_identical(torch.autograd.grad(y.sum(), x), torch.autograd.grad(layer(x).sum(), x))

@@ -139,3 +139,10 @@ def test_a_weight_cast_for_another_recipe_is_refused():
 def test_bad_input(w, state, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fp8func.quantize_weight(w, state)
+
+
+def test_a_weight_without_the_layout_for_grad_input_is_refused():
+    x, w = torch.randn(2, 16, 16)
+    cast, _ = fp8func.quantize_weight(w, fp8func.init_state(fp8func.Recipe.rowwise(high_precision=("grad_input",))))
+    with pytest.raises(ValueError, match="high-precision grad_input"):
+        fp8func.linear(x, cast, fp8func.init_state("rowwise"))

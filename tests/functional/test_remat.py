@@ -148,3 +148,15 @@ def test_a_closed_over_state_is_recorded_or_refused():
         assert "argument" in str(refusal)
     else:
         assert_identical(actual, step(block, params, state, x))
+
+
+def test_a_result_that_hides_its_tensors_is_refused():
+    w = torch.randn(4, requires_grad=True)
+    with pytest.raises(TypeError, match="returned a Normal"):
+        fp8func.remat(lambda w: torch.distributions.Normal(w, 1.0))(w)
+
+
+def test_a_generator_among_the_arguments_replays():
+    w, generator = torch.ones(8, requires_grad=True), torch.Generator().manual_seed(1)
+    y = fp8func.remat(lambda w, generator: w * torch.rand(8, generator=generator))(w, generator)
+    assert torch.equal(torch.autograd.grad(y.sum(), w)[0], y)

@@ -204,3 +204,31 @@ def test_swapped_params_and_state_are_refused():
     x, w, g = operands()
     with pytest.raises(TypeError, match="state"):
         fp8func.value_and_grad(loss_fn)(fp8func.init_state(), w, x, g)
+
+
+def test_aux_stays_differentiable_for_an_enclosing_call():
+    w, t = torch.randn(2, 4)
+
+    def outer(t, state):
+        inner = fp8func.value_and_grad(lambda w, state: (w.sum(), (state, (t * w).sum())), has_aux=True)
+        (_, (state, aux)), _ = inner(w, state)
+        return aux, state
+
+    assert torch.equal(fp8func.value_and_grad(outer)(t, fp8func.init_state())[1], w)
+
+
+def test_nested_calls_return_no_graph_and_no_probe():
+    x, w = torch.randn(2, 16, 16)
+
+    def inner(w, state):
+        y, state = fp8func.linear(x, w, state)
+        return y.square().mean(), (state, state)
+
+    def outer(w, state):
+        (_, (state, _)), grad = fp8func.value_and_grad(inner, has_aux=True)(w, state)
+        return inner(w - 0.1 * grad, state)
+
+    state = fp8func.init_state(fp8func.Recipe(higher_order=True))
+    (loss, (new, aux)), grad = fp8func.value_and_grad(outer, has_aux=True)(w, state)
+    assert not (loss.requires_grad or grad.requires_grad)
+    assert fp8func.tree.structure(aux) == fp8func.tree.structure(new) == fp8func.tree.structure(state)

@@ -120,3 +120,9 @@ def test_bad_children():
         fp8func.RMSNormLinear(nn.LayerNorm(4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match="must give 8"):
         fp8func.SwiGLUMLP(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def test_a_forward_method_set_on_a_child_still_runs():
+    model = fp8func.convert(fp8func.RMSNormLinear(nn.RMSNorm(4), nn.Linear(4, 4)))
+    model.linear.forward = torch.zeros_like
+    assert not model(torch.randn(2, 4)).any()

@@ -57,9 +57,9 @@ def test_it_compiles(device, recipe):
 @pytest.mark.parametrize(
     "recipe", [*RECIPES, Recipe(high_precision=("grad_input",)), Recipe(higher_order=True)], ids=str
 )
-def test_gradients_still_reach_the_input_and_bias(recipe):
+def test_gradients_still_reach_the_input_and_bias(recipe, device):
     def grads(model):
-        x = batch().requires_grad_()
+        x, model = batch().to(device).requires_grad_(), model.to(device)
         return torch.autograd.grad(loss_of(model(x)), (x, model[0].bias))
 
     wanted = grads(fp8func.revert(odd_model()))

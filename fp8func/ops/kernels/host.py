@@ -34,7 +34,7 @@ TILES = {
     "columns": Tile(64, 64, 4),
     "dynamic": Tile(128, 128, 8),
     "rms_norm_again": Tile(64, 128, 4),
-    "swiglu": Tile(16, 256, 4),
+    "swiglu": Tile(8, 512, 4),
     "swiglu_grad": Tile(64, 64, 4),
     "lines": Tile(128, 64, 4),
     "1x128": Tile(128, 128, 4, 2),
@@ -44,7 +44,7 @@ TILES = {
 
 def _whole_rows(columns: int) -> Tile:
     width = triton.next_power_of_2(columns)
-    return Tile(max(1, min(16, 8192 // width)), width, max(4, width // 2048))
+    return Tile(max(1, min(16, 8192 // width)), width, max(8, width // 2048))
 
 
 class _Matrix(NamedTuple):
@@ -184,6 +184,8 @@ def cast(args: CastArgs, spec: CastSpec) -> Cast:
 def bind_cast(args: CastArgs, spec: CastSpec, stride: int) -> Callable[[Sequence[Any]], list[Any]]:
     """The cast for arguments just like these, on the current device. It returns `Cast`'s fields and one more."""
     x, history = args[:2]
+    if spec.rule.kind == "delayed" and args.scale is None:  # as for an inference layer's grad_output
+        spec = spec._replace(rule=spec.rule._replace(kind="dynamic"))
     return _prepare(
         spec, x.shape, stride, 0 if history is None else history.shape[-1], x.get_device(),
         *[None if tensor is None else tensor.dtype for tensor in args],
