@@ -1,3 +1,6 @@
+import os
+import sys
+
 import hypothesis
 import pytest
 import torch
@@ -7,6 +10,9 @@ from fp8func.ops import reference
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+# Process groups in the tests and the manual stay on loopback.
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 

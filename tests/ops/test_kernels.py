@@ -52,7 +52,7 @@ def test_each_member_of_a_batch_has_its_own_scales(name):
 @pytest.mark.parametrize("name", ["guarded", "rowwise"])
 def test_views(name):
     x = wide_range(272, 528, dtype=torch.bfloat16)
-    for view in [x.t(), x[:, 16:272], x[:, 1:257], x[::2, ::3], x[:1].expand(32, -1), x.double()]:
+    for view in [x.t(), x[:, :1].t(), x[:, 16:272], x[:, 1:257], x[::2, ::3], x[:1].expand(32, -1), x.double()]:
         check(view, SPECS[name])
 
 

@@ -158,7 +158,8 @@ def _cast_unusual(args: CastArgs, spec: CastSpec) -> Cast:
     x = args.x
     if x.ndim > 2 and spec.producer:  # only the backward pass of a fused layer under jacrev comes here
         return reference.cast(args, spec)
-    if x.ndim == 2 and x.stride(0) == 1 != x.stride(1) and spec.rule.block == TENSOR and not spec.producer:
+    transposed = x.ndim == 2 and x.shape[0] > 1 and x.stride(0) == 1 != x.stride(1)
+    if transposed and spec.rule.block == TENSOR and not spec.producer:
         # A transposed matrix is its own other layout.
         out = cast(args._replace(x=x.t()), spec._replace(rows=spec.columns, columns=spec.rows))
         return out._replace(data=out.data_t, data_t=out.data)
