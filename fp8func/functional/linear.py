@@ -112,7 +112,10 @@ def run_layer(constants: Constants, compiling: bool, *tensors: Maybe) -> tuple[T
 
 def _lean_route(call: tuple[Maybe, ...], layer: Layer) -> lean.Route | None:
     """Even a first call takes its route, since checkpointing needs a recomputation to save the same tensors."""
-    name = lean.signature(layer.state.recipe.key, layer.probes is not None, layer.recast_weight, call)
+    key, w = layer.state.recipe.key, layer.w
+    if isinstance(w, QuantizedWeight) and w.recipe.key != key:  # the general route checks that they agree
+        return None
+    name = lean.signature(key, layer.probes is not None, layer.recast_weight, call)
     if name is not None and name not in lean.ROUTES:
         x = call[0]
         constants = layer.check(x)
@@ -122,8 +125,8 @@ def _lean_route(call: tuple[Maybe, ...], layer: Layer) -> lean.Route | None:
 
 def apply_layer(x: Tensor, layer: Layer) -> tuple[Tensor, LinearState]:
     compiling, tensors = torch.compiler.is_compiling(), layer.tensors()
-    call = (x, *tensors[:11])
-    if not (compiling or isinstance(layer.w, QuantizedWeight)) and (route := _lean_route(call, layer)) is not None:
+    call = (x, *(tensors if isinstance(layer.w, QuantizedWeight) else tensors[:11]))
+    if not compiling and (route := _lean_route(call, layer)) is not None:
         y, leaves = route(call)
         return y, layer.renewed(leaves)
     y, leaves = run_layer(layer.check(x), compiling, as_tokens(x), *tensors)

@@ -133,8 +133,8 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with its activations recomputed in the backward pass instead of held.
 
-    `fn` must be pure: gradients flow only from what it returns, and only to its arguments. Under forward mode, and where
-    `torch.compile` traces a `torch.func` transform, `fn` just runs: the results are the same, the memory is not.
+    `fn` must be pure: gradients flow only from what it returns, and only to its arguments. Under forward mode,
+    and where `torch.compile` traces a `torch.func` transform, `fn` just runs, and no memory is saved.
     """
     if not callable(fn):
         raise TypeError(f"remat takes a function, got {type(fn).__name__}")

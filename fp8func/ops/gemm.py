@@ -1,5 +1,6 @@
 """The one caller of the scaled GEMM."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -112,8 +113,10 @@ def matmul(
 
 
 def bind_matmul(spec: GemmSpec, device: torch.device) -> Callable[..., Tensor]:
-    """`matmul` without its checks, for fresh tensorwise casts that needed no padding, and a bias that cuBLAS takes."""
-    if spec.emulate or not support.is_native(device, TENSOR):
-        return lambda a, a_scale, b, b_scale, bias: matmul(a, a_scale, b, b_scale, bias, len(a), len(b), spec)
+    """`matmul` without its checks, for aligned casts that needed no padding, and a bias that cuBLAS takes."""
     dtype, fast, scaled_mm = getattr(torch, spec.dtype), spec.fast_accum, _torch.scaled_mm
+    if spec.emulate or dtype == torch.float64 or not support.is_native(device, spec.a_block, dtype == torch.float32):
+        return lambda a, a_scale, b, b_scale, bias: matmul(a, a_scale, b, b_scale, bias, len(a), len(b), spec)
+    if spec.a_block != TENSOR:
+        return functools.partial(_cublas, dtype=dtype, spec=spec)
     return lambda a, a_scale, b, b_scale, bias: scaled_mm(a, b.t(), a_scale, b_scale, bias, None, dtype, fast)

@@ -13,6 +13,8 @@ from tests.helpers import assert_identical
 RECIPES = {
     "delayed": Recipe(),
     "dynamic": Recipe.dynamic(),
+    "rowwise": Recipe.rowwise(),
+    "blockwise": Recipe.blockwise(),
     "mixed": Recipe(input=Static(amax=4), weight=Dynamic()),
 }
 
@@ -41,12 +43,15 @@ def randn(*shape, device):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("trained", ["x w bias", "x", "w"])
-def test_function(both_routes, device, recipe, trained):
+@pytest.mark.parametrize("precast", [False, True])
+def test_function(both_routes, device, recipe, trained, precast):
     def run():
         state, results = fp8func.init_state(RECIPES[recipe], device=device), []
         for factor in [1, 1, 1, 1000]:
-            shapes = {"x": (2, 24, 32), "w": (64, 32), "bias": (64,)}
+            shapes = {"x": (2, 64, 384), "w": (256, 384), "bias": (256,)}
             tensors = {name: randn(*shape, device=device) * factor for name, shape in shapes.items()}
+            if precast:
+                tensors["w"], state = fp8func.quantize_weight(tensors["w"], state)
 
             def loss_fn(params, state, tensors=tensors):
                 t = tensors | params
@@ -65,15 +70,28 @@ def test_function(both_routes, device, recipe, trained):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_module(both_routes, device, recipe, autocast):
     def run():
-        layer, results = fp8func.Linear(32, 64, autocast, device, recipe=RECIPES[recipe]), []
+        layer, results = fp8func.Linear(384, 256, autocast, device, recipe=RECIPES[recipe]), []
         for reduce in [torch.var, torch.var, torch.var, torch.sum]:  # a sum's cotangent is not dense
-            x = torch.randn(48, 32, device=device, requires_grad=True)
+            x = torch.randn(128, 384, device=device, requires_grad=True)
             with torch.autocast(device, torch.bfloat16, autocast):
                 y = layer(x)
             reduce(y).backward()
             fp8func.update_model(layer)
             results.append((y, x.grad, [p.grad.clone() for p in layer.parameters()], fp8func.get_state(layer)))
-        return results
+        with torch.no_grad():
+            return results, fp8func.to_inference(layer.bfloat16())(x.bfloat16())
+
+    both_routes(run)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
+def test_an_unusual_backward_pass_with_a_weight_cast_once(both_routes, recipe):
+    def run():
+        x, w = (randn(32, 32, device="cpu").requires_grad_() for _ in range(2))
+        cast, state = fp8func.quantize_weight(w, fp8func.init_state(recipe))
+        with FlopCounterMode(display=False):  # so the recomputation alone is lean
+            y = checkpoint(lambda: fp8func.linear(x, cast, state)[0], use_reentrant=False)
+        return [torch.autograd.grad(out.sum(), (x, w)) for out in (y, fp8func.linear(x, cast, state)[0])]
 
     both_routes(run)
 
