@@ -22,7 +22,6 @@ EXPECTED = {
         ("cast-once", "microbatches' speed over bf16"),
         ("inference-16", "fp8func-graphed over bf16-graphed"),
     ],
-    "blockwise-peer": [("geomean", "blockwise over bf16")],
     "vmap": [("3x16x32", "fp8func-vmap over fp8func-loop")],
     "update": [("2-layers", "update_state"), ("4-layers", "update_model")],
     "update-compiled": [("4-layers", "update_state-compiled"), ("4-layers", "first call")],

@@ -21,7 +21,6 @@ SUITES = {
     "linear": "layer.linear",
     "cast": "layer.cast",
     "recipes": "recipes.recipes",
-    "blockwise-peer": "recipes.blockwise_peer",
     "vmap": "functional.vmap",
     "update": "functional.update",
     "update-compiled": "functional.update_compiled",
@@ -31,7 +30,7 @@ SUITES = {
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-ON_REQUEST = ("blockwise-peer", "update-compiled")  # these can compile for minutes
+ON_REQUEST = ("update-compiled",)  # compiles for minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,12 +23,6 @@ def _torchao_config(recipe: str, options: tuple[tuple[str, bool], ...]) -> Any:
 
 def to_torchao(bench: Bench, model: nn.Module, recipe: str = "tensorwise", **options: bool) -> nn.Module:
     """The model converted with torchao's own preset."""
-    if recipe == "blockwise":
-        from torchao.prototype.blockwise_fp8_training.linear import Float8BlockwiseLinearConfig
-        from torchao.quantization import quantize_
-
-        quantize_(model, Float8BlockwiseLinearConfig())
-        return model
     from torchao.float8 import convert_to_float8_training
 
     config = _torchao_config(recipe, (("emulate", not bench.on_gpu), *options.items()))

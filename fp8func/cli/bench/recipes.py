@@ -123,9 +123,3 @@ def recipes(bench: Bench) -> Iterable[Figure]:
     yield from _microbatches(Problem(bench, bench.sizes.tokens // _MICROBATCHES, *largest))
     for tokens in bench.sizes.inference_tokens:
         yield from _inference(Problem(bench, tokens, *largest))
-
-
-def blockwise_peer(bench: Bench) -> Iterable[Figure]:
-    """the blockwise recipe beside torchao's prototype of it, compiled, which runs only on a GPU"""
-    peers = {"blockwise": "blockwise" if bench.on_gpu else None}
-    return with_means((f for problem in llama_problems(bench) for f in _speed(problem, peers)), {})
