@@ -41,6 +41,24 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether anything traces, transforms or watches operators, or forward mode is on."""
+    return bool(
+        torch.compiler.is_compiling()
+        or in_transform()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a kernel can read this by its address alone: a plain type, real memory, contiguous and aligned."""
+    if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return False
+    address = tensor.data_ptr()
+    return address != 0 and not address % 16 and tensor.is_contiguous()
+
+
 def _count_transforms(kind: Any) -> int:
     return sum(layer.key() == kind for layer in _functorch.get_interpreter_stack() or ())
 

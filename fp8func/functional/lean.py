@@ -5,6 +5,7 @@ plan's own casts and GEMMs are bound to its shapes, and calls that look the same
 backward pass returns to the general route.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -20,20 +21,15 @@ from fp8func.ops.spec import alignment
 Tensors = tuple[Maybe, ...]
 
 _traits = operator.attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
+_dense = _torch.is_dense
 _MOST_ROUTES = 4096
 ROUTES: dict[Any, "Route | None"] = {}
-
-
-def _dense(tensor: object) -> bool:
-    return (
-        isinstance(tensor, Tensor) and _torch.is_plain(tensor) and tensor.is_contiguous() and not tensor.data_ptr() % 16
-    )
 
 
 def signature(key: str, module: bool, recast: bool, tensors: Tensors) -> Any:
     """All that the checks and the plan depend on, or None for a call that no route can take."""
     x, w, bias, _, x_history, _, _, w_history = tensors[:8]
-    if not (_dense(x) and (bias is None or _dense(bias))) or _torch.forward_mode_depth():
+    if _torch.is_intercepted() or not (_dense(x) and (bias is None or _dense(bias))):
         return None
     if not (all(t is None or _dense(t) for t in tensors[12:]) if len(tensors) > 12 else _dense(w)):
         return None
@@ -73,6 +69,9 @@ class Route:
         self.cast_x, self.cast_w, self.cast_g, self.recast_w = map(
             ops.bind_cast, (plan.x_spec, plan.w_spec, plan.g_spec, plan.w_again)
         )
+        self.new_token = functools.partial(_torch.empty_on_current_gpu, (1,), (1,), plan.options.dtype)
+        if not t.x.is_cuda:
+            self.new_token = functools.partial(torch.empty, 1, dtype=plan.options.dtype, device=t.x.device)
         self.gemms = {gemm: ops.bind_matmul(spec, t.x.device) for gemm, spec in plan.gemms.items()}
 
     def __call__(self, tensors: Tensors) -> tuple[Tensor, Tensors]:
@@ -123,11 +122,12 @@ class _Lean(torch.autograd.Function):
     def forward(ctx: Any, box: list[Any], x: Tensor, w: Tensor, bias: Maybe, probe: Maybe) -> tuple[Tensor, Tensor]:
         route, tensors = box
         y, box[1], made = route.forward(x, w, bias, tensors)
-        token, precast = y.new_empty(1), tensors[13:16] if route.options.grad_input else ()
+        token, precast = route.new_token(), tensors[13:16] if route.options.grad_input else ()
         ctx.route, ctx.leaves, ctx.precast = route, tensors[10:12], len(precast)
         ctx.set_materialize_grads(False)
         # Checkpointing may recompute by the general route, and checks that the same tensors are saved.
-        same = [leaf.data for leaf in ctx.leaves if leaf is not None] if _torch.has_saved_tensor_hooks() else ()
+        ctx.hooked = _torch.has_saved_tensor_hooks()
+        same = [leaf.data for leaf in ctx.leaves if leaf is not None] if ctx.hooked else ()
         ctx.save_for_backward(token, w if route.plan.recast_weight else None, *same, *precast, *made)
         return y, token
 
@@ -135,8 +135,9 @@ class _Lean(torch.autograd.Function):
     def backward(ctx: Any, g: Maybe, refusal: Maybe) -> Tensors:
         route, saved = ctx.route, ctx.saved_tensors
         token, w, precast, made = saved[0], saved[1], saved[-6 - ctx.precast : -6], saved[-6:]
-        usual = refusal is None and _dense(g) and (w is None or _dense(w))
-        if usual and not (torch.is_grad_enabled() or _torch.forward_mode_depth()):
+        # A hook may hand back another layout or a subclass, and the bound operators read only addresses.
+        usual = refusal is None and not (ctx.hooked or torch.is_grad_enabled() or _torch.is_intercepted())
+        if usual and _dense(g) and (w is None or _dense(w)):
             return (None, *route.backward(g, w, ctx.leaves, precast, made))
         kept = Inputs(None, w, *[None] * 8, *ctx.leaves, None, *precast)  # type: ignore[call-arg]
         return (None, *autograd.gradients(route.plan, route.shape, g, refusal, token, kept, Saved._make(made))[:4])

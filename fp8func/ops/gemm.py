@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import _torch
-from fp8func.ops import reference, support
+from fp8func.ops import cublaslt, reference, support
 from fp8func.ops.spec import GemmSpec, alignment, pad, round_up
 from fp8func.recipe import ROW, TENSOR
 
@@ -17,6 +18,13 @@ from fp8func.recipe import ROW, TENSOR
 # for longer than a cuBLAS call keeps the host.
 _BATCHED_BELOW = 2**35
 _BLOCKWISE = {(1, 128): F.ScalingType.BlockWise1x128, (128, 128): F.ScalingType.BlockWise128x128}
+
+
+def _tensorwise(operands: cublaslt.Operands, dtype: torch.dtype, fast: bool) -> Callable[..., Tensor]:
+    """The GEMM for operands just like these. Every route takes it from here, so all get the same algorithm."""
+    return cublaslt.bind(operands, dtype, fast) or (
+        lambda a, a_scale, b, b_scale, bias: _torch.scaled_mm(a, b.t(), a_scale, b_scale, bias, None, dtype, fast)
+    )
 
 
 def _cublas(
@@ -36,7 +44,8 @@ def _cublas(
     if bias is not None and (bias.data_ptr() % 16 or not bias.is_contiguous()):
         bias = bias.clone(memory_format=torch.contiguous_format)
     if spec.a_block == TENSOR:
-        return _torch.scaled_mm(a, b.t(), a_scale, b_scale, bias, None, dtype, spec.fast_accum)
+        operands = (a, a_scale, b, b_scale, bias)
+        return _tensorwise(operands, dtype, spec.fast_accum)(*operands)
     if spec.a_block == ROW:
         return _torch.scaled_mm(a, b.t(), a_scale, b_scale.view(1, -1), bias, None, dtype, spec.fast_accum)
     # Only the public function is right when the count of 128x128 blocks is not a multiple of 4.
@@ -114,9 +123,16 @@ def matmul(
 
 def bind_matmul(spec: GemmSpec, device: torch.device) -> Callable[..., Tensor]:
     """`matmul` without its checks, for aligned casts that needed no padding, and a bias that cuBLAS takes."""
-    dtype, fast, scaled_mm = getattr(torch, spec.dtype), spec.fast_accum, _torch.scaled_mm
+    dtype = getattr(torch, spec.dtype)
     if spec.emulate or dtype == torch.float64 or not support.is_native(device, spec.a_block, dtype == torch.float32):
         return lambda a, a_scale, b, b_scale, bias: matmul(a, a_scale, b, b_scale, bias, len(a), len(b), spec)
     if spec.a_block != TENSOR:
         return functools.partial(_cublas, dtype=dtype, spec=spec)
-    return lambda a, a_scale, b, b_scale, bias: scaled_mm(a, b.t(), a_scale, b_scale, bias, None, dtype, fast)
+    bound: Any = None
+
+    def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None) -> Tensor:
+        nonlocal bound
+        bound = bound or _tensorwise((a, a_scale, b, b_scale, bias), dtype, spec.fast_accum)
+        return bound(a, a_scale, b, b_scale, bias)
+
+    return run

@@ -113,3 +113,17 @@ def test_checkpointing_may_recompute_by_another_route():
     with FlopCounterMode(display=False):  # a dispatch mode, which the lean route must not bypass
         y = checkpoint(layer, x, use_reentrant=False)
     assert_identical(torch.autograd.grad(y.sum(), x), torch.autograd.grad(layer(x).sum(), x))
+
+
+@pytest.mark.parametrize("recast_weight", [False, True])
+def test_hooks_may_hand_saved_tensors_back_in_another_layout(device, recast_weight):
+    x, g = randn(64, 32, device=device).requires_grad_(), randn(64, 48, device=device)
+    layer, state = fp8func.Linear(32, 48, False, device, torch.bfloat16), fp8func.init_state(device=device)
+
+    def gradients():
+        y = layer(x) if recast_weight else fp8func.linear(x, layer.weight, state)[0]
+        return torch.autograd.grad(y, (x, layer.weight), g)
+
+    expected = gradients()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t.t().contiguous().t()):
+        assert_identical(gradients(), expected)

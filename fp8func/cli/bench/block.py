@@ -15,7 +15,6 @@ from fp8func.cli.bench.problem import randn, to_torchao
 from fp8func.cli.bench.report import Figure, Target
 
 _PEER = "torchao-compiled"
-_PROFILED_STEPS = 3
 
 
 class MLP(nn.Module):
@@ -142,14 +141,15 @@ def _memory(outcome: Outcome) -> Iterator[Figure]:
 
 def _profile(bench: Bench, name: str, entry: Entry) -> Iterator[Figure]:
     kinds = torch.profiler.ProfilerActivity
+    steps = 50 if bench.on_gpu else 1  # a few would run on a rested chip, and add up to less than a timed step
     with torch.profiler.profile(activities=[kinds.CUDA if bench.on_gpu else kinds.CPU]) as profiler:
-        for _ in range(_PROFILED_STEPS):
+        for _ in range(steps):
             entry.step()
         bench.clock()
     spent = "self_device_time_total" if bench.on_gpu else "self_cpu_time_total"
     for event in sorted(profiler.key_averages(), key=lambda event: -getattr(event, spent)):
-        if milliseconds := getattr(event, spent) / _PROFILED_STEPS / 1e3:
-            kernel = f"{event.count / _PROFILED_STEPS:g} x {event.key}"
+        if milliseconds := getattr(event, spent) / steps / 1e3:
+            kernel = f"{event.count / steps:g} x {event.key}"
             yield Figure(name, kernel, milliseconds, "ms", section=f"{name} by kernel")
 
 

@@ -1,0 +1,148 @@
+"""The tensorwise GEMM, called in the cuBLASLt library that torch has loaded.
+
+torch builds its descriptors and asks for an algorithm on every call, which is most of a GEMM's host time. Here
+that is done once for each shape. Whatever this module does not take goes to torch, which runs it or names the fault.
+"""
+
+import ctypes
+import functools
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import _torch
+from fp8func.recipe import FORMATS
+
+# `a`, its scale, `b`, its scale and the bias of `a @ b.T + bias`.
+Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
+
+# From library_types.h, cublas_api.h and cublasLt.h. They are the same in every release that has float8.
+_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
+_COMPUTE_32F, _EPILOGUE_BIAS = 68, 4
+_TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _BIAS_TYPE = 3, 7, 8, 17, 18, 25, 26
+_MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
+
+_WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for Hopper; a call allocates only what its algorithm uses
+_ONE, _ZERO = c_float(1), c_float(0)
+_traits = operator.attrgetter("dtype", "shape", "device")
+
+
+class _Heuristic(ctypes.Structure):
+    _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int * 6))
+
+
+@functools.cache
+def _library() -> Any:
+    """None where torch has loaded no shared cuBLASLt of this name, as on Windows or in a static build."""
+    name = f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}"
+    try:
+        return ctypes.CDLL(name, getattr(os, "RTLD_NOLOAD", 0))
+    except OSError:
+        return None
+
+
+def _check(status: int) -> None:
+    if status:
+        name = ctypes.CFUNCTYPE(ctypes.c_char_p, c_int)(("cublasLtGetStatusName", _library()))(status)
+        raise RuntimeError(f"cuBLASLt could not run a float8 GEMM: {name.decode()}")
+
+
+@functools.cache
+def _handle(index: int) -> c_void_p:
+    handle = c_void_p()
+    _check(_library().cublasLtCreate(byref(handle)))
+    return handle
+
+
+def _create(owner: object, kind: str, *args: Any) -> c_void_p:
+    """A descriptor that lives as long as `owner`."""
+    made = c_void_p()
+    _check(getattr(_library(), f"cublasLt{kind}Create")(byref(made), *args))
+    weakref.finalize(owner, getattr(_library(), f"cublasLt{kind}Destroy"), made).atexit = False
+    return made
+
+
+def _setting(descriptor: c_void_p, attribute: int, value: Any) -> tuple[Any, ...]:
+    return descriptor, attribute, byref(value), c_size_t(ctypes.sizeof(value))
+
+
+def _fits(dtype: torch.dtype, index: int, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any) -> bool:
+    """cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word."""
+    return (
+        all(each is None or each[2] == torch.device("cuda", index) for each in (a, a_scale, b, b_scale, bias))
+        and all(each[0] in FORMATS.values() and each[1][1:] == a[1][-1:] for each in (a, b))
+        and all(each[0] == torch.float32 and each[1].numel() == 1 for each in (a_scale, b_scale))
+        and (bias is None or bias[:2] == (dtype, b[1][:1]))
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(dtype: torch.dtype, fast_accum: bool, index: int, *traits: Any) -> Callable[..., Tensor] | None:
+    if _library() is None or not _fits(dtype, index, *traits):
+        return None
+    (a_dtype, (rows, depth), _), _, (b_dtype, (columns, _), _), _, biased = traits
+    lt, lock, dtypes = _library(), threading.Lock(), (a_dtype, b_dtype, dtype)
+    a_at, b_at, out_at, workspace_at, stream = (c_void_p() for _ in range(5))
+    a_scale_at, b_scale_at, bias_at = (c_void_p(256) for _ in range(3))  # the heuristic sees, but does not read, these
+    set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, _torch.empty_on_current_gpu
+
+    def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any) -> Tensor:
+        out = empty((rows, columns), (columns, 1), dtype)
+        workspace = empty((needed,), (1,), torch.uint8) if needed else None
+        with lock:  # ctypes lets other threads run during a call, and they share these arguments
+            a_at.value, b_at.value, out_at.value = a.data_ptr(), b.data_ptr(), out.data_ptr()
+            a_scale_at.value, b_scale_at.value = a_scale.data_ptr(), b_scale.data_ptr()
+            stream.value = _torch.raw_stream(index)
+            if workspace is not None:
+                workspace_at.value = workspace.data_ptr()
+            if biased:
+                bias_at.value = bias.data_ptr()
+                _check(set_attribute(*set_bias))
+            if status := set_attribute(*set_a_scale) or set_attribute(*set_b_scale) or matmul(*arguments):
+                _check(status)
+        return out
+
+    # cuBLAS is column-major, so it computes the output's transpose: its A is `b`, and its B is `a`.
+    operation = _create(run, "MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32])
+    a_layout, b_layout, out_layout = (
+        _create(run, "MatrixLayout", _TYPES[kind], c_uint64(inner), c_uint64(outer), c_int64(inner))
+        for kind, inner, outer in zip(dtypes, (depth, depth, columns), (rows, columns, rows), strict=True)
+    )
+    set_a_scale, set_b_scale = _setting(operation, _B_SCALE, a_scale_at), _setting(operation, _A_SCALE, b_scale_at)
+    set_bias = _setting(operation, _BIAS, bias_at)
+    settings = {_TRANSA: c_int(1), _FAST_ACCUM: c_int8(fast_accum), _A_SCALE: b_scale_at, _B_SCALE: a_scale_at}
+    if biased:
+        settings |= {_EPILOGUE: c_int(_EPILOGUE_BIAS), _BIAS_TYPE: c_int(_TYPES[dtype]), _BIAS: bias_at}
+    for attribute, value in settings.items():
+        _check(set_attribute(*_setting(operation, attribute, value)))
+    limits = _create(run, "MatmulPreference")
+    for attribute, limit in {
+        _MAX_WORKSPACE: c_uint64(_WORKSPACE_BYTES),
+        **dict.fromkeys(_MIN_ALIGNMENTS, c_int(16)),
+    }.items():
+        _check(lt.cublasLtMatmulPreferenceSetAttribute(*_setting(limits, attribute, limit)))
+    handle, best, found = _handle(index), _Heuristic(), c_int()
+    layouts = (b_layout, a_layout, out_layout, out_layout)
+    status = lt.cublasLtMatmulAlgoGetHeuristic(handle, operation, *layouts, limits, 1, byref(best), byref(found))
+    if status or not found.value:
+        return None
+    needed = best.workspace
+    arguments = (
+        handle, operation, byref(_ONE), b_at, b_layout, a_at, a_layout, byref(_ZERO),
+        out_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream,
+    )  # fmt: skip
+    return run
+
+
+def bind(operands: Operands, dtype: torch.dtype, fast_accum: bool) -> Callable[..., Tensor] | None:
+    """The GEMM for dense operands of these dtypes and shapes, aligned and on the current device; or None."""
+    if not all(tensor is None or _torch.is_dense(tensor) for tensor in operands):
+        return None
+    return _prepare(dtype, fast_accum, _torch.current_device(), *[None if t is None else _traits(t) for t in operands])

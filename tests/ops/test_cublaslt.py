@@ -1,0 +1,100 @@
+"""The direct call of cuBLASLt, against float64 and against torch's own call."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+import fp8func
+from fp8func import ops
+from fp8func.ops import cublaslt
+from fp8func.recipe import TENSOR
+from tests.helpers import assert_identical, error
+
+pytestmark = pytest.mark.gpu
+SPEC = ops.GemmSpec(TENSOR, TENSOR, "bfloat16", False, False)
+
+
+def operands(rows, depth, columns, a_dtype=torch.float8_e4m3fn, bias_dtype=None):
+    a, b = (torch.randn(count, depth, device="cuda") for count in (rows, columns))
+    a_scale, b_scale = (torch.rand((), device="cuda") + 0.1 for _ in range(2))
+    bias = bias_dtype and torch.randn(columns, device="cuda", dtype=bias_dtype) * depth**0.5
+    return a.to(a_dtype), a_scale, b.to(torch.float8_e4m3fn), b_scale, bias
+
+
+def exact(a, a_scale, b, b_scale, bias):
+    return (a.double() * a_scale) @ (b.double() * b_scale).T + (0 if bias is None else bias)
+
+
+# The long ones split the sum among programs, which needs a workspace.
+@pytest.mark.parametrize("shape", [(1, 16, 16), (7, 640, 208), (128, 2**17, 128), (512, 2**14, 384)], ids=str)
+@pytest.mark.parametrize(
+    ("a_dtype", "dtype", "biased", "tolerance"),
+    [
+        (torch.float8_e4m3fn, torch.bfloat16, True, 4e-3),
+        (torch.float8_e5m2, torch.float16, True, 6e-4),
+        (torch.float8_e5m2, torch.float32, False, 4e-4),  # the fast accumulator would exceed this
+    ],
+    ids=str,
+)
+def test_a_bound_gemm_reads_each_call_s_own_operands(shape, a_dtype, dtype, biased, tolerance):
+    calls = [operands(*shape, a_dtype, dtype if biased else None) for _ in range(3)]
+    gemm = cublaslt.bind(calls[0], dtype, False)
+    for out, call in zip([gemm(*call) for call in calls], calls, strict=True):
+        assert out.dtype == dtype
+        assert error(out, exact(*call)) < tolerance
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_torch_gives_the_same_bits_where_the_library_is_missing(monkeypatch, fast):
+    call, spec = operands(2048, 4096, 2048, bias_dtype=torch.bfloat16), SPEC._replace(fast_accum=fast)
+    direct = ops.matmul(*call, 2048, 2048, spec)
+    monkeypatch.setattr(cublaslt, "_library", lambda: None)
+    monkeypatch.setattr(cublaslt, "_prepare", cublaslt._prepare.__wrapped__)
+    assert cublaslt.bind(call, torch.bfloat16, fast) is None
+    assert_identical(ops.matmul(*call, 2048, 2048, spec), direct)
+
+
+def test_threads_share_a_gemm_on_streams_of_their_own():
+    calls = [operands(64, 4096, 64, bias_dtype=torch.bfloat16) for _ in range(4)]
+    expected = [ops.matmul(*call, 64, 64, SPEC) for call in calls]
+    torch.cuda.synchronize()
+
+    def repeat(call):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.stack([ops.matmul(*call, 64, 64, SPEC) for _ in range(300)]).cpu()
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for outs, wanted in zip(pool.map(repeat, calls), expected, strict=True):
+            assert (outs == wanted.cpu()).all()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda t: t.bfloat16() if t.ndim == 0 else t,
+        lambda t: t.cpu() if t.ndim == 0 else t,
+        lambda t: t.expand(3).clone() if t.ndim == 0 else t,
+        lambda t: t.bfloat16() if t.itemsize == 1 else t,
+        lambda t: t[:, :16].contiguous() if t.itemsize == 1 else t,
+    ],
+    ids=["scale's dtype", "scale's device", "scale's shape", "data's dtype", "data's shape"],
+)
+def test_a_damaged_weight_raises_before_its_memory_is_read(damage):
+    x, w = torch.randn(2, 32, 32, device="cuda", dtype=torch.bfloat16)
+    cast, state = fp8func.quantize_weight(w, fp8func.init_state("dynamic", device="cuda"))
+    expected = fp8func.linear(x, cast, state)[0]
+    for _ in range(2):
+        with pytest.raises((RuntimeError, ValueError), match=r"(?i)scal|float8|shapes"):
+            fp8func.linear(x, fp8func.tree.map(damage, cast), state)
+    assert_identical(fp8func.linear(x, cast, state)[0], expected)
+
+
+@pytest.mark.parametrize("field", [2, 3], ids=["data", "scale"])
+def test_an_operand_that_only_wraps_its_memory(field):
+    """Its address is 0, and cuBLASLt takes a scale at 0 for 1."""
+    call = list(operands(32, 32, 32))
+    expected = ops.matmul(*call, 32, 32, SPEC)
+    call[field] = AsyncCollectiveTensor(call[field])
+    assert_identical(ops.matmul(*call, 32, 32, SPEC), expected)
