@@ -28,35 +28,24 @@ raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor owns real memory and nothing traces or transforms it, so the dispatcher can be skipped.
-
-    Autograd's lazy zeros, and wrappers that outlived their transform, look plain but have no memory.
-    """
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and not (torch.compiler.is_compiling() or in_transform() or torch._C._len_torch_dispatch_stack())
-        and torch._C._has_storage(tensor)
-        and tensor.data_ptr() != 0
-    )
-
-
 def is_intercepted() -> bool:
-    """Whether anything traces, transforms or watches operators, or forward mode is on."""
-    return bool(
-        torch.compiler.is_compiling()
-        or in_transform()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    """Whether anything traces, transforms or watches operators."""
+    return torch.compiler.is_compiling() or in_transform() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _owns_memory(tensor: Any) -> bool:
+    """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
+    return type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor) and tensor.data_ptr() != 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor owns real memory and nothing traces or transforms it, so the dispatcher can be skipped."""
+    return not is_intercepted() and _owns_memory(tensor)
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether a kernel can read this by its address alone: a plain type, real memory, contiguous and aligned."""
-    if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
-        return False
-    address = tensor.data_ptr()
-    return address != 0 and not address % 16 and tensor.is_contiguous()
+    """Whether a kernel can read this by its address alone: real memory, aligned and contiguous."""
+    return _owns_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
 
 
 def _count_transforms(kind: Any) -> int:

@@ -1,6 +1,6 @@
 """A short route for the commonest call: plain eager autograd, all GEMMs in float8, nothing to pad.
 
-Below about 4096 cubed a layer waits for the host, not the GPU. So once a call has been checked and planned, the
+A small layer waits for the host, not the GPU. So once a call has been checked and planned, the
 plan's own casts and GEMMs are bound to its shapes, and calls that look the same go straight to them. Any unusual
 backward pass returns to the general route.
 """
@@ -29,7 +29,7 @@ ROUTES: dict[Any, "Route | None"] = {}
 def signature(key: str, module: bool, recast: bool, tensors: Tensors) -> Any:
     """All that the checks and the plan depend on, or None for a call that no route can take."""
     x, w, bias, _, x_history, _, _, w_history = tensors[:8]
-    if _torch.is_intercepted() or not (_dense(x) and (bias is None or _dense(bias))):
+    if _torch.is_intercepted() or _torch.forward_mode_depth() or not (_dense(x) and (bias is None or _dense(bias))):
         return None
     if not (all(t is None or _dense(t) for t in tensors[12:]) if len(tensors) > 12 else _dense(w)):
         return None
@@ -69,8 +69,9 @@ class Route:
         self.cast_x, self.cast_w, self.cast_g, self.recast_w = map(
             ops.bind_cast, (plan.x_spec, plan.w_spec, plan.g_spec, plan.w_again)
         )
-        self.new_token = functools.partial(_torch.empty_on_current_gpu, (1,), (1,), plan.options.dtype)
-        if not t.x.is_cuda:
+        if t.x.is_cuda:
+            self.new_token = functools.partial(_torch.empty_on_current_gpu, (1,), (1,), plan.options.dtype)
+        else:
             self.new_token = functools.partial(torch.empty, 1, dtype=plan.options.dtype, device=t.x.device)
         self.gemms = {gemm: ops.bind_matmul(spec, t.x.device) for gemm, spec in plan.gemms.items()}
 
@@ -136,8 +137,8 @@ class _Lean(torch.autograd.Function):
         route, saved = ctx.route, ctx.saved_tensors
         token, w, precast, made = saved[0], saved[1], saved[-6 - ctx.precast : -6], saved[-6:]
         # A hook may hand back another layout or a subclass, and the bound operators read only addresses.
-        usual = refusal is None and not (ctx.hooked or torch.is_grad_enabled() or _torch.is_intercepted())
-        if usual and _dense(g) and (w is None or _dense(w)):
+        unusual = ctx.hooked or torch.is_grad_enabled() or _torch.is_intercepted() or _torch.forward_mode_depth()
+        if refusal is None and not unusual and _dense(g) and (w is None or _dense(w)):
             return (None, *route.backward(g, w, ctx.leaves, precast, made))
         kept = Inputs(None, w, *[None] * 8, *ctx.leaves, None, *precast)  # type: ignore[call-arg]
         return (None, *autograd.gradients(route.plan, route.shape, g, refusal, token, kept, Saved._make(made))[:4])
