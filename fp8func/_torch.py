@@ -33,6 +33,11 @@ def is_intercepted() -> bool:
     return torch.compiler.is_compiling() or in_transform() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_faked() -> bool:
+    """Whether new tensors would be fake ones, as while a model is exported or its memory estimated."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def _owns_memory(tensor: Any) -> bool:
     """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
     return type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor) and tensor.data_ptr() != 0
@@ -167,10 +172,11 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 wrapper_subclass: Any = Tensor._make_wrapper_subclass
 
 
-def mutates_first_argument(operator: Any) -> bool:
-    """Only an operator's schema tells."""
-    alias = operator._schema.arguments[0].alias_info
-    return alias is not None and alias.is_write
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """What a call writes to. Only an operator's schema tells."""
+    schema = operator._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return [given.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -33,10 +33,15 @@ class Rule(NamedTuple):
     power_of_two: bool = False
     guard: bool = False
     amax: float = 0.0
+    via_bfloat16: bool = False  # for weights; `scaling.as_bfloat16` has the reason
 
     @property
     def dtype(self) -> torch.dtype:
         return FORMATS[self.format]
+
+    def given(self) -> "Rule":
+        """The same cast again, with the scale that it ended up with."""
+        return Rule("given", self.format, via_bfloat16=self.via_bfloat16)
 
 
 def family(block: Block) -> str:
@@ -187,13 +192,19 @@ class Recipe:
             known = isinstance(value, tuple | list | set | frozenset) and all(v in tuple(GEMMS) for v in value)
             _require(known, name, value, f"a tuple of names from {tuple(GEMMS)}")
             object.__setattr__(self, name, tuple(gemm for gemm in GEMMS if gemm in value))
-        rules = (self.input._rule("e4m3"), self.weight._rule("e4m3"), self.grad_output._rule("e5m2"))
+        weight = self.weight._rule("e4m3")._replace(via_bfloat16=True)
+        rules = (self.input._rule("e4m3"), weight, self.grad_output._rule("e5m2"))
         options = (self.high_precision, self.fast_accum, self.higher_order, self.emulate)
         object.__setattr__(self, "rules", rules)
         object.__setattr__(self, "key", repr((tuple(map(tuple, rules)), *options)))
         for gemm in GEMMS:
             if gemm not in self.high_precision:
                 self._check_gemm(gemm)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may hold another release's derived fields."""
+        vars(self).update(state)
+        self.__post_init__()
 
     def _check_gemm(self, gemm: str) -> None:
         a, b = (self.rules[OPERANDS.index(name)] for name in GEMMS[gemm])

@@ -20,6 +20,34 @@ def finite_abs(x: Tensor) -> Tensor:
     return x.float().abs().nan_to_num(0.0, 0.0)
 
 
+def as_bfloat16(x: Tensor) -> Tensor:
+    """The nearest bfloat16 values, in float32. Finite values stay finite.
+
+    Weights go through this before their cast. One bfloat16 value in 16 lies halfway between two e4m3 values, so a
+    wider copy of a bfloat16 checkpoint would otherwise jump by a whole float8 step on the smallest update.
+    The arithmetic is on the bits because the compiler drops a conversion there and back.
+    """
+    x, largest = x.float(), torch.finfo(torch.bfloat16).max
+    bits = bitcast(x.clamp(-largest, largest), torch.int32)
+    rounded = bitcast((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000, torch.float32)
+    return torch.where(x.abs() < torch.inf, rounded, x)
+
+
+def as_seen(x: Tensor, rule: Rule) -> Tensor:
+    """The values that a cast measures and quantizes."""
+    return as_bfloat16(x) if rule.via_bfloat16 and x.dtype != torch.bfloat16 else x
+
+
+def sound_amaxes(history: Tensor) -> Tensor:
+    """A history with 0 for whatever cannot be an amax. Other libraries leave anything in a buffer."""
+    return torch.where((history > 0) & (history < torch.inf), history, 0.0)
+
+
+def prediction(scale: Tensor, initialized: Tensor) -> Tensor:
+    """The scale that a state predicts; 0 if it has none, or holds what `scale_of` never gives."""
+    return torch.where(torch.logical_and(initialized, (scale >= 2.0**-126) & (scale <= 2.0**126)), scale, 0.0)
+
+
 def scale_of(amax: Tensor, rule: Rule) -> Tensor:
     """The dequantizing scale for an amax. The clamp keeps both it and its reciprocal normal."""
     scale = (amax.double() / LARGEST[rule.format]).float() * 2.0**rule.margin
@@ -40,7 +68,8 @@ def choose_scale(amax: Tensor, rule: Rule, scale: Tensor | None, initialized: Te
         return scale_of(torch.full_like(amax, rule.amax), rule)
     if scale is None or initialized is None:
         return scale_of(amax, rule)
-    trusted = initialized & ~missed(amax, scale, rule) if rule.guard else initialized
+    trusted = prediction(scale, initialized) > 0
+    trusted = trusted & ~missed(amax, scale, rule) if rule.guard else trusted
     return torch.where(trusted, scale, scale_of(amax, rule))
 
 
@@ -49,11 +78,11 @@ def record(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A delayed operand's leaves after it has seen `amax`. Each only grows, and an amax of 0 changes none."""
     seen = amax > 0
-    current = torch.maximum(history[..., :1], amax.unsqueeze(-1))
+    current = torch.maximum(sound_amaxes(history[..., :1]), amax.unsqueeze(-1))
     return (
         torch.cat([current, history[..., 1:]], -1),
-        torch.where(seen, torch.maximum(scale, scale_of(amax, rule)), scale),
-        initialized | seen,
+        torch.where(seen, torch.maximum(prediction(scale, initialized), scale_of(amax, rule)), scale),
+        torch.logical_or(initialized, seen),
     )
 
 

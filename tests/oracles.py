@@ -21,6 +21,15 @@ def amax(values):
     return np.abs(values[np.isfinite(values)]).max(initial=np.float32(0))
 
 
+def as_seen(values, operand):
+    """A weight goes through bfloat16, and stays finite."""
+    if operand != "weight":
+        return values
+    largest = np.float32(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+    rounded = np.clip(values, -largest, largest).astype(ml_dtypes.bfloat16).astype(np.float32)
+    return np.where(np.isfinite(values), rounded, values)
+
+
 def scale_of(amax, dtype=E4M3, margin=0, power_of_two=False):
     scale = float(np.float32(amax) / np.float32(LARGEST[dtype])) * 2.0**margin
     scale = min(max(scale, 2.0**-126), 2.0**126)
@@ -41,7 +50,7 @@ def dtype_of(scaling, operand="input"):
 def quantize(values, scaling, operand="input"):
     """A matrix's float8 data, the scale of each block, and the float64 values that they stand for."""
     dtype, (rows, columns) = dtype_of(scaling, operand), values.shape
-    granularity = getattr(scaling, "granularity", "tensorwise")
+    values, granularity = as_seen(values, operand), getattr(scaling, "granularity", "tensorwise")
     height, width = {"tensorwise": (rows, columns), "rowwise": (1, columns)}.get(granularity, granularity)
 
     def scale(block):
@@ -96,7 +105,7 @@ def float8_layer(x, w, g, recipe, bias=None, models=None):
 
     def rounded(values, operand):
         if models and operand in models:
-            return models[operand].dequantized(values.astype(np.float32))
+            return models[operand].dequantized(as_seen(values.astype(np.float32), operand))
         return quantize(values.astype(np.float32), getattr(recipe, operand), operand)[2]
 
     def gemm(name, a, a_operand, b, b_operand):

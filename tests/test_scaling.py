@@ -150,3 +150,21 @@ def test_rowwise_casts_equal_torchao(device, source):
 def test_quantize_refuses_bad_input(tensor, scaling, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fp8func.quantize(tensor, scaling)
+
+
+@pytest.mark.parametrize("shape", [(2, 192, 128), (2, 3, 20, 130)], ids=str)
+def test_blocks_stay_within_each_matrix_of_a_stack(device, shape):
+    x, scaling = torch.randn(shape, device=device), Dynamic(granularity=(128, 128))
+    x[1] *= 1e-6
+    stacked = fp8func.quantize(x, scaling)
+    members = [fp8func.quantize(matrix, scaling) for matrix in x.flatten(0, -3)]
+    assert_identical(list(stacked.scale.flatten(0, -3)), [member.scale for member in members])
+    assert_identical(list(stacked.dequantize().flatten(0, -3)), [member.dequantize() for member in members])
+    assert error(stacked.dequantize()[1], x[1]) < 0.04
+
+
+def test_a_stack_with_scales_for_one_tall_matrix_still_dequantizes():
+    scaling = Dynamic(granularity=(128, 128))
+    tall = fp8func.quantize(torch.randn(256, 128), scaling)
+    stack = fp8func.QuantizedTensor(tall.data.view(2, 128, 128), tall.scale, scaling)
+    assert_identical(stack.dequantize().view(256, 128), tall.dequantize())

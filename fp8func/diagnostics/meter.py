@@ -40,23 +40,23 @@ class _Operand:
 
     def __init__(self, tensor: Tensor) -> None:
         self.value = tensor.float()
-        self.magnitude = scaling.finite_abs(self.value)
-        self.amax = self.magnitude.max()
-        self.energy, self.nonzero = _energy(self.value), int(self.magnitude.count_nonzero())
+        magnitude = scaling.finite_abs(self.value)
+        self.amax, self.energy, self.nonzero = magnitude.max(), _energy(self.value), int(magnitude.count_nonzero())
 
     def cast(self, rule: Rule, transposed: bool, predicted: tuple[Any, Any]) -> tuple[Tensor, dict[str, float]]:
         """The values after a cast, in their original layout, and what the cast lost."""
+        seen = scaling.as_seen(self.value, rule)
         if rule.block == TENSOR:
-            scale = scaling.choose_scale(self.amax, rule, *predicted)
+            scale = scaling.choose_scale(scaling.as_seen(self.amax, rule), rule, *predicted)
         else:
             block = rule.block[::-1] if transposed else rule.block
-            scales = scaling.scale_of(scaling.block_amax(self.value, block), rule)
-            scale = scaling.spread(scales, block, self.value.shape)
-        rounded = scaling.to_float8(self.value, scale, rule).float().mul_(scale)
+            scale = scaling.spread(scaling.scale_of(scaling.block_amax(seen, block), rule), block, seen.shape)
+        rounded = scaling.to_float8(seen, scale, rule).float().mul_(scale)
+        ceiling = scale * (scaling.LARGEST[rule.format] * _ROUNDING)
         return rounded, {
             "nonzero": self.nonzero,
             "underflow": int(self.value.count_nonzero() - rounded.count_nonzero()),
-            "saturation": int((self.magnitude > scale * (scaling.LARGEST[rule.format] * _ROUNDING)).count_nonzero()),
+            "saturation": int((scaling.finite_abs(seen) > ceiling).count_nonzero()),
             "signal": self.energy,
             "noise": _energy(rounded - self.value),
         }

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fp8func import _torch
 from fp8func.distributed.shard import measure, recipe_obstacle
 from fp8func.distributed.tensors import ShardedWeight
-from fp8func.nn.linear import Float8Layer, local, require_layers
+from fp8func.nn.buffers import local
+from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.nn.tensor_parallel import from_local
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,25 +24,44 @@ class Gather:
 
     key: str  # Recipe.key
     precompute: bool
-    # The whole weight's, as of the last `update_model`. It is None on all ranks or on none.
-    amax: Tensor | None = None
+    # The whole weight's amax as of the last `update_model` and, if delayed, the scale to try. Shards must share a
+    # scale, and the ranks' buffers may hold anything. It is None on all ranks or on none.
+    agreed: Tensor | None = None
+    ready: Any = None  # an event: FSDP2's gathers in the backward pass do not wait for the stream that made `agreed`
 
-    def send(self, layer: Float8Layer, group: Any) -> Tensor | None:
-        weight = layer.weight
+    def send(self, layer: Float8Layer, group: Any, scale: Tensor | None) -> Tensor | None:
+        weight, device = layer.weight, layer.fp8_device()
         if layer.recipe.rules[1].kind == "static" or not hasattr(weight, "placements"):
             return None
         if not isinstance(shard := weight.to_local(), ShardedWeight):  # FSDP2 has it gathered just now
             return None
         slot, slots = _slot(weight.device_mesh, weight.placements, _torch.group_name(group))
-        amax = measure(shard.fp8_shard, self.key).to(layer.fp8_device()).view(1)
-        return amax if slots == 1 else nn.functional.pad(amax, (slot, slots - slot - 1))
+        amax = measure(shard.fp8_shard, self.key, offloaded=shard.device != device).to(device)
+        own = amax.view(1, 1) if scale is None else torch.stack([amax, scale])[None]
+        return own if slots == 1 else nn.functional.pad(own, (0, 0, slot, slots - slot - 1))
 
-    def receive(self, layer: Float8Layer, group: Any, amaxes: Tensor | None) -> None:
-        if amaxes is None:
-            self.amax = None
-        else:
+    def receive(self, layer: Float8Layer, group: Any, reduced: Tensor | None) -> None:
+        self.forget()
+        if reduced is not None:
             weight = layer.weight
-            self.amax = amaxes[_slot(weight.device_mesh, weight.placements, _torch.group_name(group))[0]]
+            self.agreed = reduced[_slot(weight.device_mesh, weight.placements, _torch.group_name(group))[0]]
+            if reduced.is_cuda and not torch.compiler.is_compiling():
+                self.ready = torch.cuda.current_stream(reduced.device).record_event()
+
+    def forget(self) -> None:
+        self.agreed = self.ready = None
+
+    def wait(self) -> Tensor | None:
+        """`agreed`, safe to read on the current stream."""
+        if self.ready is not None and self.agreed is not None:
+            stream = torch.cuda.current_stream(self.agreed.device)
+            stream.wait_event(self.ready)
+            self.agreed.record_stream(stream)
+        return self.agreed
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy agrees anew; an event cannot be copied."""
+        return {"key": self.key, "precompute": self.precompute}
 
 
 @torch.compiler.assume_constant_result
@@ -85,7 +105,7 @@ def _after_save(layer: Float8Layer, state_dict: dict[str, Any], prefix: str, _: 
 def _before_load(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     if (gather := getattr(layer, "fp8_gather", None)) is None:
         return
-    gather.amax = None
+    gather.forget()
     if metadata.get("assign_to_params_buffers") and prefix + "weight" in state_dict:
         with torch.no_grad():
             state_dict[prefix + "weight"] = _rewrapped(state_dict[prefix + "weight"], True)

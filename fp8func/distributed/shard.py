@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fp8func import _torch, ops
+from fp8func import _torch, ops, scaling
 from fp8func.functional.plan import Maybe
 from fp8func.ops import CastSpec
 from fp8func.ops.spec import pad
@@ -31,14 +31,15 @@ def _specs(key: str) -> tuple[CastSpec, CastSpec, CastSpec]:
     return (
         CastSpec(Rule("dynamic", rule.format), report="amax", emulate=emulate),
         CastSpec(rule, report="amax", emulate=emulate),
-        CastSpec(rule if rule.kind == "static" else Rule("given", rule.format), rows=True, emulate=emulate),
+        CastSpec(rule if rule.kind == "static" else rule.given(), rows=True, emulate=emulate),
     )
 
 
 @torch.compiler.allow_in_graph
-def measure(shard: Tensor, key: str) -> Maybe:
-    """The amax of a shard's finite elements; 0 if it has none."""
-    return ops.cast(shard, _specs(key)[0]).report
+def measure(shard: Tensor, key: str, offloaded: bool = False) -> Maybe:
+    """The amax of a shard's finite elements; 0 if it has none. One offloaded to the CPU is no cause for a warning."""
+    spec = _specs(key)[0]
+    return ops.cast(shard, spec._replace(emulate=True) if offloaded else spec).report
 
 
 def agree(shard: Tensor, key: str, scale: Maybe, initialized: Maybe, group: str) -> tuple[Maybe, ...]:
@@ -49,7 +50,7 @@ def agree(shard: Tensor, key: str, scale: Maybe, initialized: Maybe, group: str)
     amax = measure(shard, key)
     if scale is None:
         return _torch.all_reduce_max(amax.view(1), group), None, None
-    amax, scale = _torch.all_reduce_max(torch.stack([amax, scale * initialized]), group).unbind()
+    amax, scale = _torch.all_reduce_max(torch.stack([amax, scaling.prediction(scale, initialized)]), group).unbind()
     return amax, scale, scale > 0
 
 
@@ -62,7 +63,7 @@ def cast_shard(
     """
     _, choose, write = _specs(key)
     if amax is not None:
-        # A 1 x 1 matrix with the weight's amax gets the weight's scale, guard and all, in two launches.
+        # A 1 x 1 matrix with the weight's amax gets the weight's scale, rounding and guard included.
         chosen = ops.cast(amax.view(1, 1), choose, (None, scale, initialized))
         amax, scale = chosen.report if choose.rule.kind == "delayed" else None, chosen.scale
     cast: Maybe = ops.cast(shard, write, (None, scale, None))

@@ -23,6 +23,9 @@ _KEEP_WRAPPER = frozenset({
 })  # fmt: skip
 _ALIASES = frozenset({_aten.detach.default, _aten.alias.default, _aten.view.default, _aten.as_strided.default})
 
+# These read no value. FSDP2 makes the gradient of an unused parameter with the first.
+_BLANKS = frozenset({_aten.zeros_like.default, _aten.empty_like.default, _aten.new_zeros.default})
+
 
 def _rounded(amax: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounding keeps order, so a master weight's amax, rounded, is that of the rounded weight."""
@@ -74,17 +77,20 @@ class ShardedWeight(Tensor):
             )
         # The layer would cast the weight as FSDP2 hands it over, in param_dtype.
         shard = self.fp8_shard.to(mp_policy.param_dtype or self.dtype)
-        rule, (_, scale, initialized) = module.recipe.rules[1], checks.leaves(module.fp8_state().weight)
+        rule = module.recipe.rules[1]
         if rule.kind == "static":
             agreed: tuple[Any, ...] = (None, None, None)
-        elif gather.amax is None:
-            agreed = agree(shard, gather.key, scale, initialized, _torch.group_name(mesh))
+        elif (precomputed := gather.wait()) is None:
+            module.fp8_mend(shard.device)
+            _, predicted, initialized = checks.leaves(module.fp8_state().weight)
+            agreed = agree(shard, gather.key, predicted, initialized, _torch.group_name(mesh))
         else:
-            agreed = (_rounded(gather.amax, shard.dtype), scale, initialized)
+            amax, *scale = precomputed.unbind()
+            agreed = (_rounded(amax, shard.dtype), *((scale[0], scale[0] > 0) if scale else (None, None)))
         rows = max(shard.shape[0], -(-outer_size[0] // mesh.size()))
-        data, scale, amax = cast_shard(shard, gather.key, rows, *agreed)
+        data, chosen, seen = cast_shard(shard, gather.key, rows, *agreed)
         # One input only: on a single rank FSDP2 drops any others.
-        return (data,), (outer_size, rule.dtype, scale, amax)
+        return (data,), (outer_size, rule.dtype, chosen, seen)
 
     def fsdp_post_all_gather(
         self, outputs: tuple[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
@@ -140,6 +146,10 @@ class GatheredWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         weight = args[0]
+        if func in _BLANKS:
+            return func(
+                weight.fp8_data.new_empty((), dtype=weight.dtype).expand(weight.shape), *args[1:], **kwargs or {}
+            )
         if func not in _ALIASES or (len(args) > 1 and tuple(args[1]) != tuple(weight.shape)):
             raise RuntimeError(
                 f"{func} read a weight that FSDP2 gathered as float8, which only its own layer can use; "

@@ -19,11 +19,11 @@ def _through(x: Tensor, rule: Rule, scale: Maybe, quantized: bool = True) -> Ten
     """`x` as a GEMM that contracts its last axis sees it."""
     if not quantized:
         return x
-    value = x.detach()
+    value = scaling.as_seen(x.detach(), rule)
     if rule.block != TENSOR:
         scale = scaling.scale_of(scaling.block_amax(value, rule.block), rule)
     scale = scaling.spread(scale.detach(), rule.block, x.shape)
-    return scaling.to_float8(value, scale, rule).float() * scale + (x - value)
+    return scaling.to_float8(value, scale, rule).float() * scale + (x - x.detach())
 
 
 def _product(a: Maybe, b: Maybe) -> Tensor | None:

@@ -76,7 +76,7 @@ class Options(NamedTuple):
 
 def again(rule: Rule, emulate: bool) -> CastSpec:
     """An earlier cast's transposed layout. Rowwise and blockwise scales are simply measured again."""
-    return CastSpec(Rule("given", rule.format) if rule.block == TENSOR else rule, columns=True, emulate=emulate)
+    return CastSpec(rule.given() if rule.block == TENSOR else rule, columns=True, emulate=emulate)
 
 
 class LinearPlan:

@@ -28,7 +28,10 @@ class QuantizedTensor:
         block = self.scaling._rule("e4m3").block
         if block in (TENSOR, ROW):
             return (self.data.float() * self.scale).to(dtype)
-        values = scaling.dequantize(_as_matrix(self.data), _as_matrix(self.scale), block)
+        data, scale = self.data, self.scale
+        if scale.ndim != data.ndim or data.ndim < 2:  # two axes of scales cover all the rows as one matrix
+            data, scale = _as_matrix(data), _as_matrix(scale)
+        values = scaling.dequantize(data, scale, block)
         return values.reshape(self.data.shape).to(dtype)
 
 
@@ -48,15 +51,18 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     checks.floating("tensor", tensor)
     if not isinstance(scaling, Dynamic | Static):
         raise TypeError(f"quantize takes Dynamic() or Static(amax=...), got {scaling!r}; Delayed needs a state")
-    rule, matrix = scaling._rule("e4m3"), _as_matrix(tensor.detach())
-    (rows, columns), (height, width) = matrix.shape, rule.block
+    rule, tensor = scaling._rule("e4m3"), tensor.detach()
+    height, width = rule.block
+    # A block that spans rows must stay within one matrix of a stack.
+    matrices = tensor if height > 1 and tensor.ndim > 2 else _as_matrix(tensor)
+    rows, columns = matrices.shape[-2:]
     # Without float8 hardware only the GEMM is emulated, and there is none here to warn about.
-    data, scale = _cast_rows(matrix, repr((tuple(rule), not tensor.is_cuda)))
+    data, scale = _cast_rows(matrices, repr((tuple(rule), not tensor.is_cuda)))
     if rule.block != TENSOR:
-        scale = scale[: -(-rows // height), : -(-columns // width) if width else 1]
+        scale = scale[..., : -(-rows // height), : -(-columns // width) if width else 1]
         scale = scale.reshape(*tensor.shape[:-1], scale.shape[1]) if height == 1 else scale
         scale = scale.reshape(()) if tensor.ndim == 0 else scale
-    return QuantizedTensor(data[:rows, :columns].reshape(tensor.shape).contiguous(), scale.contiguous(), scaling)
+    return QuantizedTensor(data[..., :rows, :columns].reshape(tensor.shape).contiguous(), scale.contiguous(), scaling)
 
 
 @torch.compiler.allow_in_graph

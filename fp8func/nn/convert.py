@@ -52,11 +52,34 @@ def original_class(layer: nn.Module) -> type:
     return getattr(layer, "fp8_original", nn.Linear)
 
 
+# accelerate's hooks keep a layer's bound method in the first, and put it in the second when they are removed.
+_FORWARDS = ("_old_forward", "forward")
+
+
+def _is_own_forward(layer: nn.Module, name: str) -> bool:
+    return vars(layer).get(name) == type(layer).forward.__get__(layer)  # type: ignore[attr-defined]
+
+
+def _offloads(hook: Any) -> bool:
+    return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
+
+
+def _forward_obstacle(layer: nn.Module) -> str | None:
+    if "forward" not in vars(layer) or _is_own_forward(layer, "forward"):
+        return None
+    if not (hasattr(layer, "_hf_hook") and _is_own_forward(layer, "_old_forward")):
+        return "its forward method was replaced"
+    return "accelerate offloads its weight; convert before dispatching the model" if _offloads(layer._hf_hook) else None
+
+
 def _set_class(layer: nn.Module, cls: type) -> None:
     """A parametrization is a subclass that torch makes for the one layer. It has to stay on top."""
     if is_parametrized(layer):
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
+    wrapped = [name for name in _FORWARDS if _is_own_forward(layer, name)]
     layer.__class__ = cls
+    for name in wrapped:
+        vars(layer)[name] = cls.forward.__get__(layer)  # type: ignore[attr-defined]
 
 
 def _stored_weight(layer: Any) -> Any:
@@ -73,8 +96,8 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
         return "to_inference has dropped its weight"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "nn.MultiheadAttention reads its weight and never calls it"
-    if "forward" in vars(module):
-        return "its forward method was replaced, as by accelerate's offloading"
+    if reason := _forward_obstacle(module):
+        return reason
     if cls.forward is not (_conv1d_base(cls) or nn.Linear).forward:  # type: ignore[attr-defined]
         return f"{cls.__name__} has a forward method of its own"
     if hasattr(module, "recipe"):
@@ -119,21 +142,45 @@ def _set_fast_paths(model: nn.Module) -> None:
                 setattr(module, flag, vars(module).pop("fp8_fast_path"))
 
 
+def _warn_of_experts(model: nn.Module) -> None:
+    """Experts are stacks of matrices, in a module or parameter that is named for them."""
+    stacked = {
+        parameter
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if not nn.parameter.is_lazy(parameter) and parameter.ndim == 3 and "Conv" not in type(module).__name__
+        if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in ("expert", "moe"))
+    }
+    if stacked:
+        total = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+        share = sum(parameter.numel() for parameter in stacked) / total
+        warnings.warn(
+            f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights: "
+            "they are stacked parameters, not linear layers",
+            stacklevel=3,
+        )
+
+
 def convert(
     model: Model,
     recipe: Recipe | str | None = None,
     *,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    persistent: bool = True,
 ) -> Model:
     """Make the model's linear layers compute in float8, in place, and return it.
 
     `filter_fn(module, name)` picks the layers. One that cannot be converted faithfully is left as it is, with a
-    warning. A layer that has another recipe gets this one and a fresh state.
+    warning. A layer that has another recipe gets this one and a fresh state. With `persistent=False` the state stays
+    out of `state_dict()`.
     """
+    if not isinstance(persistent, bool):
+        raise TypeError(f"persistent must be True or False, got {persistent!r}")
     recipe, converted = as_recipe(recipe), list(float8_layers(model))
     picked = [c for c in candidates(model) if filter_fn is None or filter_fn(c[1], c[0])]
     skipped = "".join(f"\n  {name or 'the model'}: {reason}" for name, _, reason in picked if reason)
     layers = [module for _, module, reason in picked if not reason]
+    _warn_of_experts(model)
     if not (layers or converted):
         cause = skipped or (" filter_fn accepted no linear layer" if filter_fn else " it has no nn.Linear or Conv1D")
         raise ValueError(f"convert left the model without a float8 layer:{cause}")
@@ -143,8 +190,9 @@ def convert(
         if not isinstance(layer, Float8Layer):
             _set_class(layer, float8_class(type_before_parametrizations(layer), Float8Layer))
         elif layer.recipe == recipe:
+            layer.fp8_set_persistent(persistent)
             continue
-        layer.fp8_reset(recipe, _stored_weight(layer).device)  # type: ignore[operator]
+        layer.fp8_reset(recipe, _stored_weight(layer).device, persistent)  # type: ignore[operator]
     _set_fast_paths(model)
     return model
 
@@ -194,6 +242,7 @@ def to_inference(model: Model) -> Model:
         InferenceLayer.check(name, layer)
         _require_own_class("to_inference", name, layer)
     for layer in layers.values():
-        InferenceLayer.freeze(layer, float8_class(original_class(layer), InferenceLayer))
+        InferenceLayer.freeze(layer)
+        _set_class(layer, float8_class(original_class(layer), InferenceLayer))
     _set_fast_paths(model)
     return model

@@ -1,55 +1,25 @@
 """Layers whose weight exists only as its float8 cast."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch, scaling
+from fp8func import scaling
 from fp8func.functional.linear import Layer, apply_layer
 from fp8func.functional.quantize import QuantizedWeight, quantize_weight
-from fp8func.nn.linear import PREFIX, Float8Layer, buffer_name
+from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
+from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
+from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import Recipe
 from fp8func.state.flat import check_header
-from fp8func.state.types import LinearState, ScaleState
+from fp8func.state.types import LinearState, ScaleState, init_state
 
 
-def _no_weight(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "after to_inference a layer keeps only its weight's float8 cast, which can be neither set nor given a "
-        "gradient; train the converted model, and call to_inference afterwards"
-    )
-
-
-class _WeightView(Tensor):
-    """What `.weight` shows: the original dtype and shape for free, and dequantized values if they are used."""
-
-    values: Callable[[], Tensor]
-    requires_grad = property(lambda self: False, _no_weight)  # type: ignore[assignment]
-    grad = property(_no_weight, _no_weight)  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, like: Tensor, values: Callable[[], Tensor]) -> Self:
-        view = _torch.wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        view.values = values
-        return view
-
-    def requires_grad_(self, mode: bool = True) -> Self:  # type: ignore[override]
-        return _no_weight() if mode else self
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.__setitem__):
-            _no_weight()
-        return _torch.no_torch_function(func, types, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if _torch.mutates_first_argument(func) and isinstance(args[0], cls):
-            _no_weight()
-        args, kwargs = _torch.pytree.tree_map_only(cls, lambda view: view.values(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+def _layout(shape: Sequence[int], recipe: Recipe) -> list[int]:
+    rule = recipe.rules[1]
+    return [*shape, int(rule.format == "e5m2"), *rule.block]
 
 
 class InferenceLayer(nn.Module):
@@ -76,22 +46,22 @@ class InferenceLayer(nn.Module):
 
     @staticmethod
     @torch.no_grad()
-    def freeze(layer: Any, cls: type) -> None:
+    def freeze(layer: Any) -> None:
+        """Give a float8 layer this class's buffers in place of its weight."""
         weight = layer.fp8_weight(layer.weight)
-        cast = quantize_weight(weight, layer.fp8_state())[0]
+        layer.fp8_mend(weight.device)
+        state = init_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
+        cast = quantize_weight(weight, state)[0]
+        layer.fp8_set_persistent(True)
         for name in layer.fp8_buffer_names():
             if not (name.endswith(("_kind", "_version")) or name in ("fp8_input_scale", "fp8_input_initialized")):
                 delattr(layer, name)
         del layer.weight, layer.fp8_slot
-        layer.__class__, layer.fp8_shape = cls, tuple(weight.shape)
+        layer.fp8_shape, layout = tuple(weight.shape), _layout(weight.shape, layer.recipe)
         layer.register_buffer("fp8_weight_data", cast.data.view(torch.uint8))
         layer.register_buffer("fp8_weight_scales", cast.scale.contiguous())
-        layer.register_buffer("fp8_weight_layout", weight.new_tensor(layer._fp8_layout(), dtype=torch.int32))
-        layer.register_buffer("fp8_like", weight.new_zeros(()), persistent=False)
-
-    def _fp8_layout(self) -> list[int]:
-        rule = self.recipe.rules[1]
-        return [*self.fp8_shape, int(rule.format == "e5m2"), *rule.block]
+        layer.register_buffer("fp8_weight_layout", weight.new_tensor(layout, dtype=torch.int32))
+        layer.register_buffer("fp8_like", torch.zeros((), dtype=weight.dtype, device=real(weight.device)), False)
 
     def _fp8_data(self) -> Tensor:
         return self.fp8_weight_data.view(self.recipe.rules[1].dtype)
@@ -107,23 +77,42 @@ class InferenceLayer(nn.Module):
         def values() -> Tensor:
             return self._fp8_dequantized().t() if self.fp8_transposed else self._fp8_dequantized()
 
-        if torch.compiler.is_compiling():  # the compiler drops what is not used
-            return values()
-        return _WeightView(self.fp8_like.expand(self.fp8_shape[:: -1 if self.fp8_transposed else 1]), values)
+        if torch.compiler.is_compiling():
+            return read_only(values())
+        return FrozenWeight.lazy(self._fp8_blank().t() if self.fp8_transposed else self._fp8_blank(), values)
+
+    def _fp8_blank(self) -> Tensor:
+        """The weight's shape, dtype and device, in one element of memory."""
+        like = self._buffers["fp8_like"]
+        if like.device != self.fp8_weight_data.device:  # type: ignore[union-attr]
+            like = torch.zeros_like(like, device=self.fp8_weight_data.device)  # type: ignore[arg-type]
+        return like.expand(self.fp8_shape)  # type: ignore[union-attr]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        return _no_weight() if name == "weight" else super().__setattr__(name, value)
+        return no_weight() if name == "weight" else super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        return no_weight() if name == "weight" else super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
         buffers: dict[str, Any] = self._buffers
-        recipe, like, scale = self.recipe, buffers["fp8_like"], buffers.get("fp8_input_scale")
+        recipe, data, scale = self.recipe, self._fp8_data(), buffers.get("fp8_input_scale")
         # Only these derivatives read the weight itself; the others need no more than its shape and dtype.
         is_read = torch.is_grad_enabled() and (recipe.higher_order or "grad_input" in recipe.high_precision)
-        source = self._fp8_dequantized() if is_read else like.expand(self.fp8_shape)
-        w = QuantizedWeight(source, self._fp8_data(), buffers["fp8_weight_scales"], None, None, None, recipe)
-        # Nothing is recorded, since the probe never requires grad. So the scale can stand in for a history.
-        x = None if scale is None else ScaleState(scale[None], scale, buffers["fp8_input_initialized"])
-        return apply_layer(input, Layer(w, self.bias, LinearState(x, None, None, recipe), like))[0]
+        source = self._fp8_dequantized() if is_read else self._fp8_blank()
+        w = QuantizedWeight(source, data, buffers["fp8_weight_scales"], None, None, None, recipe)
+        x, known = None, buffers.get("fp8_input_initialized")
+        if scale is not None and known is not None:
+            if (scale.device, scale.dtype, known.device, known.dtype) != (
+                data.device,
+                torch.float32,
+                data.device,
+                torch.bool,
+            ):
+                scale, known = data.new_zeros((), dtype=torch.float32), data.new_zeros((), dtype=torch.bool)
+            # Nothing is recorded, since the probe never requires grad. So the scale can stand in for a history.
+            x = ScaleState(scale[None], scale, known)
+        return apply_layer(input, Layer(w, self.bias, LinearState(x, None, None, recipe), buffers["fp8_like"]))[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.fp8_shape[1]}, out_features={self.fp8_shape[0]}, recipe={self.recipe!r}"
@@ -140,6 +129,11 @@ class InferenceLayer(nn.Module):
         self.fp8_like = torch.zeros_like(self.fp8_like)  # to_empty leaves garbage that no checkpoint replaces
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            rewrite_header(self.recipe, destination, prefix)
+
     def _fp8_check(self, state_dict: dict[str, Any], prefix: str) -> None:
         if prefix + "weight" in state_dict:
             raise ValueError(f"{prefix}weight is a trainable model's; load it before calling to_inference")
@@ -149,9 +143,9 @@ class InferenceLayer(nn.Module):
         for name in self._buffers:
             if name.startswith(PREFIX) and name != "fp8_like" and prefix + name not in state_dict:
                 raise KeyError(f"the checkpoint has no {prefix + name!r}; it is incomplete")
-        if (saved := state_dict[prefix + "fp8_weight_layout"].tolist()) != self._fp8_layout():
+        if (saved := state_dict[prefix + "fp8_weight_layout"].tolist()) != _layout(self.fp8_shape, self.recipe):
             raise ValueError(
-                f"{prefix}fp8_weight_layout is {saved}, but {self._fp8_layout()} here; "
+                f"{prefix}fp8_weight_layout is {saved}, but {_layout(self.fp8_shape, self.recipe)} here; "
                 "load with the layer sizes and the recipe that it was saved with"
             )
 
@@ -162,4 +156,4 @@ class InferenceLayer(nn.Module):
             args[-1].append(error.args[0])
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.fp8_like = torch.zeros_like(self.fp8_like, device=self.fp8_weight_data.device)
+        self.fp8_like = torch.zeros_like(self.fp8_like, device=real(self.fp8_weight_data.device))

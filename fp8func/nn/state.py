@@ -7,24 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fp8func import _torch
+from fp8func import _torch, scaling
 from fp8func.functional import checks
 from fp8func.functional.grad import record_probes
-from fp8func.nn.linear import Float8Layer, local, require_layers
+from fp8func.nn.buffers import local
+from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, group_operands, stack, ungroup
 from fp8func.state.types import LEAVES, LinearState, tree
-from fp8func.state.update import end_step
+from fp8func.state.update import advance, end_step, step_amax
 
 
 class Passenger(Protocol):
-    """A layer's `fp8_gather`, which `float8_all_gather` sets. Its weight's amax may ride in the all-reduce."""
+    """A layer's `fp8_gather`, which `float8_all_gather` sets. What the ranks must agree on rides in the all-reduce."""
 
     precompute: bool
-    amax: Tensor | None
 
-    def send(self, layer: Float8Layer, group: Any) -> Tensor | None: ...
-    def receive(self, layer: Float8Layer, group: Any, amaxes: Tensor | None) -> None: ...
+    def send(self, layer: Float8Layer, group: Any, scale: Tensor | None) -> Tensor | None: ...
+    def receive(self, layer: Float8Layer, group: Any, reduced: Tensor | None) -> None: ...
+    def forget(self) -> None: ...
 
 
 def _passengers(layers: Iterable[Float8Layer]) -> list[tuple[Float8Layer, Passenger]]:
@@ -38,6 +39,23 @@ def _require_group(passengers: list[Any], group: Any, caller: str) -> None:
             f"after float8_all_gather(precompute=True), {caller} needs the ranks that share the weights; "
             "pass group=mesh"
         )
+
+
+def _mended_states(layers: Iterable[Float8Layer]) -> list[LinearState]:
+    for layer in layers:
+        layer.fp8_mend()
+    return [layer.fp8_state() for layer in layers]
+
+
+def _next_weight_scales(groups: list[Group]) -> dict[int, Tensor]:
+    """What each layer would predict for its weight if this rank ended the step alone."""
+    scales: dict[int, Tensor] = {}
+    for group in groups:
+        predicted = scaling.prediction(*advance(group, step_amax(group)).leaves[1:]).unbind()
+        scales |= {
+            layer: scale for (layer, position), scale in zip(group.places, predicted, strict=True) if position == 1
+        }
+    return scales
 
 
 def _pending(layers: list[Float8Layer]) -> list[Any]:
@@ -68,7 +86,7 @@ def get_state(model: nn.Module) -> dict[str, LinearState]:
     """A copy of the model's state by layer name, with what this step has recorded so far."""
     named = require_layers(model, "get_state")
     layers = list(named.values())
-    states = [layer.fp8_state() for layer in layers]
+    states = _mended_states(layers)
     return dict(zip(named, ungroup(states, _recorded(states, _pending(layers))), strict=True))
 
 
@@ -96,6 +114,7 @@ def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
     """Copy a state into the model's buffers, in place of whatever this step has recorded."""
     layers = match_layers(model, state, "set_state")
     copies: list[tuple[Tensor, Tensor]] = []
+    _mended_states(layers.values())
     for name, layer in layers.items():
         if state[name].recipe != layer.recipe:
             raise ValueError(
@@ -111,7 +130,7 @@ def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
         target.data.copy_(source)
     _forget_pending(list(layers.values()))
     for _, gather in _passengers(layers.values()):
-        gather.amax = None  # the ranks' scales may differ now, so gathers must agree on one again
+        gather.forget()  # the ranks' scales may differ now, so gathers must agree on one again
 
 
 @torch.no_grad()
@@ -121,11 +140,13 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     With a process group or device mesh, the step's amaxes first go through one MAX all-reduce.
     """
     layers = list(require_layers(model, "update_model").values())
-    states = [layer.fp8_state() for layer in layers]
+    states = _mended_states(layers)
     passengers = _passengers(layers)
     _require_group(passengers, group, "update_model")
-    sent = [gather.send(layer, group) for layer, gather in passengers]
-    groups, reduced = end_step(_recorded(states, _pending(layers)), group, [amax for amax in sent if amax is not None])
+    groups = _recorded(states, _pending(layers))
+    scales = {layers[i]: scale for i, scale in _next_weight_scales(groups).items()} if passengers else {}
+    sent = [gather.send(layer, group, scales.get(layer)) for layer, gather in passengers]
+    groups, reduced = end_step(groups, group, [amax for amax in sent if amax is not None])
     arrivals = iter(reduced)
     for (layer, gather), amax in zip(passengers, sent, strict=True):
         gather.receive(layer, group, None if amax is None else next(arrivals))

@@ -75,6 +75,7 @@ def cast(args: CastArgs, spec: CastSpec) -> Cast:
     x, byproduct = produce(args, spec)
     if out.byproduct is not None and byproduct is not None:
         out.byproduct.copy_(pad(byproduct, *out.byproduct.shape[-2:]))
+    x = scaling.as_seen(x, spec.rule)
     if spec.rule.block == TENSOR:
         _cast_tensor(x, args, spec, out)
         return out

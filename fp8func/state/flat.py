@@ -42,18 +42,25 @@ def _get(tensors: Mapping[str, Tensor], key: str) -> Tensor:
 
 
 def check_header(recipe: Recipe, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]) -> None:
-    """Raise unless a saved layer suits `recipe`. `key_of` maps an entry's name to its key."""
+    """Raise unless a saved layer suits `recipe`. `key_of` maps an entry's name to its key.
+
+    In an average of checkpoints each integer may be a float just below itself, or have been rounded down from there.
+    """
     key = key_of("format_version")
-    if (version := int(_get(tensors, key))) > FORMAT_VERSION:
+    if (version := round(float(_get(tensors, key)))) > FORMAT_VERSION:
         raise ValueError(
             f"{key!r} is {version}, but this release reads formats up to {FORMAT_VERSION}; upgrade fp8func"
         )
     for name, rule in zip(OPERANDS, recipe.rules, strict=True):
-        key = key_of(f"{name}.kind")
-        if (saved := dict(enumerate(_KINDS)).get(int(_get(tensors, key)), "unknown")) != _kind(rule):
+        key, wanted = key_of(f"{name}.kind"), _KINDS.index(_kind(rule))
+        code = round(float(_get(tensors, key)))
+        # Only a delayed operand has leaves, and under a guard another format's scale is just a wrong prediction.
+        same_leaves = (key_of(f"{name}.scale") in tensors) == (rule.kind == "delayed")
+        rounded_down = code == wanted - 1 and same_leaves and (rule.guard or version < 1)
+        if code != wanted and not rounded_down:
             raise ValueError(
-                f"{key!r} was saved as {saved}, but the recipe here is {_kind(rule)}; "
-                "load with the recipe that it was saved with"
+                f"{key!r} was saved as {dict(enumerate(_KINDS)).get(code, 'unknown')}, but the recipe here is "
+                f"{_kind(rule)}; load with the recipe that it was saved with"
             )
 
 

@@ -30,10 +30,10 @@ def end_step(
     groups: list[Group], process_group: Any, passengers: Sequence[Tensor] = ()
 ) -> tuple[list[Group], list[Tensor]]:
     """The groups after the step, and `passengers`, other amaxes that share its all-reduce."""
-    amaxes = [group.leaves[0][..., 0] for group in groups] + list(passengers)
+    amaxes = [step_amax(group) for group in groups] + list(passengers)
     if process_group is not None:
         amaxes = _all_reduce_max(amaxes, _torch.group_name(process_group))
-    return [_advance(group, amaxes[i]) for i, group in enumerate(groups)], amaxes[len(groups) :]
+    return [advance(group, amaxes[i]) for i, group in enumerate(groups)], amaxes[len(groups) :]
 
 
 def _all_reduce_max(tensors: list[Tensor], group_name: str) -> list[Tensor]:
@@ -44,15 +44,21 @@ def _all_reduce_max(tensors: list[Tensor], group_name: str) -> list[Tensor]:
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-def _advance(group: Group, amax: Tensor) -> Group:
+def step_amax(group: Group) -> Tensor:
+    """What each operand has seen in this step; 0 if nothing."""
+    return scaling.sound_amaxes(group.leaves[0][..., 0])
+
+
+def advance(group: Group, amax: Tensor) -> Group:
+    """The group after a step in which its operands saw `amax`."""
     history, scale, initialized = group.leaves
     active = amax > 0
-    window = torch.cat([amax.unsqueeze(-1), history[..., 1:]], -1)
+    window = torch.cat([amax.unsqueeze(-1), scaling.sound_amaxes(history[..., 1:])], -1)
     shifted = torch.cat([torch.zeros_like(window[..., :1]), window[..., :-1]], -1)
     leaves = (
         torch.where(active.unsqueeze(-1), shifted, history),
         torch.where(active, scaling.scale_of(window.amax(-1), group.rule), scale),
-        initialized | active,
+        torch.logical_or(initialized, active),
     )
     return Group(group.rule, group.places, leaves)
 

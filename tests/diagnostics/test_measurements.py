@@ -12,6 +12,7 @@ from torch import nn
 import fp8func
 from fp8func import Delayed, Dynamic, Recipe, Static
 from fp8func.diagnostics import diagnose, diagnose_fn, meter
+from tests import oracles
 from tests.helpers import error
 
 CLASSIC = Recipe(input=Delayed(guard=False, margin=0, power_of_two=False))
@@ -57,10 +58,11 @@ def test_casts_agree_with_ml_dtypes():
     formats.append((ml_dtypes.float8_e5m2, 57344, 57344))
     for name, tensor, (dtype, top, amax) in zip(("input", "weight", "grad_output"), tensors, formats, strict=True):
         values = tensor.numpy()[tensor.numpy() != 0]
-        cast = (values * (top / amax)).clip(-top, top).astype(dtype).astype(np.float64) * (amax / top)
+        seen = oracles.as_seen(values, name)
+        cast = (seen * (top / amax)).clip(-top, top).astype(dtype).astype(np.float64) * (amax / top)
         assert row[f"{name}_amax"] == np.abs(values).max()
         assert row[f"{name}_underflow"] == pytest.approx((cast == 0).mean())
-        assert row[f"{name}_saturation"] == pytest.approx((np.abs(values) > amax).mean())
+        assert row[f"{name}_saturation"] == pytest.approx((np.abs(seen) > amax).mean())
         assert row[f"{name}_cast_error"] == pytest.approx(np.linalg.norm(cast - values) / np.linalg.norm(values), 1e-4)
     assert row["input_saturation"] > 0.05 and row["weight_underflow"] > 0.001
 

@@ -2,7 +2,6 @@
 
 import contextlib
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
@@ -80,5 +79,4 @@ def fsdp1_mixed_precision(device):
     assert error(losses, run(build(device), device, group=None)[0]) < 0.03
     assert all(layer.input.scale.dtype == torch.float32 for layer in state)
     model = fsdp1_model(device, mixed_precision=MixedPrecision(buffer_dtype=torch.bfloat16))
-    with pytest.raises(TypeError, match="buffer_dtype"):
-        model(batch(device, 0))
+    assert_identical(run(model, device, group=None), run(fsdp1_model(device), device, group=None))

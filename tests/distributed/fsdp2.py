@@ -1,6 +1,7 @@
 """FSDP2. The reference for float8 all-gather is the same run with weights gathered in high precision."""
 
 import copy
+import itertools
 import warnings
 from unittest import mock
 
@@ -16,6 +17,7 @@ from fp8func import Delayed, Recipe, Static
 from fp8func.distributed import float8_all_gather
 from fp8func.distributed.tensors import GatheredWeight, ShardedWeight
 from fp8func.functional.fused import FusedPlan
+from fp8func.ops import support
 from tests.distributed.common import (
     WIDTH,
     Collectives,
@@ -72,7 +74,7 @@ def precomputed_scales_are_the_layers_own(device, master, dtype):
     with torch.no_grad():
         model[0].up.weight[-1, :2] = torch.tensor([torch.nan, torch.inf])
     expected = [
-        fp8func.quantize(layer.weight.to(dtype or master), recipe.weight)
+        fp8func.quantize(layer.weight.to(dtype or master).bfloat16(), recipe.weight)
         for block in model
         for layer in (block.up, block.down)
     ]
@@ -359,3 +361,75 @@ def misuse_is_named(device):
         model[0].up.weight.sum()
     with warnings.catch_warnings(), pytest.raises(RuntimeError, match="converted again"):
         shard(fp8func.convert(float8_all_gather(bare(device)), "rowwise"), mesh)(batch(device, 0))
+
+
+@case(1, 2, **{name: RECIPES[name] for name in ("delayed", "dynamic")})
+def gathers_round_a_weight_as_its_layer_does(device, recipe):
+    """A float32 copy of bfloat16 values, barely moved, with float32's largest value on the last rank."""
+    mesh = mesh_of(device)
+    for mode, dtype in itertools.product(("float8", "precompute"), (None, torch.float16)):
+        model = bare(device, recipe).bfloat16().float()
+        with torch.no_grad():
+            model[0].weight.add_(1e-5)
+            model[1].weight[-1, -1] = torch.finfo(dtype or torch.float32).max
+        state = fp8func.init_state(recipe, device=device)
+        expected = [fp8func.quantize_weight(layer.weight.to(dtype), state)[0] for layer in model]
+        fp8func.update_model(shard(model, mesh, mode, dtype), group=mesh)
+        for layer, cast in zip(model, expected, strict=True):
+            layer.unshard()
+            assert_identical((layer.weight.fp8_data, layer.weight.fp8_scale), (cast.data, cast.scale))
+            assert cast.data.float().isfinite().all()
+
+
+@case(1, 2)
+def junk_that_differs_by_rank_leaves_shards_one_scale(device):
+    mesh, plain, x = mesh_of(device), fp8func.revert(bare(device)), batch(device, 0, 0)
+    for mode in ("float8", "precompute"):
+        model = shard(bare(device), mesh, mode, None)
+        for layer, junk in zip(model, ([torch.nan, 0.3], [0.25, 0.6], [-1.0, torch.inf]), strict=True):
+            layer.fp8_weight_amax_history.fill_(junk[dist.get_rank()])
+            layer.fp8_weight_scale.fill_(junk[dist.get_rank()] / 448)
+            layer.fp8_weight_initialized.fill_(True)
+        for _ in range(3):
+            fp8func.update_model(model, group=mesh)
+            y = model(x)
+            assert error(y, plain(x)) < 0.1
+            loss_of(y).backward()
+
+
+class Sometimes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.always(x) if dist.get_rank() else self.sometimes(self.always(x))
+
+
+@case(2)
+def a_weight_that_some_ranks_do_not_use(device):
+    def run(mode):
+        torch.manual_seed(0)
+        model = shard(fp8func.convert(nn.Sequential(Sometimes()).to(device)), mesh, mode)
+        model.set_reduce_scatter_unused_params(True)
+        result = train(model, device, mesh)
+        return result["losses"], result["weights"]
+
+    mesh = mesh_of(device)
+    if hasattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params"):  # later than torch 2.11
+        assert_parity(run)
+
+
+@case(1)
+def offloaded_shards_are_measured_without_a_warning(device):
+    def run(mode):
+        offload = torch.distributed.fsdp.CPUOffloadPolicy(pin_memory=device == "cuda")
+        return train(shard(build(device), mesh, mode, offload_policy=offload), device, mesh)["losses"]
+
+    mesh = mesh_of(device)
+    support.is_native.cache_clear()
+    support._warn_once.cache_clear()
+    with warnings.catch_warnings():
+        if device == "cuda":
+            warnings.filterwarnings("error", "fp8func is emulating")
+        assert_parity(run)

@@ -89,7 +89,7 @@ def update_model_compiles(device, gather):
         assert_identical(*losses)
         assert_identical(*map(fp8func.get_state, models))
         if gather:
-            assert_identical(*(model[0].up.fp8_gather.amax for model in models))
+            assert_identical(*(model[0].up.fp8_gather.agreed for model in models))
     assert_same_on_all_ranks(fp8func.get_state(models[1]))
 
 

@@ -78,7 +78,8 @@ def test_blocks_of_very_different_magnitudes(device, shape, dtype):
 def test_a_layer_agrees_with_torchao(recipe, name, bound):
     pytest.importorskip("torchao")
     x, w, g = operands()
-    assert_within(run(x, w, g, fp8func.init_state(recipe))[0], oracles.torchao_layer(x, w, g, name), bound)
+    expected = oracles.torchao_layer(x, w.bfloat16().float(), g, name)
+    assert_within(run(x, w, g, fp8func.init_state(recipe))[0], expected, bound)
 
 
 @pytest.mark.parametrize(("recipe", "survives"), [("dynamic", False), ("rowwise", True), ("blockwise", True)])

@@ -47,7 +47,7 @@ def follow_the_model(recipe, calls):
         assert_same_products(results, oracles.float8_layer(*tensors, recipe, models=models))
         state = fp8func.update_state(state) if ends_step else state
         for (name, model), tensor in zip(models.items(), tensors, strict=True):
-            amax = oracles.amax(oracles.to_numpy(tensor))
+            amax = oracles.amax(oracles.as_seen(oracles.to_numpy(tensor), name))
             misses += model.initialized and model.misses(amax)
             model.record(amax)
             if ends_step:

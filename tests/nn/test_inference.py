@@ -78,6 +78,19 @@ def test_gradients_still_reach_the_input_and_bias(recipe, device):
         lambda layer: setattr(layer, "weight", nn.Parameter(batch())),
         lambda layer: layer.weight.add_(1),
         lambda layer: layer.weight.__setitem__(0, 1),
+        lambda layer: layer.weight.data.add_(1),
+        lambda layer: setattr(layer.weight, "data", batch()),
+        lambda layer: layer.weight.detach().mul_(2),
+        lambda layer: layer.weight[3].zero_(),
+        lambda layer: layer.weight.t()[:, :2].fill_(1),
+        lambda layer: layer.weight.chunk(2)[1].normal_(),
+        lambda layer: torch.mul(batch(), 2, out=layer.weight),
+        lambda layer: torch._foreach_add_([layer.weight], 1),
+        lambda layer: nn.init.xavier_uniform_(layer.weight),
+        lambda layer: layer.reset_parameters(),
+        lambda layer: layer.register_parameter("weight", nn.Parameter(batch())),
+        lambda layer: torch.compile(lambda: layer.weight[0].add_(1) + 1, backend="aot_eager")(),
+        lambda layer: torch.compile(lambda: layer.weight.data.add_(1) + 1, backend="aot_eager")(),
         fp8func.revert,
         fp8func.convert,
     ],
@@ -148,3 +161,33 @@ def test_a_refused_model_is_left_whole():
     with pytest.raises(ValueError, match=r"take 3.*computed"):
         fp8func.to_inference(model)
     assert type(model[0]) is fp8func.Linear
+
+
+def test_the_weight_can_be_read_in_other_ways():
+    layer = fp8func.to_inference(fp8func.Linear(16, 16, bias=False))
+    values, weight = layer(torch.eye(16)).T, layer.weight
+    compiled = torch.compile(lambda x: x @ layer.weight.T, fullgraph=True, backend="aot_eager")
+    copies = [weight.clone(), copy.deepcopy(weight), torch.tensor(weight.tolist()), torch.tensor(weight.numpy())]
+    assert_identical([*copies, compiled(torch.eye(16)).T], [values] * 5)
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 1
+
+
+def test_merging_an_adapter_raises_and_loses_nothing():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(fp8func.to_inference(converted()), config)
+    wanted = model(batch())
+    with pytest.raises(RuntimeError, match="to_inference"):
+        model.merge_and_unload()
+    assert_identical(model(batch()), wanted)
+
+
+def test_a_frozen_model_has_no_state_to_update():
+    model = fp8func.to_inference(converted())
+    wanted = model(batch())
+    fp8func.set_state(model, fp8func.get_state(model))
+    fp8func.update_model(model)
+    assert_identical(fp8func.functional_call(model, {}, {}, (batch(),)), (wanted, {}))
+    assert not torch.equal(train(model)(batch()), wanted)  # its bias trains, with the hook on the optimizer

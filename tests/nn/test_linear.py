@@ -55,7 +55,7 @@ def test_forward_mutates_nothing():
 def test_the_backward_pass_records_exact_amaxes(device):
     layer, x, g = fp8func.Linear(16, 16, device=device), batch(0, device), batch(1, device)
     layer(x).backward(g)
-    amaxes = [tensor.abs().max().item() for tensor in (x, layer.weight, g)]
+    amaxes = [tensor.abs().max().item() for tensor in (x, layer.weight.bfloat16(), g)]
     assert recorded(layer) == amaxes
     fp8func.update_model(layer)
     assert (recorded(layer), recorded(layer, 1)) == ([0, 0, 0], amaxes)

@@ -163,9 +163,19 @@ def test_a_short_fine_tune_keeps_up_with_float32(name, tune, tmp_path, monkeypat
     after = losses(tune(model, rows, True))
     for part, *values in zip(("training", "held out"), before, after, wanted, strict=True):
         print(name, tune.__name__, part, "{:.3f} to {:.3f}; float32 reaches {:.3f}".format(*values))
-    # The training loss may be far lower: SmolLM2's weights are bfloat16 values, so one in 16 lies halfway
-    # between two float8 values, and the smallest update moves its cast.
-    assert after[0] < min(0.95 * before[0], 1.05 * wanted[0])
+    assert after[0] < 0.95 * before[0] and after[0] == pytest.approx(wanted[0], rel=0.05)
     assert after[1] < before[1] and after[1] == pytest.approx(wanted[1], rel=0.05)
     last = list(fp8func.get_state(model).values())[-1]
     assert [operand.amax_history.count_nonzero() for operand in (last.input, last.grad_output)] == [STEPS] * 2
+
+
+@pytest.mark.slow
+def test_the_first_step_from_a_bfloat16_checkpoint_is_as_small_as_in_float32():
+    def gain(model):
+        before = model(rows, labels=rows).loss
+        before.backward()
+        torch.optim.AdamW(model.parameters(), 1e-6).step()
+        return (before - model(rows, labels=rows).loss).item()
+
+    rows = tokens(SMOL)[0, :128].view(4, 32)
+    assert gain(convert(load(SMOL))) == pytest.approx(gain(load(SMOL)), abs=0.1)

@@ -46,7 +46,7 @@ def test_a_layer_used_twice_records_the_larger_amax():
     layer, x = fp8func.Linear(4, 4), torch.ones(1, 4)
     (3 * layer(x) + 5 * layer(x)).sum().backward()
     x_amax, w_amax, g_amax = recorded(layer)
-    assert g_amax == 5 and 1 <= x_amax <= 1.25 and 1 <= w_amax / layer.weight.abs().max() <= 1.25
+    assert g_amax == 5 and 1 <= x_amax <= 1.25 and 1 <= w_amax / layer.weight.bfloat16().abs().max().item() <= 1.25
 
 
 def test_an_idle_layer_keeps_its_state():

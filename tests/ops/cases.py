@@ -1,5 +1,7 @@
 """Every kind of cast that ships, for the tests that compile, interpret and run the kernels."""
 
+import itertools
+
 import torch
 
 from fp8func import scaling
@@ -32,6 +34,10 @@ SPECS = {
     "squares": CastSpec(SQUARES, True, True),
     "squares-columns": CastSpec(SQUARES, False, True),
 }
+SPECS |= {
+    f"{name}-weight": SPECS[name]._replace(rule=SPECS[name].rule._replace(via_bfloat16=True))
+    for name in ("guarded", "guarded-rows", "dynamic", "given", "rowwise", "rowwise-rows", "lines", "squares")
+}
 PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
     "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
@@ -42,6 +48,17 @@ PRODUCERS = {
 }
 # How the predicted scale relates to the right one; 0 is a fresh state.
 PREDICTIONS = {"hit": 2.0, "would clip": 2.0**-4, "would underflow": 2.0**12, "fresh": 0.0}
+JUNK = (torch.nan, torch.inf, -torch.inf, -3.0, 0.0, 1e-42, 3e38)
+
+
+def junk_arguments(x, spec):
+    """Arguments with each kind of junk in the history and the scale, under each kind of flag."""
+    for junk, flag in itertools.product(JUNK, (0, 1, 254)):
+        args = arguments(x, spec)
+        for leaf in (args.history, args.scale):
+            leaf.fill_(junk)
+        args.initialized.view(torch.uint8).fill_(flag)
+        yield args
 
 
 def arguments(x, spec, prediction=2.0):

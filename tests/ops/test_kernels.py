@@ -6,7 +6,7 @@ import torch
 from fp8func import ops
 from fp8func.ops import reference
 from tests.helpers import assert_identical, error
-from tests.ops.cases import DYNAMIC, PREDICTIONS, PRODUCERS, ROWWISE, SPECS, arguments, on_cpu
+from tests.ops.cases import DYNAMIC, PREDICTIONS, PRODUCERS, ROWWISE, SPECS, arguments, junk_arguments, on_cpu
 
 pytestmark = pytest.mark.gpu
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -72,6 +72,22 @@ def test_whole_row_tiles(width):
 def test_extreme_magnitudes(magnitude):
     for name in ["guarded", "dynamic", "lines"]:
         check(wide_range(128, 256, dtype=torch.float32) * magnitude, SPECS[name])
+
+
+@pytest.mark.parametrize("name", [name for name in SPECS if name.endswith("-weight")])
+def test_a_weight_with_float32_s_largest_values(name):
+    x = wide_range(256, 512, dtype=torch.float32) * 1e34
+    x[5, :2] = torch.tensor([1, -1]) * torch.finfo().max
+    check(x, SPECS[name])
+
+
+@pytest.mark.parametrize("magnitude", [0, 1])
+@pytest.mark.parametrize("name", ["guarded", "classic"])
+def test_junk_in_the_state(name, magnitude):
+    for args in junk_arguments(torch.randn(256, 512, device="cuda") * magnitude, SPECS[name]):
+        got = run(args, SPECS[name])
+        assert_identical(got, reference.cast(on_cpu(args), SPECS[name]))
+        assert error(got.data.float() * got.scale + 1, args.x.cpu() + 1) < 0.04
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,20 +7,21 @@ A tile that contains its blocks is read once. Rowwise scales for both layouts sp
 import triton
 import triton.language as tl
 
-from fp8func.ops.kernels.rules import Value, amax_of, load, reciprocal, scale_of, store, store_both, to_float8
+from fp8func.ops.kernels.rules import Value, amax_of, as_seen, load, reciprocal, scale_of, store, store_both, to_float8
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def measure_lines(
     x: Value, amaxes: Value, rows: Value, columns: Value, stride: Value,
-    padded_rows: Value, padded_columns: Value, tiles: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    padded_rows: Value, padded_columns: Value, tiles: Value,
+    VIA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each row's amax, then each column's, into zeros. Non-negative floats order as their bits do."""
     member, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    value = load(x + member * rows * stride, r, c, rows, columns, stride)
+    value = as_seen(load(x + member * rows * stride, r, c, rows, columns, stride), VIA)
     amaxes += member * (padded_rows + padded_columns)
     tl.atomic_max(amaxes + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
     tl.atomic_max(amaxes + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed")
@@ -56,7 +57,7 @@ def cast_blocks(
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value,
     tiles: Value, scale_size: Value, scale_t_size: Value,
     SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr, DTYPE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
+    VIA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     # With STRIPS, neighbouring programs share a tile through the cache: each casts one strip of one layout.
     PARTS: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
@@ -76,7 +77,7 @@ def cast_blocks(
     if amaxes is not None:
         amaxes += member * (padded_rows + padded_columns)
     if SQUARE:
-        value = load(x, r, c, rows, columns, stride)
+        value = as_seen(load(x, r, c, rows, columns, stride), VIA)
         shared = scale_of(amax_of(value), LARGEST, 1.0, POWER_OF_TWO)
         if data is not None:
             _store_square_scale(scale, shared, i, j, across)
@@ -91,7 +92,7 @@ def cast_blocks(
         if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
             if STRIPS == 0 or part < STRIPS:
                 some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
-                plain = load(x, some, c, rows, columns, stride)
+                plain = as_seen(load(x, some, c, rows, columns, stride), VIA)
                 inverse = _line_scales(plain, amaxes, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
                 store(data, to_float8(plain, inverse, DTYPE), some, c, padded_rows, padded_columns)
         if data_t is not None:
@@ -99,6 +100,6 @@ def cast_blocks(
                 amaxes += padded_rows
             if part >= PARTS - STRIPS or STRIPS == 0:
                 lines = j * COLUMNS + strip * WIDTH + tl.arange(0, WIDTH)
-                turned = tl.trans(load(x, r, lines, rows, columns, stride))
+                turned = tl.trans(as_seen(load(x, r, lines, rows, columns, stride), VIA))
                 inverses = _line_scales(turned, amaxes, scale_t, lines, padded_columns, i, LARGEST, POWER_OF_TWO)
                 store(data_t, to_float8(turned, inverses, DTYPE), lines, r, padded_columns, padded_rows)

@@ -75,7 +75,7 @@ def _tensorwise(matrix: _Matrix, spec: CastSpec, history_len: int, index: int) -
     rule, tile, gpu = spec.rule, _tensorwise_tile(matrix, spec), _properties(index)
     tiles, largest, dynamic = matrix.count(tile), scaling.LARGEST[rule.format], rule.kind == "dynamic"
     overlap = gpu.major >= 9
-    common = (_DTYPES[rule.format], spec.producer, tile.rows, tile.columns, overlap)
+    common = (_DTYPES[rule.format], spec.producer, rule.via_bfloat16, tile.rows, tile.columns, overlap)
     count = min(tiles, 64 * gpu.multi_processor_count) if dynamic else tiles
     first_pass = Launch(
         tensorwise.first_pass, matrix.members * count, tile.warps,
@@ -107,11 +107,13 @@ def _blockwise(matrix: _Matrix, spec: CastSpec, buffers: list[Buffer | None]) ->
     cast_blocks = Launch(
         blocks.cast_blocks, matrix.members * tiles * (tile.strips * (spec.rows + spec.columns) or 1), tile.warps,
         (*matrix[1:], tiles, *sizes, rule.block[0] > 1, scaling.LARGEST[rule.format], rule.power_of_two,
-         _DTYPES[rule.format], tile.rows, tile.columns, tile.strips),
+         _DTYPES[rule.format], rule.via_bfloat16, tile.rows, tile.columns, tile.strips),
     )  # fmt: skip
     if not two_passes:
         return None, [cast_blocks]
-    measure = Launch(blocks.measure_lines, matrix.members * tiles, tile.warps, (*matrix[1:], tiles, *tile[:2]))
+    measure = Launch(
+        blocks.measure_lines, matrix.members * tiles, tile.warps, (*matrix[1:], tiles, rule.via_bfloat16, *tile[:2])
+    )
     lines = matrix.members * (matrix.padded_rows + matrix.padded_columns)
     return Buffer((lines,), (1,), torch.int32), [measure, cast_blocks]
 
@@ -187,6 +189,8 @@ def bind_cast(args: CastArgs, spec: CastSpec, stride: int) -> Callable[[Sequence
     x, history = args[:2]
     if spec.rule.kind == "delayed" and args.scale is None:  # as for an inference layer's grad_output
         spec = spec._replace(rule=spec.rule._replace(kind="dynamic"))
+    if x.dtype == torch.bfloat16:
+        spec = spec._replace(rule=spec.rule._replace(via_bfloat16=False))
     return _prepare(
         spec, x.shape, stride, 0 if history is None else history.shape[-1], x.get_device(),
         *[None if tensor is None else tensor.dtype for tensor in args],

@@ -15,6 +15,22 @@ def finite_or_nan(x: Value) -> Value:
 
 
 @triton.jit
+def as_seen(x: Value, VIA_BFLOAT16: tl.constexpr) -> Value:
+    if VIA_BFLOAT16:
+        bits = x.to(tl.int32, bitcast=True)
+        size = tl.minimum(bits & 0x7FFFFFFF, 0x7F7F0000)
+        rounded = ((size + 0x7FFF + ((size >> 16) & 1)) & 0x7FFF0000) | (bits >> 31 << 31)
+        x = tl.where((bits & 0x7FFFFFFF) < 0x7F800000, rounded.to(tl.float32, bitcast=True), x)
+    return x
+
+
+@triton.jit
+def prediction(scale: Value, initialized: Value) -> Value:
+    bits = scale.to(tl.int32, bitcast=True)
+    return tl.where((initialized != 0) & (bits >= 0x00800000) & (bits <= 0x7E800000), scale, 0.0)
+
+
+@triton.jit
 def amax_of(x: Value, axis: tl.constexpr = None) -> Value:
     return tl.maximum(tl.max(tl.abs(finite_or_nan(x)), axis), 0.0)
 

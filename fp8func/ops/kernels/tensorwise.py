@@ -11,10 +11,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from fp8func.ops.kernels.rules import (
     Value,
     amax_of,
+    as_seen,
     finite_or_nan,
     inside,
     load,
     offsets,
+    prediction,
     reciprocal,
     scale_of,
     store,
@@ -49,14 +51,14 @@ def _cast_tile(
     x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
     tile: Value, inverse: Value, write: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
-    DTYPE: tl.constexpr, PRODUCER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DTYPE: tl.constexpr, PRODUCER: tl.constexpr, VIA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Produce one tile (see `reference.produce`), cast it if `write`, and return its amax."""
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
     # All loads come first: the compiler cannot move one above a store, and they must overlap.
-    value = load(x, r, c, rows, columns, stride)
+    value = as_seen(load(x, r, c, rows, columns, stride), VIA)
     if PRODUCER == "swiglu_grad":
         cotangent = load(first, r, c, rows, columns, columns)
     if PRODUCER == "rms_norm" or PRODUCER == "rms_norm_again":
@@ -101,7 +103,7 @@ def first_pass(
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
     tiles: Value, programs: Value, static_amax: Value,
-    KIND: tl.constexpr, LARGEST: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr,
+    KIND: tl.constexpr, LARGEST: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr, VIA: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     _follow(OVERLAP)
@@ -116,7 +118,7 @@ def first_pass(
         for tile in range(program, tiles, programs):
             found = _cast_tile(
                 x, first, second, data, data_t, byproduct, tile, 1.0, False,
-                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS,
+                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, VIA, ROWS, COLUMNS,
             )  # fmt: skip
             amax = tl.maximum(amax, found)
     else:
@@ -129,7 +131,7 @@ def first_pass(
         write = tl.load(initialized + member) if KIND == "delayed" and PRODUCER != "swiglu_grad" else True
         amax = _cast_tile(
             x, first, second, data, data_t, byproduct, program, reciprocal(tried), write,
-            rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS,
+            rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, VIA, ROWS, COLUMNS,
         )  # fmt: skip
     if amaxes is not None:
         tl.store(amaxes + tl.program_id(0), amax)
@@ -159,7 +161,7 @@ def _write_report(
         for start in range(0, history_len, 256):
             slots = start + tl.arange(0, 256)
             old = tl.load(history + member * history_len + slots, slots < history_len)
-            new = tl.where(slots == 0, tl.maximum(old, amax), old)
+            new = tl.where(slots == 0, tl.where((old > amax) & (old < float("inf")), old, amax), old)
             tl.store(report + member * history_len + slots, new, slots < history_len)
 
 
@@ -174,7 +176,7 @@ def guard(
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
     tiles: Value, programs: Value, count: Value, history_len: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr, SLACK: tl.constexpr,
-    REPORT: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr,
+    REPORT: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr, VIA: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
@@ -191,7 +193,8 @@ def guard(
     if predicted_scale is None:
         chosen, todo = measured, tiles
     else:
-        hit = known
+        sound = prediction(predicted, known)
+        hit = sound > 0
         if SLACK is not None:
             hit = hit & (amax <= predicted * LARGEST) & (predicted <= SLACK * measured)
         chosen, todo = tl.where(hit, predicted, measured), tl.where(hit, 0, tiles)
@@ -199,7 +202,7 @@ def guard(
         tl.store(scale + member, chosen)
         _write_report(report, member, amax, history, history_len, input_amax, weight_amax, REPORT)
         if REPORT == "state":
-            tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(predicted, measured), predicted))
+            tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(sound, measured), predicted))
             tl.store(next_initialized + member, known | (amax > 0))
     if data is not None or data_t is not None:
         x += member * rows * stride
@@ -210,7 +213,7 @@ def guard(
         for step in range(program, todo, programs):  # backwards: the first pass left its last tiles in L2
             _cast_tile(
                 x, first, second, data, data_t, None, tiles - 1 - step, reciprocal(chosen), True,
-                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, ROWS, COLUMNS,
+                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, VIA, ROWS, COLUMNS,
             )  # fmt: skip
 
 

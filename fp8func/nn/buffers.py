@@ -1,0 +1,201 @@
+"""A `LinearState` kept in a module's buffers: moved, saved and loaded with the module, and mended when damaged.
+
+Other libraries treat buffers as their own. They fill them with junk, leave them on the meta device, and detach,
+cast or average them. The casts and the update cope with any values; this module restores the tensors themselves.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch, scaling
+from fp8func.ops.probe import BUCKETS, decode
+from fp8func.recipe import OPERANDS, Recipe
+from fp8func.state.flat import header, layer_tensors, read_layer
+from fp8func.state.types import LEAVES, LinearState, ScaleState, delayed_operands, init_state
+
+PREFIX = "fp8_"
+PROBES = "fp8_probes"
+
+
+def buffer_name(entry: str) -> str:
+    """The buffer for an entry of the flat format. A dot would name a submodule."""
+    return PREFIX + entry.replace(".", "_")
+
+
+LEAF_NAMES = tuple(tuple(buffer_name(f"{operand}.{leaf}") for leaf in LEAVES) for operand in OPERANDS)
+_DTYPES = {
+    name: dtype
+    for names in LEAF_NAMES
+    for name, dtype in zip(names, (torch.float32, torch.float32, torch.bool), strict=True)
+} | {PROBES: torch.float32}
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's copy of a buffer, which torch's tensor-parallel styles turn into a replicated DTensor."""
+    plain = type(tensor) is Tensor or not hasattr(tensor, "placements")
+    return tensor if plain else tensor.to_local()  # type: ignore[attr-defined]
+
+
+def rewrite_header(recipe: Recipe, destination: dict[str, Tensor], prefix: str) -> None:
+    """Save the recipe's own integers: an average over buffers rounds them down."""
+    for entry, code in header(recipe).items():
+        if (saved := destination.get(key := prefix + buffer_name(entry))) is not None:
+            destination[key] = saved.new_full((), code, dtype=torch.int32)
+
+
+def _new_probes(device: torch.device) -> Tensor:
+    probes = torch.zeros(3, BUCKETS, dtype=torch.float32, device=device, requires_grad=True)
+    # CUDA graphs need the gradient at a fixed address. A CPU one would be left behind when FSDP moves buffers.
+    if device.type != "cpu":
+        probes.grad = torch.zeros_like(probes)
+    return probes
+
+
+@torch.inference_mode(False)
+def _fresh_buffers(recipe: Recipe, device: torch.device) -> dict[str, Any]:
+    entries = layer_tensors(init_state(recipe, device=device))
+    buffers = {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
+    return buffers | {PROBES: _new_probes(device) if delayed_operands(recipe) else None}
+
+
+def real(device: torch.device) -> torch.device:
+    """A state is never put on the meta device, where accelerate's loaders would fail for want of its values."""
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+class Stateful(nn.Module):
+    """A module with one layer's state. All its own names but `recipe` start `fp8_`."""
+
+    recipe: Recipe
+    # Backward passes add all three amaxes to this buffer's `.grad`. None if no operand is delayed.
+    fp8_probes: Tensor | None
+    # During `functional_call`, a one-element list with the caller's state, which stands in for the buffers.
+    fp8_slot: list[LinearState] | None
+
+    def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:
+        """Replace the buffers with a fresh state's."""
+        self.fp8_remove_buffers()
+        self.recipe, self.fp8_slot = recipe, None
+        self._buffers.update(_fresh_buffers(recipe, real(device)))
+        self.fp8_set_persistent(persistent)
+
+    @property
+    def fp8_persistent(self) -> bool:
+        return "fp8_format_version" not in self._non_persistent_buffers_set
+
+    def fp8_set_persistent(self, persistent: bool) -> None:
+        self._non_persistent_buffers_set.difference_update(names := self.fp8_buffer_names())
+        self._non_persistent_buffers_set.update([PROBES] if persistent else names)
+
+    def fp8_remove_buffers(self) -> None:
+        for name in self.fp8_buffer_names():
+            delattr(self, name)
+
+    def fp8_buffer_names(self) -> list[str]:
+        return [name for name in self._buffers if name.startswith(PREFIX)]
+
+    def fp8_state(self) -> LinearState:
+        """The buffers as a state, sharing their memory."""
+        buffers: dict[str, Any] = self._buffers  # a tenth of the cost of getattr
+        x, w, g = (
+            ScaleState(local(buffers[history]), local(buffers[scale]), local(buffers[initialized]))
+            if history in buffers
+            else None
+            for history, scale, initialized in LEAF_NAMES
+        )
+        return LinearState(x, w, g, self.recipe)
+
+    def fp8_device(self) -> torch.device:
+        """Where the state belongs: with the parameters, unless those are offloaded or not loaded yet."""
+        parameters = [p.device for p in self._parameters.values() if p is not None]
+        away = [device for device in parameters if device.type not in ("cpu", "meta")]
+        return away[0] if away else real(self._buffers["fp8_format_version"].device)  # type: ignore[union-attr]
+
+    def fp8_is_readable(self, device: torch.device) -> bool:
+        """Whether a cast on this device can use the buffers."""
+        buffers = [(self._buffers.get(name), dtype) for name, dtype in _DTYPES.items()]
+        return all(buffer is None or (buffer.dtype == dtype and buffer.device == device) for buffer, dtype in buffers)
+
+    def fp8_mend(self, device: torch.device | None = None) -> None:
+        """Bring the buffers back to their device and dtypes, and to a form that can learn. Values are kept."""
+        if torch.compiler.is_compiling() or _torch.is_faked():
+            return
+        device, probes = real(device or self.fp8_device()), self._buffers[PROBES]
+        old = {name: tensor for name in self.fp8_buffer_names() if (tensor := self._buffers[name]) is not None}
+        learns = probes is None or (probes.requires_grad and probes.is_leaf)
+        in_place = all(tensor.device == device and not tensor.is_inference() for tensor in old.values())
+        if learns and in_place and self.fp8_is_readable(device):
+            return
+        self._buffers.update(_fresh_buffers(self.recipe, device))
+        with torch.no_grad():
+            for name in (_DTYPES.keys() - {PROBES}) & old.keys():
+                if not old[name].is_meta:
+                    getattr(self, name).copy_(local(old[name]))
+        if learns and probes is not None and probes.grad is not None and not probes.grad.is_meta:
+            with torch.inference_mode(False):
+                self.fp8_probes.grad = local(probes.grad).to(device, torch.float32)  # type: ignore[union-attr]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let the state follow the device, but neither a cast to another dtype nor `to_empty`'s garbage."""
+        own, before = {name: self._buffers[name] for name in self.fp8_buffer_names()}, self.fp8_device()
+        self._buffers.update(dict.fromkeys(own))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(own)
+        device = fn(torch.zeros(1, dtype=torch.uint8, device=before)).device
+        if device.type == "meta":
+            self._buffers.update(_fresh_buffers(self.recipe, real(device)))
+        self.fp8_mend(device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Between a backward pass and the update, as after a skipped step, some amaxes are still in the probes."""
+        if not keep_vars:
+            self.fp8_mend()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars:
+            return
+        rewrite_header(self.recipe, destination, prefix)
+        pending = None if self.fp8_probes is None else self.fp8_probes.grad
+        if pending is None or not _torch.is_plain(local(pending)) or not local(pending).any():
+            return
+        for (history, *_), amax in zip(LEAF_NAMES, decode(local(pending).detach()), strict=True):
+            if (key := prefix + history) in destination:
+                destination[key] = destination[key].clone()
+                current = local(destination[key])[0]
+                current.copy_(torch.maximum(scaling.sound_amaxes(current), amax))
+
+    def fp8_load(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
+        """Take the state from a checkpoint, or start a fresh one if it is the unconverted model's."""
+        saved = {key: local(tensor) for key, tensor in state_dict.items() if key.startswith(prefix + PREFIX)}
+        self.fp8_mend()
+        state = init_state(self.recipe, device="cpu")
+        if saved and not any(tensor.is_meta for tensor in saved.values()):
+            try:
+                state = read_layer(self.fp8_state(), saved, lambda entry: prefix + buffer_name(entry))
+            except (KeyError, ValueError) as error:
+                errors.append(error.args[0])
+                return
+        with torch.no_grad():
+            for entry, tensor in layer_tensors(state).items():
+                local(self._buffers[buffer_name(entry)]).data.copy_(tensor)
+            if self.fp8_probes is not None and self.fp8_probes.grad is not None:
+                self.fp8_probes.grad.zero_()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Pruning and parametrizations store the weight under longer names.
+        names = (prefix + "weight", prefix + "parametrizations.weight")
+        own = {prefix + name for name in self.fp8_buffer_names()}
+        if not any(key in own or key.startswith(names) for key in state_dict):
+            return super()._load_from_state_dict(state_dict, prefix, *args)
+        persistent = self.fp8_persistent
+        self.fp8_set_persistent(False)  # so that torch neither loads nor misses them
+        try:
+            super()._load_from_state_dict({k: v for k, v in state_dict.items() if k not in own}, prefix, *args)
+        finally:
+            self.fp8_set_persistent(persistent)
+        self.fp8_load(state_dict, prefix, args[-1])
