@@ -25,6 +25,7 @@ from fp8func.nn import (
     update_after_step,
     update_model,
 )
+from fp8func.ops import GEMM_OPS
 from fp8func.recipe import Delayed, Dynamic, Recipe, Static
 from fp8func.state import (
     LinearState,
@@ -40,6 +41,7 @@ from fp8func.state import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "GEMM_OPS",
     "Delayed",
     "Dynamic",
     "Linear",

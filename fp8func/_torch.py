@@ -1,105 +1,186 @@
-"""Every use of a private torch API, each with the reason that no public one will do."""
+"""Every use of a private torch API, each with the reason that no public one will do.
 
+A name that a later torch lacks breaks only what needs it, when it is used, and says so.
+"""
+
+import importlib
+import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.utils import _pytree
+
+
+class Missing:
+    """Stands for a name that torch no longer has."""
+
+    def __init__(self, path: str, feature: str) -> None:
+        self.message = (
+            f"{feature} needs torch.{path}, which torch {torch.__version__} does not have; "
+            "upgrade fp8func, or install an earlier torch"
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(self.message)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+
+def private(path: str, feature: str, public: Any = None) -> Any:
+    """`torch.<path>`, in which a colon ends a module to import. `public` does the same more slowly."""
+    module, _, name = path.rpartition(":")
+    try:
+        found = importlib.import_module(f"torch.{module}") if module else torch
+        return operator.attrgetter(name)(found) if name else found
+    except (AttributeError, ImportError):
+        return public or Missing(path.replace(":", "."), feature)
+
+
+_LAYER, _FUNC = "a float8 layer", "a float8 layer under torch.func"
 
 # torch.func and torch.compile see only containers registered here.
-pytree = _pytree
+pytree = private("utils._pytree", "passing states through torch's transforms")
 
 # Several microseconds cheaper than torch.nn.functional.scaled_mm, which builds lists of enums.
-scaled_mm = torch._scaled_mm
+scaled_mm = private("_scaled_mm", "a rowwise GEMM, or a tensorwise one without cuBLASLt,")
 
 # Whether any torch.func transform is running.
-in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
-
+in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active", _LAYER)
+_dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", _LAYER)
+_has_storage: Callable[[Tensor], bool] = private("_C._has_storage", _LAYER)
+_forward_ad = private("autograd.forward_ad", _LAYER)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-
-# The public forms of these cost several times as much, and a cast makes up to seven allocations. CPU builds
-# of torch lack the first two.
-current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# The public forms of these cost several times as much, and a cast makes up to seven allocations.
+current_device: Callable[[], int] = private("_C._cuda_getDevice", _LAYER, torch.cuda.current_device)
+raw_stream: Callable[[int], int] = private(
+    "_C._cuda_getCurrentRawStream", _LAYER, lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+empty_on_current_gpu: Callable[..., Tensor] = private(
+    "_C._dynamo.guards._empty_strided_cuda",
+    _LAYER,
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+# A Function's output must not be a view, or nobody could write to it in place.
+unsafe_view: Callable[..., Tensor] = private(
+    "ops.aten._unsafe_view.default._op", _LAYER, lambda y, shape: y.view(shape).clone()
+)
 
 
 def is_intercepted() -> bool:
     """Whether anything traces, transforms or watches operators."""
-    return torch.compiler.is_compiling() or in_transform() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_compiling() or in_transform() or _dispatch_modes() > 0
+
+
+_is_fake_mode = private("_guards:detect_fake_mode", _LAYER, lambda: None)
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced by torch 2.11's Dynamo, torch's own function is always true."""
+    return torch.compiler.is_exporting()
 
 
 def is_faked() -> bool:
     """Whether new tensors would be fake ones, as while a model is exported or its memory estimated."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return _dispatch_modes() > 0 and _is_fake_mode() is not None
 
 
-def _owns_memory(tensor: Any) -> bool:
+def has_memory(tensor: Any) -> bool:
     """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
-    return type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor) and tensor.data_ptr() != 0
+    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and tensor.data_ptr() != 0
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor owns real memory and nothing traces or transforms it, so the dispatcher can be skipped."""
-    return not is_intercepted() and _owns_memory(tensor)
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether tensors own real memory and nothing traces or transforms them, so the dispatcher can be skipped."""
+    if is_intercepted():
+        return False
+    for tensor in tensors:  # noqa: SIM110 - a generator would double the cost
+        if not (tensor is None or has_memory(tensor)):
+            return False
+    return True
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Whether tensors are plain and carry no tangents."""
+    return is_plain(*tensors) and _forward_ad._current_level < 0
 
 
 def is_dense(tensor: Any) -> bool:
     """Whether a kernel can read this by its address alone: real memory, aligned and contiguous."""
-    return _owns_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
+    return has_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
 
 
-def _count_transforms(kind: Any) -> int:
-    return sum(layer.key() == kind for layer in _functorch.get_interpreter_stack() or ())
+_interpreters = private("_C._functorch.get_interpreter_stack", _FUNC)
+_is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor", _FUNC)
+_unwrapped = private("_C._functorch.get_unwrapped", _FUNC)
+
+
+def count_transforms(kind: str) -> int:
+    return sum(layer.key().name == kind for layer in _interpreters() or ())
 
 
 def forward_mode_depth() -> int:
     """How many forward-mode derivatives are being taken. A Function's `jvp` is wrong under two."""
-    dual = int(torch.autograd.forward_ad._current_level >= 0)  # compiled graphs do not set this
-    return max(dual, _count_transforms(_functorch.TransformType.Jvp)) if in_transform() else dual
+    dual = int(_forward_ad._current_level >= 0)  # compiled graphs do not set this
+    return max(dual, count_transforms("Jvp")) if in_transform() else dual
 
 
 def in_vmap() -> bool:
     """Whether a vmap is running, at any depth."""
-    return in_transform() and _count_transforms(_functorch.TransformType.Vmap) > 0
+    return in_transform() and count_transforms("Vmap") > 0
 
 
 # The batching behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no custom operators.
-is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
+is_legacy_batched: Callable[[Tensor], bool] = private("_C._functorch.is_legacy_batchedtensor", _FUNC, lambda _: False)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its forward method."""
-    hooks = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return any(len(each) > 0 for each in hooks)
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
+
+
+_norm_backward = private("ops.aten._fused_rms_norm_backward.default", "a fused norm's backward pass")
 
 
 def fused_rms_norm_backward(g: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """F.rms_norm's CUDA backward kernel, which is otherwise reachable only by running its forward again."""
-    return torch.ops.aten._fused_rms_norm_backward(g, x, x.shape[-1:], rstd, weight, [True, True])
+    return _norm_backward(g, x, x.shape[-1:], rstd, weight, [True, True])
 
 
 def is_tracked(tensor: Tensor | None) -> bool:
     """`requires_grad` at any level of nested transforms; the attribute shows the innermost only."""
     if tensor is None:
         return False
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while not (tensor.requires_grad or has_memory(tensor)) and _is_wrapped(tensor):
+        tensor = _unwrapped(tensor)
     return tensor.requires_grad
+
+
+_top_hooks = private("_C._autograd._top_saved_tensors_default_hooks", "a float8 layer's backward pass")
+# Whether the running backward pass retains the graph.
+keeps_graph: Callable[[], bool] = private("_C._autograd._get_current_graph_task_keep_graph", _LAYER, lambda: True)
+_will_execute = private("_C._will_engine_execute_node", _LAYER, lambda node: True)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass will use a gradient that is sent to this node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # which it raises for a leaf that `autograd.grad` asked for, and outside a backward pass
+        return True
 
 
 def has_saved_tensor_hooks() -> bool:
     """Whether activation checkpointing or offloading is intercepting saved tensors."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _top_hooks(True) is not None
 
 
 @contextmanager
@@ -112,16 +193,49 @@ def refuse_saved_tensor_hooks(message: str) -> Iterator[None]:
             yield
 
 
+# The value of a number that the compiler made symbolic, which it then guards on.
+concrete: Callable[[float], float] = private("fx.experimental.symbolic_shapes:guard_scalar", _LAYER, float)
+
+
+def jagged_like(x: Any, values: Tensor) -> Tensor:
+    """Other values in the sequences of a jagged tensor. Attention waits for the GPU unless it knows their lengths."""
+    lengths = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(values, x.offsets(), jagged_dim=x._ragged_idx, **lengths)
+
+
+_foreach_copy = private("_foreach_copy_", "update_model")
+_foreach_zero = private("_foreach_zero_", "update_model")
+
+
 def copy_all_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy a list of tensors in one operator call."""
     if targets:
-        torch._foreach_copy_(targets, sources)
+        _foreach_copy(targets, sources)
+
+
+_set_versions = private("_C._autograd._unsafe_set_version_counter", "update_model")
+
+
+@contextmanager
+def keep_versions(tensors: tuple[Tensor, ...]) -> Iterator[None]:
+    """Hide writes from autograd's check for saved tensors that changed."""
+    versions = tuple(map(operator.attrgetter("_version"), tensors))
+    yield
+    _set_versions(tensors, versions)
 
 
 def zero_all_(tensors: list[Tensor]) -> None:
     """Zero a list of tensors in one operator call."""
     if tensors:
-        torch._foreach_zero_(tensors)
+        _foreach_zero(tensors)
+
+
+# Functional collectives. The public ones mutate their argument, which transforms refuse.
+_all_reduce, _all_gather, _reduce_scatter, _wait = (
+    private(f"ops._c10d_functional.{name}", "a float8 collective")
+    for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "wait_tensor")
+)
+_resolve_group = private("_C._distributed_c10d._resolve_process_group", "a float8 collective")
 
 
 @torch.compiler.assume_constant_result
@@ -138,12 +252,12 @@ def group_name(group: Any) -> str:
 
 
 def all_reduce_max(tensor: Tensor, name: str) -> Tensor:
-    """A functional all-reduce, waited for. The public collectives mutate their argument."""
-    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(tensor, "max", name))
+    """A functional all-reduce, waited for."""
+    return _wait(_all_reduce(tensor, "max", name))
 
 
 # Under a transform even a generator's state would come back wrapped, and could not be set again.
-outside_transforms = torch._C._DisableFuncTorch
+outside_transforms = private("_C._DisableFuncTorch", "remat")
 
 
 _library = torch.library.Library("fp8func", "FRAGMENT")
@@ -164,12 +278,16 @@ def triton_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
 
     This is how Inductor launches; `compiled[grid]` adds profiling hooks that double the cost.
     """
-    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    run, rest = compiled.run, (compiled.packed_metadata, None, None, None)
+    if sys.modules["triton"].__version__.startswith("3.6."):  # its wrapper only adds scratch memory, and we need none
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+    return run, (compiled.function, *rest)
 
 
+_WRAPPERS = "float8_all_gather, or reading a weight after to_inference,"
 # For tensor subclasses that hold other tensors. Without the first, every call would pass through Python twice.
-no_torch_function: Any = torch._C._disabled_torch_function_impl
-wrapper_subclass: Any = Tensor._make_wrapper_subclass
+no_torch_function: Any = private("_C._disabled_torch_function_impl", _WRAPPERS)
+wrapper_subclass: Any = private("Tensor._make_wrapper_subclass", _WRAPPERS)
 
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -186,16 +304,20 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 
 def all_gather_rows(tensor: Tensor, name: str, size: int) -> Tensor:
     """A functional all-gather along the first axis, waited for."""
-    collectives = torch.ops._c10d_functional
-    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor.contiguous(), size, name))
+    return _wait(_all_gather(tensor.contiguous(), size, name))
 
 
 def reduce_scatter_rows(tensor: Tensor, name: str, size: int) -> Tensor:
     """A functional reduce-scatter of the sum along the first axis, waited for."""
-    collectives = torch.ops._c10d_functional
-    return collectives.wait_tensor(collectives.reduce_scatter_tensor(tensor.contiguous(), "sum", size, name))
+    return _wait(_reduce_scatter(tensor.contiguous(), "sum", size, name))
 
 
 def group_ranks(name: Any) -> list[int]:
     """The global ranks in the group that `group_name` named. Nothing public looks a group up by its name."""
-    return torch.distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(name))
+    return torch.distributed.get_process_group_ranks(_resolve_group(name))
+
+
+# `wrap_traced(wrapper, fn)`: Dynamo makes a graph of `fn`, and calls `wrapper(graph)` on its tensors without tracing
+# that. torch.utils.checkpoint, which it treats likewise, does nothing under torch.func.
+wrap_traced = private("_higher_order_ops.wrap:dynamo_bypassing_wrapper", "remat in a compiled transform")
+DispatchMode: Any = private("utils._python_dispatch:TorchDispatchMode", "", object)

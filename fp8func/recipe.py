@@ -3,9 +3,11 @@
 import ast
 import functools
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
+
+from fp8func.formats import FORMATS, NAMES
 
 OPERANDS = ("input", "weight", "grad_output")
 GEMMS = {
@@ -13,7 +15,6 @@ GEMMS = {
     "grad_input": ("grad_output", "weight"),
     "grad_weight": ("grad_output", "input"),
 }
-FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 PRESETS = ("delayed", "dynamic", "rowwise", "blockwise")
 
 # The extent of one scale, as (rows, elements along the contracted axis). 0 spans the whole axis.
@@ -37,7 +38,15 @@ class Rule(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return FORMATS[self.format]
+        return FORMATS[self.format].dtype
+
+    @property
+    def largest(self) -> float:
+        return FORMATS[self.format].largest
+
+    @property
+    def slack(self) -> float:
+        return FORMATS[self.format].slack
 
     def given(self) -> "Rule":
         """The same cast again, with the scale that it ended up with."""
@@ -68,11 +77,11 @@ class _Scaling:
     dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        wanted = "torch.float8_e4m3fn, torch.float8_e5m2 or None"
-        _require(self.dtype is None or self.dtype in FORMATS.values(), "dtype", self.dtype, wanted)
+        wanted = f"{', '.join(map(str, NAMES))} or None"
+        _require(self.dtype is None or self.dtype in tuple(NAMES), "dtype", self.dtype, wanted)
 
     def _format(self, default: str) -> str:
-        return default if self.dtype is None else "e5m2" if self.dtype == torch.float8_e5m2 else "e4m3"
+        return default if self.dtype is None else NAMES[self.dtype]
 
     def __repr__(self) -> str:
         changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
@@ -177,9 +186,13 @@ class Recipe:
     fast_accum: tuple[str, ...] = ("output",)
     higher_order: bool = False
     emulate: bool = False
-    # Derived when built. `key` is a string because torch.compile passes only literals into a graph.
-    rules: tuple[Rule, ...] = field(init=False, compare=False)
-    key: str = field(init=False, compare=False)
+    if TYPE_CHECKING:
+        # Derived when built, and no fields: torch.compile rebuilds a recipe from those. `key` is a string because
+        # it passes only literals into a graph.
+        rules: tuple[Rule, ...] = field(init=False)
+        key: str = field(init=False)
+    # The diagnostics' subclass runs each call itself, to look at the operands.
+    observer: ClassVar[Any] = None
 
     def __post_init__(self) -> None:
         for name in OPERANDS:
@@ -227,7 +240,7 @@ class Recipe:
 
     def __repr__(self) -> str:
         def overrides(name: str) -> list[str]:
-            own = [(f.name, getattr(self, f.name)) for f in fields(self) if f.init]
+            own = [(f.name, getattr(self, f.name)) for f in fields(Recipe)]
             return [f"{key}={value!r}" for key, value in own if value != getattr(_PRESETS[name], key)]
 
         nearest = min(PRESETS, key=lambda name: len(overrides(name)))

@@ -10,10 +10,6 @@ from torch import Tensor
 from fp8func._torch import bitcast
 from fp8func.recipe import TENSOR, Block, Rule
 
-LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
-# How many times too large a predicted scale may be. Beyond 4x, e4m3 measurably hurts small language models.
-SLACK = {"e4m3": 2.0**2, "e5m2": 2.0**8}
-
 
 def finite_abs(x: Tensor) -> Tensor:
     """Magnitudes in float32, with 0 for NaN and infinity: an amax is over finite elements only."""
@@ -50,7 +46,7 @@ def prediction(scale: Tensor, initialized: Tensor) -> Tensor:
 
 def scale_of(amax: Tensor, rule: Rule) -> Tensor:
     """The dequantizing scale for an amax. The clamp keeps both it and its reciprocal normal."""
-    scale = (amax.double() / LARGEST[rule.format]).float() * 2.0**rule.margin
+    scale = (amax.double() / rule.largest).float() * 2.0**rule.margin
     scale = scale.clamp(2.0**-126, 2.0**126)
     if rule.power_of_two:
         return bitcast((bitcast(scale, torch.int32) + 0x007FFFFF) & 0x7F800000, torch.float32)
@@ -59,7 +55,7 @@ def scale_of(amax: Tensor, rule: Rule) -> Tensor:
 
 def missed(amax: Tensor, scale: Tensor, rule: Rule) -> Tensor:
     """Whether a predicted scale would clip, or would flush small values to zero."""
-    return (amax > scale * LARGEST[rule.format]) | (scale > SLACK[rule.format] * scale_of(amax, rule))
+    return (amax > scale * rule.largest) | (scale > rule.slack * scale_of(amax, rule))
 
 
 def choose_scale(amax: Tensor, rule: Rule, scale: Tensor | None, initialized: Tensor | None) -> Tensor:
@@ -88,7 +84,7 @@ def record(
 
 def to_float8(x: Tensor, scale: Tensor, rule: Rule) -> Tensor:
     """Finite values saturate; the others become NaN. torch's own cast does neither on every version."""
-    x, largest = x.float(), LARGEST[rule.format]
+    x, largest = x.float(), rule.largest
     scaled = (x * scale.double().reciprocal().float()).clamp(-largest, largest)
     return torch.where(x.abs() < torch.inf, scaled, torch.nan).to(rule.dtype)
 

@@ -6,6 +6,8 @@ An edit to that page may add a name or an optional argument. Anything else break
 import dataclasses
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,7 @@ METHODS = {
     "diagnostics.Report": ["filter_fn", "plot"],
 }
 # Users receive these and never build them.
-OPAQUE = {"QuantizedWeight", "diagnostics.Report", "tree"}
+OPAQUE = {"GEMM_OPS", "QuantizedWeight", "diagnostics.Report", "tree"}
 
 
 def public():
@@ -64,3 +66,37 @@ def test_command_flags(capsys):
         with pytest.raises(SystemExit):
             main([command, "--help"])
         assert set(re.findall(r"--([a-z][\w-]*)", capsys.readouterr().out)) >= set(flags.split())
+
+
+PROGRAM = """
+import sys, torch, torch._dynamo
+owner, _, name = sys.argv[1].rpartition(".")
+delattr(eval(owner), name)
+import fp8func
+layer = fp8func.Linear(16, 16, recipe=fp8func.Recipe(emulate=True))
+layer(torch.ones(2, 16)).sum().backward()
+try:
+    eval(sys.argv[2])
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "feature"),
+    [
+        ("torch._foreach_copy_", "fp8func.update_model(layer)"),
+        ("torch._C._DisableFuncTorch", "fp8func.remat(torch.sin)(torch.ones(1))"),
+    ],
+)
+def test_a_private_name_that_disappears_breaks_only_its_feature(name, feature):
+    message = subprocess.check_output([sys.executable, "-c", PROGRAM, name, feature], text=True)
+    assert f"needs {name}" in message and "upgrade fp8func" in message
+
+
+def test_no_private_name_is_reached_for_on_import():
+    """Every `torch._name` goes through `_torch.private`."""
+    sources = [path.read_text(encoding="utf-8") for path in Path(fp8func.__file__).parent.rglob("*.py")]
+    assert not [
+        line for text in sources for line in text.splitlines() if re.search(r"(?<![\w.])torch\.(\w+\.)*_[A-Za-z]", line)
+    ]

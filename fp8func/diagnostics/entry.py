@@ -17,7 +17,8 @@ from fp8func.functional.grad import graph_nodes
 from fp8func.nn.convert import candidates
 from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
-from fp8func.state.types import LinearState, flatten_states, tree
+from fp8func.state.foreign import flatten_any
+from fp8func.state.types import LinearState, flatten_states, is_state, tree
 
 Recipes = Iterable[Recipe | str] | Mapping[str, Recipe | str] | Recipe | None
 
@@ -35,18 +36,14 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
         name: Meter(labelled, layer.fp8_state() if isinstance(layer, Float8Layer) else None)
         for name, layer in layers.items()
     }
-    with (
-        _isolated(model.parameters()),
-        _preserved(model),
-        tapped(list(meters.values()), [Recipe.dynamic()] * len(meters)) as taps,
-        contextlib.ExitStack() as stack,
-    ):
+    with _isolated(model.parameters()), _preserved(model), contextlib.ExitStack() as stack:
         # A frozen encoder in evaluation would hand its layers nested tensors.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         # Every layer's output depends on this, so its gradient visits them all, frozen or not, and no parameter.
         anchor = torch.zeros((), device="cpu", requires_grad=True)
-        for layer, tap in zip(layers.values(), taps, strict=True):
+        for name, layer in layers.items():
+            tap = tapped(meters[name], Recipe.dynamic())
             stack.enter_context(_redirected(layer, LinearState(None, None, None, tap), anchor))
         _backward(run(model), anchor)
     return _report(meters, labelled, skipped)
@@ -56,10 +53,14 @@ def diagnose_fn(fn: Callable[..., Any], params: Any, state: Any, *args: Any, rec
     """`diagnose` for `fn(params, state, *args) -> (loss, state)`. A layer's name is its path in `state`."""
     labelled, (states, structure) = _labelled(recipes), flatten_states(state, "diagnose_fn")
     meters = {name: Meter(labelled, each) for name, each in named_states(state, "diagnose_fn").items()}
-    tensors = [leaf for leaf in tree.leaves((params, args)) if isinstance(leaf, Tensor)]
-    with _isolated(tensors), tapped(list(meters.values()), [each.recipe for each in states]) as taps:
-        observed = [dataclasses.replace(each, recipe=tap) for each, tap in zip(states, taps, strict=True)]
-        detached = tree.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, params)
+    tensors = [leaf for leaf in flatten_any((params, args))[0] if isinstance(leaf, Tensor)]
+    each = iter(meters.values())
+    observed = [
+        dataclasses.replace(s, recipe=tapped(next(each), s.recipe)) if is_state(s) else s.clone() for s in states
+    ]
+    with _isolated(tensors):
+        leaves, like_params = flatten_any(params)
+        detached = like_params([leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         # Gradients are taken all the same, but no graph is built to differentiate them again.
         with torch.no_grad():
             value_and_grad(fn)(detached, tree.unflatten(structure, observed), *args)

@@ -52,7 +52,7 @@ class _Operand:
             block = rule.block[::-1] if transposed else rule.block
             scale = scaling.spread(scaling.scale_of(scaling.block_amax(seen, block), rule), block, seen.shape)
         rounded = scaling.to_float8(seen, scale, rule).float().mul_(scale)
-        ceiling = scale * (scaling.LARGEST[rule.format] * _ROUNDING)
+        ceiling = scale * (rule.largest * _ROUNDING)
         return rounded, {
             "nonzero": self.nonzero,
             "underflow": int(self.value.count_nonzero() - rounded.count_nonzero()),

@@ -18,7 +18,7 @@ def named_states(state: Any, caller: str) -> dict[str, LinearState]:
     if len(set(names)) != len(names):
         clash = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"two layers of the state are both called {clash!r}; rename one")
-    return dict(zip(names, states, strict=True))
+    return {name: leaf for name, leaf in zip(names, states, strict=True) if isinstance(leaf, LinearState)}
 
 
 def counted(name: str) -> list[str | int]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from fp8func.diagnostics.names import counted, named_states, shown
 from fp8func.diagnostics.rows import MAX_ERROR, Row, by_layer, largest_error, severity
 from fp8func.recipe import OPERANDS
-from fp8func.scaling import LARGEST
 from fp8func.state.types import LinearState, is_state
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ def _series(states: list[LinearState], name: str) -> Tensor:
     scale = torch.stack([operand.scale for operand in operands]).cpu().double()
     amax = torch.where(history[:, 0] > 0, history[:, 0], history[:, -1])  # update_state moves it to slot 1
     # A state's scale is for the step after it.
-    ceiling = torch.cat([scale.new_zeros(1), scale[:-1]]) * LARGEST[states[0].recipe.rules[OPERANDS.index(name)].format]
+    ceiling = torch.cat([scale.new_zeros(1), scale[:-1]]) * states[0].recipe.rules[OPERANDS.index(name)].largest
     series = torch.stack([amax, ceiling])
     return series.where(series > 0, torch.nan)
 

@@ -1,24 +1,24 @@
 """Recipes under which a layer computes in high precision and shows its operands to a meter.
 
 A recipe is a state's static part, so it follows the state through `tree.map`, `vmap`, `remat` and the fused
-functions. Its key selects the plan below, and plans are cached by key: other layers never look for a meter.
+functions. Each of those hands its call to the recipe's `observer`, if it has one.
 """
 
-import contextlib
 import dataclasses
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8func import _torch
 from fp8func.diagnostics.meter import Meter
-from fp8func.functional.plan import PLAN_TYPES, Inputs, LinearPlan, Maybe
-from fp8func.recipe import GEMMS, Recipe, as_recipe
-
-# By recipe key, while a diagnosis runs. Keys are used again afterwards, so the cache of plans stays bounded.
-_meters: dict[str, Meter] = {}
+from fp8func.functional import checks
+from fp8func.functional.autograd import as_tokens
+from fp8func.functional.call import Call, Layer, Renewed
+from fp8func.functional.run import compose, run
+from fp8func.recipe import GEMMS, Recipe
+from fp8func.state.types import LinearState
 
 
 class _Measure(torch.autograd.Function):
@@ -33,43 +33,60 @@ class _Measure(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(info: Any, dims: Any, meter: Meter, *tensors: Maybe) -> tuple[None, None]:
+    def vmap(info: Any, dims: Any, meter: Meter, *tensors: Any) -> tuple[None, None]:
         for i in range(info.batch_size):
             pairs = zip(tensors, dims[1:], strict=True)
             _Measure.apply(meter, *(t if dim is None else t.select(dim, i) for t, dim in pairs))
         return None, None
 
 
-class _TappedPlan(LinearPlan):
-    """Measures in the backward pass, where all three operands meet, or at once if there will be none."""
+class _Watch(torch.autograd.Function):
+    """Passes a layer's output on, and measures in the backward pass, where all three operands meet."""
 
-    def forward(self, tensors: tuple[Maybe, ...]) -> tuple[Tensor, tuple[Maybe, ...], tuple[Maybe, ...]]:
-        if not self.differentiable:
-            self._measure(Inputs._make(tensors), None)
-        return super().forward(tensors)
+    generate_vmap_rule = True
 
-    def backward(self, g: Tensor, kept: tuple[Maybe, ...], made: tuple[Maybe, ...], shape: Any) -> tuple[Maybe, ...]:
-        self._measure(Inputs._make(kept), g.detach())
-        return super().backward(g, kept, made, shape)
+    @staticmethod
+    def forward(meter: Meter, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+        return y.clone()
 
-    def _measure(self, t: Inputs, g: Tensor | None) -> None:
-        if (meter := _meters.get(self.options.recipe)) is not None:
-            _Measure.apply(meter, t.x.detach(), t.w.detach(), g)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.meter, x, w, _ = inputs
+        ctx.save_for_backward(x, w)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        _Measure.apply(ctx.meter, *ctx.saved_tensors, as_tokens(g.detach()))
+        return None, None, None, g
 
 
-@contextlib.contextmanager
-def tapped(meters: Sequence[Meter], like: Sequence[Recipe | None]) -> Iterator[list[Recipe]]:
-    """A recipe for each meter, whose states have the same leaves as those of the recipe that it is like."""
-    recipes, numbers = [], itertools.count()
-    try:
-        for meter, original in zip(meters, like, strict=True):
-            # With higher_order the backward pass gets both the input and the weight, whichever is frozen.
-            recipe = dataclasses.replace(as_recipe(original), high_precision=tuple(GEMMS), higher_order=True)
-            keys = (f"{recipe.key}  # tap {number}" for number in numbers)  # a key is a Python literal
-            object.__setattr__(recipe, "key", next(k for k in keys if _meters.setdefault(k, meter) is meter))
-            PLAN_TYPES[recipe.key] = _TappedPlan
-            recipes.append(recipe)
-        yield recipes
-    finally:
-        for recipe in recipes:
-            del _meters[recipe.key]
+def watch(meter: Meter, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+    """`y`, the output of a layer, which is measured when its gradient arrives; or at once, if there will be none."""
+    x, w = as_tokens(x.detach()), w.detach()
+    if torch.is_grad_enabled() and _torch.is_tracked(y):
+        return _Watch.apply(meter, x, w, y)
+    _Measure.apply(meter, x, w, None)
+    return y
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _Tapped(Recipe):
+    meter: Meter
+
+    @staticmethod
+    def observer(call: Call, states: Sequence[LinearState]) -> tuple[Sequence[Tensor], list[LinearState]]:
+        recipes: Any = (state.recipe for state in states)
+
+        def one(x: Tensor, layer: Layer) -> tuple[Tensor, Renewed]:
+            (y,), (renewed,) = run(Call(x, (layer,)))
+            return watch(next(recipes).meter, x, layer.weight, y), renewed
+
+        checks.call(call)
+        return compose(call, one)[0], list(states)
+
+
+def tapped(meter: Meter, like: Recipe) -> Recipe:
+    """A recipe for a meter, whose states have the same leaves as those of the recipe that it is like."""
+    return _Tapped(
+        input=like.input, weight=like.weight, grad_output=like.grad_output, high_precision=tuple(GEMMS), meter=meter
+    )

@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @dataclass(eq=False)
 class Gather:
-    """A layer's `fp8_gather`: how its weight is gathered. It is `nn.state.Passenger` to `update_model`."""
+    """A layer's `fp8_gather`: how its weight is gathered. It is `nn.update.Passenger` to `update_model`."""
 
     key: str  # Recipe.key
     precompute: bool
@@ -165,10 +165,10 @@ def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
             weight = nn.Parameter(_rewrapped(layer.weight, not reason), layer.weight.requires_grad)
             for owner, attribute in shared[name]:
                 setattr(owner, attribute, weight)
-        if not reason and not hasattr(layer, "fp8_gather"):
+        if not reason and "fp8_gather" not in vars(layer):
             layer.register_state_dict_post_hook(_after_save)
             layer.register_load_state_dict_pre_hook(_before_load)
-        layer.fp8_gather = None if reason else Gather(layer.recipe.key, precompute)  # type: ignore[assignment]
+        layer.fp8_gather = None if reason else Gather(layer.recipe.key, precompute)
     if skipped:
         warnings.warn(f"FSDP2 will gather these layers' weights in high precision:{skipped}", stacklevel=3)
     return model

@@ -12,8 +12,8 @@ from torch import Tensor
 from fp8func import _torch, scaling
 from fp8func.distributed.shard import agree, cast_shard, recipe_obstacle
 from fp8func.functional import checks
-from fp8func.functional.plan import Maybe
-from fp8func.functional.quantize import QuantizedWeight, quantize_weight
+from fp8func.functional.quantize import QuantizedWeight, quantize_weight, scales_of
+from fp8func.ops import Float8, Scales, need
 from fp8func.recipe import resolve
 from fp8func.state.types import LinearState, ScaleState
 
@@ -31,7 +31,7 @@ class _Exchange(torch.autograd.Function):
         _, ctx.group, ctx.gather = inputs
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Maybe, ...]:  # type: ignore[override]
+    def backward(ctx: Any, g: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         return _Exchange.apply(g, ctx.group, not ctx.gather), None, None
 
 
@@ -42,23 +42,24 @@ class _Gather(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(shard: Tensor, key: str, group: str, scale: Maybe, initialized: Maybe) -> tuple[Maybe, ...]:
+    def forward(
+        shard: Tensor, key: str, group: str, scale: Tensor | None, initialized: Tensor | None
+    ) -> tuple[Any, ...]:
         rule, size = resolve(key).weight, len(_torch.group_ranks(group))
         if recipe_obstacle(key):
             return _torch.all_gather_rows(shard, group, size), None, None, None
-        agreed = (None,) * 3 if rule.kind == "static" else agree(shard, key, scale, initialized, group)
-        data, scale, amax = cast_shard(shard, key, shard.shape[0], *agreed)
-        data = _torch.all_gather_rows(data, group, size).view(rule.dtype)
-        return shard.new_zeros(()).expand(data.shape), data, scale, amax
+        cast, amax = cast_shard(shard, key, len(shard), agree(shard, key, Scales(None, scale, initialized), group))
+        data = _torch.all_gather_rows(cast.data, group, size).view(rule.dtype)
+        return shard.new_zeros(()).expand(data.shape), data, cast.scale, amax
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: tuple[Maybe, ...]) -> None:
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Any, ...]) -> None:
         ctx.group = inputs[2]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(tensor for tensor in output[1:] if tensor is not None))
 
     @staticmethod
-    def backward(ctx: Any, g: Maybe, *_: Maybe) -> tuple[Maybe, ...]:  # type: ignore[override]
+    def backward(ctx: Any, g: Tensor | None, *_: Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
         if g is not None:
             g = _Exchange.apply(g, ctx.group, False) / len(_torch.group_ranks(ctx.group))
         return g, None, None, None, None
@@ -66,7 +67,7 @@ class _Gather(torch.autograd.Function):
 
 # Opaque to Dynamo, which would otherwise ignore the custom backward pass under torch.func.grad.
 @torch.compiler.allow_in_graph
-def _gather(shard: Tensor, key: str, group: str, scale: Maybe, initialized: Maybe) -> tuple[Maybe, ...]:
+def _gather(shard: Tensor, key: str, group: str, scale: Tensor | None, initialized: Tensor | None) -> tuple[Any, ...]:
     if reason := recipe_obstacle(key):
         warnings.warn(f"gather_weight gathers this weight in high precision: {reason}", stacklevel=3)
     return _Gather.apply(shard, key, group, scale, initialized)
@@ -80,14 +81,14 @@ def gather_weight(shard: Tensor, state: LinearState, *, group: Any) -> tuple[Qua
     """
     checks.state(state, "gather_weight")
     checks.weight(shard)
-    checks.placement(state, shard)
+    recipe, scales = state.recipe, scales_of(state.weight)
+    checks.placement(scales, shard.device)
     if hasattr(shard, "placements"):
         raise TypeError("gather_weight takes this rank's rows as a plain tensor; pass shard.to_local()")
-    recipe, (history, predicted, initialized) = state.recipe, checks.leaves(state.weight)
-    whole, data, scale, amax = _gather(shard, recipe.key, _torch.group_name(group), predicted, initialized)
+    whole, data, scale, amax = _gather(shard, recipe.key, _torch.group_name(group), scales.scale, scales.initialized)
     if data is None:
         return quantize_weight(whole, state)
     if amax is not None:
-        leaves = scaling.record(amax, recipe.rules[1], history, predicted, initialized)  # type: ignore[arg-type]
+        leaves = scaling.record(amax, recipe.rules[1], *map(need, scales))
         state = LinearState(state.input, ScaleState(*leaves), state.grad_output, recipe)
-    return QuantizedWeight(whole, data, scale, None, None, None, recipe), state
+    return QuantizedWeight(whole, Float8(data, scale), None, None, recipe), state

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8func import _torch, ops, scaling
-from fp8func.functional.plan import Maybe
-from fp8func.ops import CastSpec
+from fp8func.ops import CastSpec, Float8, Scales, Source, need
 from fp8func.ops.spec import pad
 from fp8func.recipe import TENSOR, Rule, family, resolve
 
@@ -36,36 +35,36 @@ def _specs(key: str) -> tuple[CastSpec, CastSpec, CastSpec]:
 
 
 @torch.compiler.allow_in_graph
-def measure(shard: Tensor, key: str, offloaded: bool = False) -> Maybe:
+def measure(shard: Tensor, key: str, offloaded: bool = False) -> Tensor:
     """The amax of a shard's finite elements; 0 if it has none. One offloaded to the CPU is no cause for a warning."""
     spec = _specs(key)[0]
-    return ops.cast(shard, spec._replace(emulate=True) if offloaded else spec).report
+    return need(ops.cast(spec._replace(emulate=True) if offloaded else spec, Source(shard)).seen)
 
 
-def agree(shard: Tensor, key: str, scale: Maybe, initialized: Maybe, group: str) -> tuple[Maybe, ...]:
-    """The whole weight's amax and one predicted scale, from one all-reduce.
+def agree(shard: Tensor, key: str, scales: Scales, group: str) -> Tensor | None:
+    """The whole weight's amax and, if it is delayed, one predicted scale, from one all-reduce; None if it is static.
 
     Without a group in `update_state` the ranks' states may differ, but their shards must share a scale.
     """
+    if resolve(key).weight.kind == "static":
+        return None
     amax = measure(shard, key)
-    if scale is None:
-        return _torch.all_reduce_max(amax.view(1), group), None, None
-    amax, scale = _torch.all_reduce_max(torch.stack([amax, scaling.prediction(scale, initialized)]), group).unbind()
-    return amax, scale, scale > 0
+    if scales.scale is None:
+        return _torch.all_reduce_max(amax.view(1), group)
+    return _torch.all_reduce_max(torch.stack([amax, scaling.prediction(scales.scale, need(scales.initialized))]), group)
 
 
-def cast_shard(
-    shard: Tensor, key: str, rows: int, amax: Maybe, scale: Maybe, initialized: Maybe
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The shard's float8 bytes, padded to `rows`; their scale; and the amax if the recipe records it.
+def cast_shard(shard: Tensor, key: str, rows: int, agreed: Tensor | None) -> tuple[Float8, Tensor | None]:
+    """The shard's cast, padded to `rows`; and the amax if the recipe records it.
 
-    `amax` is the whole weight's, or None for a static recipe. The bytes are uint8 because gloo refuses float8.
+    The data are uint8 because gloo refuses float8.
     """
-    _, choose, write = _specs(key)
-    if amax is not None:
+    (_, choose, write), scale, amax = _specs(key), None, None
+    if agreed is not None:
         # A 1 x 1 matrix with the weight's amax gets the weight's scale, rounding and guard included.
-        chosen = ops.cast(amax.view(1, 1), choose, (None, scale, initialized))
-        amax, scale = chosen.report if choose.rule.kind == "delayed" else None, chosen.scale
-    cast: Maybe = ops.cast(shard, write, (None, scale, None))
-    data = pad(cast.data.view(torch.uint8), rows, shard.shape[1]).contiguous()
-    return data, cast.scale if scale is None else scale, amax
+        delayed = choose.rule.kind == "delayed"
+        predicted = Scales(None, agreed[1], agreed[1] > 0) if delayed else Scales()
+        chosen = ops.cast(choose, Source(agreed[None, :1]), predicted)
+        scale, amax = chosen.scale, chosen.seen if delayed else None
+    cast = need(ops.cast(write, Source(shard), Scales(None, scale)).rows)
+    return Float8(pad(cast.data.view(torch.uint8), rows, shard.shape[1]).contiguous(), cast.scale), amax

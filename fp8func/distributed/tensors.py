@@ -11,25 +11,17 @@ from torch import Tensor
 
 from fp8func import _torch
 from fp8func.distributed.shard import agree, cast_shard
-from fp8func.functional import checks
+from fp8func.functional.quantize import scales_of
 
-_aten = torch.ops.aten
+_ALIASES = frozenset({"aten::detach", "aten::alias", "aten::view", "aten::as_strided"})
 # What FSDP2, tensor parallelism and nn.Module use to make one parameter from another. Every other result, such as
 # an optimizer's `zeros_like`, is a plain tensor.
-_KEEP_WRAPPER = frozenset({
-    _aten.detach.default, _aten.alias.default, _aten.view.default, _aten.as_strided.default, _aten.slice.Tensor,
-    _aten.split.Tensor, _aten.clone.default, _aten._to_copy.default, _aten._pin_memory.default,
-    _aten.new_zeros.default, _aten.empty_like.default, _aten.constant_pad_nd.default,
-})  # fmt: skip
-_ALIASES = frozenset({_aten.detach.default, _aten.alias.default, _aten.view.default, _aten.as_strided.default})
-
+_KEEP_WRAPPER = _ALIASES | {
+    "aten::slice.Tensor", "aten::split.Tensor", "aten::clone", "aten::_to_copy", "aten::_pin_memory",
+    "aten::new_zeros", "aten::empty_like", "aten::constant_pad_nd",
+}  # fmt: skip
 # These read no value. FSDP2 makes the gradient of an unused parameter with the first.
-_BLANKS = frozenset({_aten.zeros_like.default, _aten.empty_like.default, _aten.new_zeros.default})
-
-
-def _rounded(amax: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounding keeps order, so a master weight's amax, rounded, is that of the rounded weight."""
-    return amax.clamp(max=torch.finfo(dtype).max).to(dtype) if dtype.itemsize < 4 else amax
+_BLANKS = frozenset({"aten::zeros_like", "aten::empty_like", "aten::new_zeros"})
 
 
 class ShardedWeight(Tensor):
@@ -59,7 +51,7 @@ class ShardedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         out = func(*map(_unwrapped, args), **{key: _unwrapped(value) for key, value in (kwargs or {}).items()})
-        if func not in _KEEP_WRAPPER:
+        if func.name() not in _KEEP_WRAPPER:
             return out
         # A view of an ordinary tensor must not be an inference tensor, even if made in inference mode.
         with torch.inference_mode(args[0].is_inference() if func.is_view else out.is_inference()):
@@ -77,20 +69,16 @@ class ShardedWeight(Tensor):
             )
         # The layer would cast the weight as FSDP2 hands it over, in param_dtype.
         shard = self.fp8_shard.to(mp_policy.param_dtype or self.dtype)
-        rule = module.recipe.rules[1]
-        if rule.kind == "static":
-            agreed: tuple[Any, ...] = (None, None, None)
-        elif (precomputed := gather.wait()) is None:
+        if (agreed := gather.wait()) is None:
             module.fp8_mend(shard.device)
-            _, predicted, initialized = checks.leaves(module.fp8_state().weight)
-            agreed = agree(shard, gather.key, predicted, initialized, _torch.group_name(mesh))
-        else:
-            amax, *scale = precomputed.unbind()
-            agreed = (_rounded(amax, shard.dtype), *((scale[0], scale[0] > 0) if scale else (None, None)))
+            agreed = agree(shard, gather.key, scales_of(module.fp8_state().weight), _torch.group_name(mesh))
+        elif shard.dtype.itemsize < 4:  # rounding keeps order, so this is the amax of the rounded weight
+            amax = agreed[:1].clamp(max=torch.finfo(shard.dtype).max).to(shard.dtype)
+            agreed = torch.cat([amax, agreed[1:]])
         rows = max(shard.shape[0], -(-outer_size[0] // mesh.size()))
-        data, chosen, seen = cast_shard(shard, gather.key, rows, *agreed)
+        cast, seen = cast_shard(shard, gather.key, rows, agreed)
         # One input only: on a single rank FSDP2 drops any others.
-        return (data,), (outer_size, rule.dtype, chosen, seen)
+        return (cast.data,), (outer_size, module.recipe.rules[1].dtype, cast.scale, seen)
 
     def fsdp_post_all_gather(
         self, outputs: tuple[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
@@ -146,11 +134,11 @@ class GatheredWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         weight = args[0]
-        if func in _BLANKS:
+        if func.name() in _BLANKS:
             return func(
                 weight.fp8_data.new_empty((), dtype=weight.dtype).expand(weight.shape), *args[1:], **kwargs or {}
             )
-        if func not in _ALIASES or (len(args) > 1 and tuple(args[1]) != tuple(weight.shape)):
+        if func.name() not in _ALIASES or (len(args) > 1 and tuple(args[1]) != tuple(weight.shape)):
             raise RuntimeError(
                 f"{func} read a weight that FSDP2 gathered as float8, which only its own layer can use; "
                 "call the layer, or leave it out of float8_all_gather by passing only other submodules"

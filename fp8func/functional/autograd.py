@@ -1,23 +1,27 @@
-"""Runs a plan under autograd: by one cheap Function in plain eager code, by two general ones anywhere else.
+"""Runs a stage under autograd: by one cheap Function in eager code, by two general ones anywhere else.
 
-The operators have no derivatives of their own, so they run only inside a Function's `forward`. That is why the
-backward pass is a Function too: transforms may differentiate or batch it.
+This is the only place where named values become flat tuples. The operators have no derivatives of their own, so they
+run only inside a Function's `forward`. That is why the backward pass is a Function too: transforms may differentiate
+or batch it.
 
 Without `higher_order`, the gradients depend on the input and weight only through float8 copies, and autograd
 would take their derivatives for zero. So the forward pass makes a *token* that depends on every input,
 and the backward pass takes it in. A second derivative then reaches `_Backward`, which refuses.
 """
 
-from typing import Any, Protocol
+import math
+from collections.abc import Sequence
+from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
 from fp8func import _torch, ops
-from fp8func.functional import higher_order
-from fp8func.functional.plan import Inputs, Maybe, Saved
+from fp8func.functional import higher_order, plan
+from fp8func.functional.call import Call, Gradients, Renewed, Stage, Trainable
 
-Tensors = tuple[Maybe, ...]
+Flat = tuple[Tensor | None, ...]
 
 _SECOND_ORDER = (
     "this needs a second derivative through a float8 layer, which kept only float8 copies of its operands; "
@@ -25,74 +29,134 @@ _SECOND_ORDER = (
 )
 
 
-class Plan(Protocol):
-    """A layer's passes. `backward` returns gradients for the leading inputs, then one tensor of its own."""
-
-    recipe: Any
-    differentiable: bool
-
-    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensors, Tensors]: ...
-    def keep(self, tensors: Tensors) -> Tensors: ...
-    def shape(self, tensors: Tensors) -> tuple[int, ...]: ...
-    def backward(self, g: Tensor, kept: Tensors, made: Tensors, shape: Any) -> Tensors: ...
+def _flat(x: Tensor | None, gain: Tensor | None, layers: Sequence[Any]) -> Flat:
+    """A call's tensors that can have gradients, or those gradients, in the order that the Functions take them."""
+    flat = (x, gain)
+    for layer in layers:
+        flat += (layer.weight, layer.bias, layer.probe)  # type: ignore[assignment]
+    return flat
 
 
-def gradients(
-    plan: Plan, shape: Any, g: Maybe, refusal: Maybe, token: Tensor, kept: Tensors, made: Tensors, eager: bool = True
-) -> Tensors:
-    """One gradient for each of the plan's inputs. `eager` says that the forward pass ran under no transform."""
+def _named(flat: Sequence[Any]) -> Gradients:
+    x, gain, *rest = flat
+    return Gradients(x, gain, [Trainable(*rest[i : i + 3]) for i in range(0, len(rest), 3)])
+
+
+class Packed:
+    """A tree without its tensors, in an object that transforms do not look into."""
+
+    def __init__(self, tree: Any, known: Sequence[Tensor | None] = ()) -> None:
+        """`tensors` are `known`, and then each other tensor of the tree once."""
+        leaves, self.structure = optree.tree_flatten(tree)
+        self.tensors = list(known)
+        places = {id(tensor): i for i, tensor in enumerate(known)}
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and places.setdefault(id(leaf), len(self.tensors)) == len(self.tensors):
+                self.tensors.append(leaf)
+        self.leaves = [(places[id(leaf)], None) if isinstance(leaf, Tensor) else (None, leaf) for leaf in leaves]
+
+    def take(self) -> list[Tensor | None]:
+        tensors, self.tensors = self.tensors, []
+        return tensors
+
+    def unpack(self, tensors: Sequence[Tensor | None]) -> Any:
+        return self.structure.unflatten([leaf if place is None else tensors[place] for place, leaf in self.leaves])
+
+
+def as_tokens(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, kept: Any, shapes: Any) -> Gradients | None:
+    """The backward pass, in a form that can be batched and differentiated."""
+    g = grads[0]
     if refusal is not None:
-        g = refusal.sum().expand(shape[0], shape[-1]) if g is None else g + refusal.sum()
+        g = refusal.sum().expand(shapes[0]) if g is None else g + refusal.sum()
     if g is None:
-        grads: Tensors = ()
-    elif eager and not torch.is_grad_enabled() and _torch.is_plain(g) and not _torch.forward_mode_depth():
-        grads = plan.backward(g, kept, made, shape)[:-1]
-    elif not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
+        return None
+    if not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
         raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
-    else:
-        grads = _Backward.apply(_Call(plan, len(kept), shape), g, token, *kept, *made)[:-1]
-    return (*grads, *[None] * (len(kept) - len(grads)))
-
-
-def _gradients(ctx: Any, g: Tensor | None, refusal: Tensor | None, eager: bool) -> Tensors:
-    token, *saved = ctx.saved_tensors[: 1 + ctx.saved_count]
-    return gradients(ctx.plan, ctx.shape, g, refusal, token, saved[: ctx.count], saved[ctx.count :], eager)
-
-
-def _remember(ctx: Any, plan: Plan, tensors: Tensors, token: Tensor, made: Tensors) -> None:
-    ctx.plan, ctx.shape = plan, plan.shape(tensors)
-    ctx.count, ctx.saved_count = len(tensors), len(tensors) + len(made)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(token, *plan.keep(tensors), *made)
+    packed = Packed(([as_tokens(g)], kept), [token])
+    return _named(_Backward.apply(stage, packed, *packed.take())[:-1])
 
 
 class _Eager(torch.autograd.Function):
     """The `ctx` style costs a fraction of `setup_context`'s host time, but no transform accepts it."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, leaves: list[Maybe], *tensors: Maybe) -> tuple[Tensor, Tensor]:
-        y, leaves[:], made = plan.forward(tensors)
-        token = y.new_empty(1)
-        _remember(ctx, plan, tensors, token, made)
-        return y, token
+    def forward(ctx: Any, box: list[Any], *_: Tensor | None) -> tuple[Tensor, ...]:
+        stage, call = box  # autograd need not look at what goes in and comes out in this
+        outputs, box[1], kept = _forward(stage, call)
+        token, shapes = stage.operators.blank(outputs[0]), [y.shape for y in outputs]
+        ctx.set_materialize_grads(False)
+        if _torch.has_saved_tensor_hooks():  # which may hand back another layout, or a subclass
+            stage, kept = plan.dispatched(stage.options), Packed(kept, [token])
+            ctx.save_for_backward(*kept.take())
+        else:  # autograd need only watch the caller's tensors, for writes in place
+            ctx.save_for_backward(token, *stage.borrowed(kept))
+        ctx.held = stage, kept, call.x.shape, shapes, True
+        return *outputs, token  # torch 2.11's pipeline schedules take the first for the only one
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, refusal: Tensor | None) -> Tensors:  # type: ignore[override]
-        return (None, None, *_gradients(ctx, g, refusal, True))
+    def backward(ctx: Any, *cotangents: Any) -> Flat:
+        grads, refusal = cotangents[:-1], cotangents[-1]
+        saved, (stage, kept, x_shape, shapes, first), again = ctx.saved_tensors, ctx.held, _torch.keeps_graph()
+        ctx.held = (stage, kept, x_shape, shapes, False) if again else None
+        kept, final = kept.unpack(saved) if type(kept) is Packed else kept, not torch.is_grad_enabled()
+        if again or not first:  # as in zero-bubble pipelines, which ask for inputs first and weights later
+            stage = _narrowed(ctx, stage)
+        if final and refusal is None and grads[0] is not None and _torch.is_direct(*grads):
+            result = stage.backward([as_tokens(grads[0])], kept)
+        elif (result := _gradients(plan.dispatched(stage.options), grads, refusal, saved[0], kept, shapes)) is None:
+            return (None,) * len(ctx.needs_input_grad)
+        reports = first and final and result.layers[-1].probe is not None and stage.options.layers[-1].module
+        if reports and not _torch.will_run(ctx.next_functions[-1][0]):
+            _deliver_amaxes(ctx, result)
+        grad_x = result.x if result.x is None or len(x_shape) == 2 else result.x.view(x_shape)
+        return None, *_flat(grad_x, result.gain, result.layers)
 
 
-class _Call:
-    """Constants for a general Function, in an object that transforms do not look into."""
-
-    def __init__(self, plan: Plan, count: int = 0, shape: Any = None) -> None:
-        self.plan, self.count, self.shape = plan, count, shape
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]  # less the checks for transforms
 
 
-def _detached(tensors: Tensors) -> Tensors:
-    return tuple(None if tensor is None else tensor.detach() for tensor in tensors)
+def _edges(ctx: Any) -> Gradients:
+    """For each input of `_Eager`, the node that its gradient goes to and which input of that node it is; or None."""
+    edges = (edge for edge in ctx.next_functions if edge[0] is not None)
+    return _named([next(edges) if needed else None for needed in ctx.needs_input_grad[1:]])
 
 
-def _zeros(tangents: Tensors, outputs: Tensors) -> Tensors:
+def _narrowed(ctx: Any, stage: Stage[Any]) -> Stage[Any]:
+    """The stage for just the gradients that this backward pass will use."""
+    wanted = _named([edge and _torch.will_run(edge[0]) for edge in _flat(*_edges(ctx)[:3])])
+    pairs = zip(stage.options.layers, wanted.layers, strict=True)
+    layers = tuple(own._replace(grad_weight=bool(each.weight), grad_bias=bool(each.bias)) for own, each in pairs)
+    options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain))
+    return stage if options == stage.options or not options.differentiable else plan.dispatched(options)
+
+
+def _deliver_amaxes(ctx: Any, result: Gradients) -> None:
+    """Under `autograd.grad` and `backward(inputs=...)` the engine would drop what is meant for a module's probes."""
+    for edges, grads in zip(_edges(ctx).layers, result.layers, strict=True):
+        if edges.probe and grads.probe is not None:
+            torch.autograd.backward([torch.autograd.graph.GradientEdge(*edges.probe)], [grads.probe])
+
+
+def _forward(stage: Stage[Any], call: Call) -> tuple[list[Tensor], list[Renewed], Any]:
+    """`stage.forward` for an input of any shape, without the cost of autograd's views."""
+    if call.x.ndim == 2:
+        return stage.forward(call)
+    outputs, renewed, kept = stage.forward(Call(as_tokens(call.x), *call[1:]))
+    return [_torch.unsafe_view(y, (*call.x.shape[:-1], y.shape[1])) for y in outputs], renewed, kept
+
+
+def run_eager(stage: Stage[Any], call: Call) -> tuple[Sequence[Tensor], list[Renewed]]:
+    if not stage.differentiable:
+        return _forward(stage, call)[:2]
+    box: list[Any] = [stage, call]
+    return _apply_eager(box, *_flat(call.x, call.gain, call.layers))[:-1], box[1]
+
+
+def _zeros(tangents: Flat, outputs: Flat) -> Flat:
     """A tangent for each floating output, as forward mode insists, though most outputs are constants."""
     padded = (*tangents, *[None] * (len(outputs) - len(tangents)))
     return tuple(
@@ -101,104 +165,123 @@ def _zeros(tangents: Tensors, outputs: Tensors) -> Tensors:
     )
 
 
+class _Work:
+    """What a general Function's methods share, in an object that transforms do not look into."""
+
+    renewed: Packed
+    kept: Packed
+    count: int  # of the outputs
+
+    def __init__(self, stage: Stage[Any], call: Packed) -> None:
+        self.stage, self.call = stage, call
+
+
 class _Forward(torch.autograd.Function):
+    """It returns the token, the outputs, and every other tensor that the stage made and still needs."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *tensors: Maybe) -> Tensors:
-        y, leaves, made = call.plan.forward(tensors)
-        call.count = len(made)
-        return (y, y.new_empty(1), *made, *leaves)
+    def forward(work: _Work, *tensors: Tensor | None) -> Flat:
+        outputs, renewed, kept = work.stage.forward(work.call.unpack(tensors))
+        work.count, work.kept = len(outputs), Packed(kept, (*tensors, outputs[0].new_empty(1), *outputs))
+        work.renewed = Packed(renewed, work.kept.take())
+        return tuple(work.renewed.take()[len(tensors) :])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensors) -> None:
-        call, *tensors = inputs
-        _remember(ctx, call.plan, tuple(tensors), output[1], output[2 : 2 + call.count])
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        work, *tensors = inputs
+        ctx.work, ctx.inputs, ctx.shapes = work, len(tensors), [y.shape for y in output[1 : 1 + work.count]]
+        ctx.set_materialize_grads(False)
+        saved, used = (*tensors, *output), {len(tensors), *(place for place, _ in work.kept.leaves)}
         if _torch.forward_mode_depth():
             # vmap remembers the batch axes of only one list of saved tensors, so both passes save the same.
-            ctx.save_for_backward(output[1], *tensors, *output[2:])
-            ctx.save_for_forward(output[1], *tensors, *output[2:])
+            ctx.save_for_forward(*saved)
+            used = set(range(len(saved)))
+        ctx.save_for_backward(*(tensor if place in used else None for place, tensor in enumerate(saved)))
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, refusal: Tensor | None, *_: Tensor | None) -> Tensors:  # type: ignore[override]
-        return (None, *_gradients(ctx, g, refusal, False))
+    def backward(ctx: Any, refusal: Tensor | None, *grads: Tensor | None) -> Flat:  # type: ignore[override]
+        work, saved = ctx.work, ctx.saved_tensors
+        kept = work.kept.unpack(saved)
+        result = _gradients(work.stage, grads[: work.count], refusal, saved[ctx.inputs], kept, ctx.shapes)
+        flat = () if result is None else _flat(*result[:3])
+        return None, *flat, *[None] * (ctx.inputs - len(flat))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Maybe) -> Tensors:  # type: ignore[override]
-        token, *saved = ctx.saved_tensors
-        t, made = Inputs._make(saved[: ctx.count]), Saved._make(saved[ctx.count : ctx.saved_count])
-        y_dot = higher_order.output_tangent(ctx.plan, t, made, Inputs._make(tangents))
-        return (y_dot, *_zeros((), (token, *made, *saved[ctx.saved_count :])))
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Flat:  # type: ignore[override]
+        work, saved = ctx.work, ctx.saved_tensors
+        dots = _named(tangents[: len(_flat(None, None, [Trainable()]))])
+        y_dot = higher_order.output_tangent(work.stage, work.kept.unpack(saved), dots)
+        return _zeros((None, y_dot), saved[ctx.inputs :])
 
 
 class _Backward(torch.autograd.Function):
+    """It takes the token, grad_output and what was kept; and returns the gradients and grad_output's scale."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, g: Tensor, token: Tensor, *saved: Maybe) -> Tensors:
-        return call.plan.backward(g, saved[: call.count], saved[call.count :], call.shape)
+    def forward(stage: Stage[Any], packed: Packed, *tensors: Tensor | None) -> Flat:
+        result = stage.backward(*packed.unpack(tensors))
+        return *_flat(*result[:3]), result.scale
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensors) -> None:
-        ctx.call, g, token, *saved = inputs
+    def setup_context(ctx: Any, inputs: Any, output: Flat) -> None:
+        ctx.stage, ctx.packed, *tensors = inputs
+        ctx.count, ctx.allowed = len(tensors), plan.is_higher_order(ctx.stage.options)
         ctx.set_materialize_grads(False)
-        ctx.blanks = (None,) * len(saved)
-        needed = (token, g, *output, *saved) if ctx.call.plan.recipe.higher_order else (token,)
+        needed = (*tensors, *output) if ctx.allowed else tensors[:1]
         ctx.save_for_backward(*needed)
         if _torch.forward_mode_depth():
             ctx.save_for_forward(*needed)
 
     @staticmethod
-    def _unpack(ctx: Any) -> tuple[Tensors, tuple[Any, Tensor, Maybe, Inputs, Saved]]:
-        _, g, *rest = ctx.saved_tensors
-        outputs, saved, count = rest[:5], rest[5:], ctx.call.count
-        return tuple(outputs), (
-            ctx.call.plan,
-            g,
-            outputs[4],
-            Inputs._make(saved[:count]),
-            Saved._make(saved[count:]),
-        )
+    def _operands(ctx: Any) -> tuple[higher_order.Operands, list[int]]:
+        """And where grad_output, the input and the weight are among this Function's tensors."""
+        saved = ctx.saved_tensors
+        ((g,), kept), ((g_at,), at) = ctx.packed.unpack(saved), ctx.packed.unpack(range(ctx.count))
+        return higher_order.operands(ctx.stage, g, saved[-1], kept), [g_at, at.x.source.x, at.w.source.x]
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:  # type: ignore[override]
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Flat:  # type: ignore[override]
+        grads: list[Tensor | None] = [None] * ctx.count
         causes = [cotangent for cotangent in cotangents if cotangent is not None]
-        if not causes:
-            return (None, None, None, *ctx.blanks)
-        if not ctx.call.plan.recipe.higher_order:
-            # The refusal travels as the token's cotangent, so that the compiler cannot prune it as unused.
+        if causes and ctx.allowed:
+            operands, places = _Backward._operands(ctx)
+            for place, bar in zip(places, higher_order.cotangents(operands, _named(cotangents[:-1])), strict=True):
+                grads[place] = higher_order.total(ctx.saved_tensors[place].dtype, grads[place], bar)
+        elif causes:  # the refusal travels as the token's cotangent, so that the compiler cannot prune it as unused
             cause = torch.stack([cause.sum().float() for cause in causes]).sum(0, keepdim=True)
-            return (
-                None,
-                None,
-                ops.refuse(cause.detach(), _SECOND_ORDER).to(ctx.saved_tensors[0].dtype),
-                *ctx.blanks,
-            )
-        g_bar, x_bar, w_bar = higher_order.gradient_cotangents(*_Backward._unpack(ctx)[1], *cotangents[:3])
-        return (None, g_bar, None, x_bar, w_bar, *ctx.blanks[2:])
+            grads[0] = ops.refuse(cause.detach(), _SECOND_ORDER).to(ctx.saved_tensors[0].dtype)
+        return None, None, *grads
 
     @staticmethod
-    def jvp(ctx: Any, _: None, g_dot: Maybe, token_dot: Maybe, *dots: Maybe) -> Tensors:  # type: ignore[override]
-        if not ctx.call.plan.recipe.higher_order:
+    def jvp(ctx: Any, _: None, __: None, *dots: Tensor | None) -> Flat:  # type: ignore[override]
+        if not ctx.allowed:
             raise RuntimeError(_SECOND_ORDER)
-        outputs, operands = _Backward._unpack(ctx)
-        return _zeros(higher_order.gradient_tangents(*operands, g_dot, Inputs._make(dots[: ctx.call.count])), outputs)
+        operands, places = _Backward._operands(ctx)
+        tangents = higher_order.tangents(operands, *(dots[place] for place in places))
+        return _zeros(_flat(*tangents[:3]), ctx.saved_tensors[ctx.count :])
 
 
-def run(plan: Plan, tensors: Tensors) -> tuple[Tensor, Tensors]:
-    """A plan's output and new leaves, differentiable in whatever way the caller is."""
-    depth = _torch.forward_mode_depth()
-    if depth > 1:
+def run_general(stage: Stage[Any], call: Call) -> tuple[Sequence[Tensor], list[Renewed]]:
+    """A stage's outputs and renewed states, differentiable in whatever way the caller is."""
+    if _torch.forward_mode_depth() > 1:
         raise NotImplementedError(
             "forward mode over forward mode would give zeros through a float8 layer; take one of the two "
             "derivatives in reverse mode, as torch.func.hessian does, with higher_order=True"
         )
-    if not depth and _torch.is_plain(tensors[0]):
-        if not plan.differentiable:
-            with torch.no_grad():
-                return plan.forward(tensors)[:2]
-        leaves: list[Maybe] = []
-        return _Eager.apply(plan, leaves, *tensors)[0], tuple(leaves)
-    call = _Call(plan)
-    y, _, *rest = _Forward.apply(call, *tensors)
-    return y, _detached(tuple(rest[call.count :]))
+    shape, call = call.x.shape[:-1], call._replace(x=as_tokens(call.x))
+    work = _Work(stage, Packed(call, _flat(call.x, call.gain, call.layers)))
+    tensors = work.call.take()
+    if torch.compiler.is_exporting():
+        outputs, renewed, _ = stage.forward(work.call.unpack([None if t is None else t.detach() for t in tensors]))
+        outputs = [
+            ops.forward_only(y, [t for t in _flat(call.x, call.gain, call.layers) if t is not None]) for y in outputs
+        ]
+    else:
+        made = _Forward.apply(work, *tensors)
+        outputs = made[1 : 1 + work.count]
+        renewed = work.renewed.unpack((*tensors, *(None if t is None else t.detach() for t in made)))
+    return [y if len(shape) == 1 else y.view(*shape, y.shape[1]) for y in outputs], renewed

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from fp8func.state.types import LinearState, ScaleState
+from fp8func.functional.call import Call, Layer
+from fp8func.ops import Scales
+from fp8func.state.types import LinearState
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
@@ -33,66 +35,80 @@ def state(value: object, caller: str) -> None:
         raise TypeError(f"{caller} takes one LinearState from init_state(), got {type(value).__name__}; {fix}")
 
 
-def leaves(operand: ScaleState | None) -> tuple[Tensor | None, ...]:
-    return (None, None, None) if operand is None else (operand.amax_history, operand.scale, operand.initialized)
-
-
-def placement(value: LinearState, like: Tensor) -> None:
-    """The state is one layer's, on the tensor's device, and in the dtypes that the kernels read."""
-    device = like.device
-    for operand in (value.input, value.weight, value.grad_output):
-        if operand is None:
-            continue
-        history, scale, initialized = operand.amax_history, operand.scale, operand.initialized
-        if not history.device == scale.device == initialized.device == device:
+def placement(scales: Scales, device: torch.device) -> None:
+    """An operand's state is one layer's, on the tensors' device, and in the dtypes that the kernels read."""
+    for leaf, dtype, ndim in zip(scales, (torch.float32, torch.float32, torch.bool), (1, 0, 0), strict=True):
+        if leaf is not None and leaf.device != device:
             raise ValueError(
-                f"the state is on device {scale.device} but the tensors are on {device}; "
+                f"the state is on device {leaf.device} but the tensors are on {device}; "
                 f"use init_state(device='{device}'), or move it with fp8func.tree.map"
             )
-        if history.ndim != 1 or scale.ndim or initialized.ndim:
+        if leaf is not None and leaf.ndim != ndim:
             raise ValueError(
-                f"the state is stacked (its scale has shape {tuple(scale.shape)}); "
+                f"the state is stacked (a leaf has shape {tuple(leaf.shape)}); "
                 "vmap over it, or combine it with merge_state(state, dim=0)"
             )
-        if not (history.dtype == scale.dtype == torch.float32 and initialized.dtype == torch.bool):
+        if leaf is not None and leaf.dtype != dtype:
             raise TypeError(
-                f"the state's dtypes must stay float32 and bool, got {history.dtype}, {scale.dtype} and "
-                f"{initialized.dtype}; leave the state out when casting parameters"
+                f"the state's dtypes must stay float32 and bool, but a {dtype} leaf is {leaf.dtype}; "
+                "leave the state out when casting parameters"
             )
 
 
-def output_dtype(x: Tensor, w: Tensor, bias: Tensor | None) -> torch.dtype:
-    """The dtype that `F.linear` would return, after checking what it would check."""
-    floating("the input", x)
-    weight(w)
-    if x.ndim == 0 or x.shape[-1] != w.shape[1]:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def layer(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor, own: Layer) -> torch.dtype:
+    """The dtype that `F.linear` would return for such an input, after checking what it would check."""
+    w, bias, device, autocast = own.weight, own.bias, like.device, autocast_dtype(like)
+    if len(shape) == 0 or shape[-1] != w.shape[1]:
         raise ValueError(
-            f"the input's shape {tuple(x.shape)} does not end in the weight's in_features: the weight's shape is "
+            f"the input's shape {tuple(shape)} does not end in the weight's in_features: the weight's shape is "
             f"{tuple(w.shape)}, read as (out_features, in_features)"
         )
     if bias is not None:
         floating("the bias", bias)
         if bias.ndim != 1 or bias.shape[0] != w.shape[0]:
             raise ValueError(f"the bias must have shape ({w.shape[0]},), got {tuple(bias.shape)}")
-    device, dtype = x.device, x.dtype
-    autocast = not x.is_meta and torch.is_autocast_enabled(device.type)
     for name, other in (("weight", w), ("bias", bias)):
-        if other is None:
-            continue
-        if other.device != device:
+        if other is not None and other.device != device:
             raise ValueError(f"the input is on device {device} but the {name} is on {other.device}; move one")
-        if other.dtype != dtype and not (autocast and torch.float64 not in (dtype, other.dtype)):
+        if other is not None and other.dtype != dtype and (autocast is None or torch.float64 in (dtype, other.dtype)):
             raise TypeError(
                 f"the input's dtype is {dtype} but the {name}'s is {other.dtype}; convert one, or use torch.autocast"
             )
-    return torch.get_autocast_dtype(device.type) if autocast and dtype != torch.float64 else dtype
+    for scales in own.state:
+        placement(scales, device)
+    return dtype if autocast is None or dtype == torch.float64 else autocast
 
 
-def norm(norm_weight: Tensor, eps: float | None, x: Tensor) -> None:
-    floating("norm_weight", norm_weight)
-    if norm_weight.ndim != 1 or norm_weight.shape[0] != x.shape[-1]:
-        raise ValueError(f"norm_weight must have shape ({x.shape[-1]},), got {tuple(norm_weight.shape)}")
-    if norm_weight.device != x.device:
-        raise ValueError(f"the input is on device {x.device} but norm_weight is on {norm_weight.device}; move one")
-    if eps is not None and not (isinstance(eps, int | float) and eps >= 0):
-        raise ValueError(f"eps must be a number of at least 0, got {eps!r}")
+def eps(value: float | None, x: Tensor) -> float:
+    if value is None:
+        floating("the input", x)
+        return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    if not (isinstance(value, int | float) and value >= 0):
+        raise ValueError(f"eps must be a number of at least 0, got {value!r}")
+    return float(value)
+
+
+def call(value: Call) -> torch.dtype:
+    """The outputs' dtype."""
+    x, layers, gain = value.x, value.layers, value.gain
+    floating("the input", x)
+    for each in layers:
+        weight(each.weight)
+    dtype = layer(x.shape, x.dtype, x, layers[0])
+    if gain is not None:
+        floating("norm_weight", gain)
+        if gain.ndim != 1 or gain.shape[0] != x.shape[-1]:
+            raise ValueError(f"norm_weight must have shape ({x.shape[-1]},), got {tuple(gain.shape)}")
+        if gain.device != x.device:
+            raise ValueError(f"the input is on device {x.device} but norm_weight is on {gain.device}; move one")
+    if value.activation:
+        rows, hidden = layers[0].weight.shape[0], layers[-1].weight.shape[1]
+        if rows != 2 * hidden:
+            raise ValueError(f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}")
+        layer((hidden,), dtype, x, layers[-1])
+    return dtype

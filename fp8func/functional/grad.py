@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8func import _torch, scaling
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.ops import probe
+from fp8func.state.foreign import flatten_any
 from fp8func.state.stack import Group, group_operands, stack, ungroup
 from fp8func.state.types import LinearState, ProbedState, ScaleState, flatten_states, is_state, tree
 
@@ -18,18 +19,27 @@ _HOOKS = (
     "do not inside torch.func.grad; use fp8func.remat"
 )
 
+_BOOLS = (
+    "torch's scan and cond cannot differentiate a body that returns a bool, as a state's `initialized` is; return "
+    "fp8func.tree.map(torch.Tensor.float, state) from the body, and restore the dtypes outside it"
+)
+
 
 def record_probes(group: Group, probes: Tensor) -> Group:
     """A group of operands after it has seen the amaxes in its stacked probe cotangents."""
     return Group(group.rule, group.places, scaling.record(probe.decode(probes), group.rule, *group.leaves))
 
 
+def _grad_output(leaf: LinearState | Tensor) -> ScaleState | None:
+    return leaf.grad_output if isinstance(leaf, LinearState) else None
+
+
 def _zero_probe(g: ScaleState) -> Tensor:
     return g.scale.new_zeros(()).expand(*g.scale.shape, probe.BUCKETS)
 
 
-def _with_probe(state: LinearState, zeros: Tensor | None) -> LinearState:
-    if (g := state.grad_output) is None or zeros is None:
+def _with_probe(state: Any, zeros: Tensor | None) -> Any:
+    if zeros is None or (g := state.grad_output) is None:
         return state
     return LinearState(
         state.input, state.weight, ProbedState(g.amax_history, g.scale, g.initialized, zeros), state.recipe
@@ -55,12 +65,13 @@ def _split_result(
         got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"the loss function must return {form} with a floating-point scalar loss, got {got}")
     states, returned = tree.flatten(state, is_leaf=is_state)
-    if returned.paths() != structure.paths() or not all(is_state(leaf) for leaf in states):
+    kinds = [LinearState if is_state(old) else Tensor for old in given]
+    if returned.paths() != structure.paths() or not all(isinstance(*pair) for pair in zip(states, kinds, strict=True)):
         raise TypeError(
             f"the loss function must return {form} with a state of the structure that it got, {structure}, "
             f"but returned {returned}; return every layer's state, and pass has_aux=True for anything else"
         )
-    for old, new in zip(given, states, strict=True):
+    for old, new in (pair for pair in zip(given, states, strict=True) if is_state(pair[0])):
         if old.recipe.key != new.recipe.key:
             raise ValueError(f"the loss function got a state of {old.recipe} but returned one of {new.recipe}")
         if old.grad_output is not None and old.grad_output.scale.shape != new.grad_output.scale.shape:
@@ -107,7 +118,12 @@ def _differentiate(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, 
         if torch.is_inference_mode_enabled():
             raise RuntimeError("value_and_grad cannot differentiate under torch.inference_mode(); use torch.no_grad()")
         if primals and not (_torch.in_transform() or _torch.forward_mode_depth()):
-            return _eager_grad(fn, primals)
+            try:
+                return _eager_grad(fn, primals)
+            except (AssertionError, RuntimeError) as error:
+                if "outs_to_grad length" in str(error):
+                    raise RuntimeError(_BOOLS) from error
+                raise
     return torch.func.grad_and_value(fn, has_aux=True)(primals)
 
 
@@ -131,7 +147,7 @@ def _record_cotangents(given: list[LinearState], states: list[LinearState], cota
         for group in group_operands(states, (2,))
     ]
     # Inside another value_and_grad, as in MAML, a state keeps that one's probe.
-    outer = [old.grad_output.probe if isinstance(old.grad_output, ProbedState) else None for old in given]
+    outer = [g.probe if isinstance(g, ProbedState) else None for g in [_grad_output(leaf) for leaf in given]]
     return [_with_probe(new, zeros) for new, zeros in zip(ungroup(states, groups), outer, strict=True)]
 
 
@@ -152,22 +168,22 @@ class _Aux:
 
 
 def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, args: Any, kwargs: Any) -> Any:
-    weights, params_structure = tree.flatten(params, is_leaf=_is_weight)
+    weights, like_params = flatten_any(params, _is_weight)
     given, structure = flatten_states(state, "value_and_grad, as its second argument,")
-    probes = {i: _zero_probe(layer.grad_output) for i, layer in enumerate(given) if layer.grad_output is not None}
+    probes = {i: _zero_probe(g) for i, g in enumerate([_grad_output(leaf) for leaf in given]) if g is not None}
     count, carrier = len(weights), _Aux()
 
     def inner(primals: list[Tensor]) -> tuple[Tensor, Any]:
         pairs, zeros = zip(weights, primals[:count], strict=True), dict(zip(probes, primals[count:], strict=True))
         live = [dataclasses.replace(w, source=p) if _is_weight(w) else p for w, p in pairs]
         states = [_with_probe(layer, zeros.get(i)) for i, layer in enumerate(given)]
-        result = fn(tree.unflatten(params_structure, live), tree.unflatten(structure, states), *args, **kwargs)
+        result = fn(like_params(live), tree.unflatten(structure, states), *args, **kwargs)
         loss, states, aux = _split_result(result, structure, given, has_aux)
         return loss, (states, carrier.strip(aux))
 
     grads, (loss, (states, aux)) = _differentiate(inner, [*_sources(weights), *probes.values()])
     state = tree.unflatten(structure, _record_cotangents(given, states, dict(zip(probes, grads[count:], strict=True))))
-    return (loss, (state, carrier.restore(aux)) if has_aux else state), tree.unflatten(params_structure, grads[:count])
+    return (loss, (state, carrier.restore(aux)) if has_aux else state), like_params(grads[:count])
 
 
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """Tensors cast once and kept: for inspection, and weights for many calls."""
 
-import ast
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import ops, scaling
+from fp8func import _torch, ops, scaling
 from fp8func.functional import checks
-from fp8func.ops import Cast, CastSpec
+from fp8func.ops import CastSpec, Float8, Operand, Scales, Source, need
+from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import ROW, TENSOR, Dynamic, Recipe, Rule, Static, resolve
 from fp8func.state.types import LinearState, ScaleState, register
 
@@ -57,7 +57,8 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     matrices = tensor if height > 1 and tensor.ndim > 2 else _as_matrix(tensor)
     rows, columns = matrices.shape[-2:]
     # Without float8 hardware only the GEMM is emulated, and there is none here to warn about.
-    data, scale = _cast_rows(matrices, repr((tuple(rule), not tensor.is_cuda)))
+    literals = tuple([_torch.concrete(each) if isinstance(each, float) else each for each in rule])
+    data, scale = _cast_rows(matrices, literals, not tensor.is_cuda)
     if rule.block != TENSOR:
         scale = scale[..., : -(-rows // height), : -(-columns // width) if width else 1]
         scale = scale.reshape(*tensor.shape[:-1], scale.shape[1]) if height == 1 else scale
@@ -66,9 +67,8 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
 
 
 @torch.compiler.allow_in_graph
-def _cast_rows(matrix: Tensor, text: str) -> Any:
-    rule, emulate = ast.literal_eval(text)
-    return tuple(ops.cast(matrix, CastSpec(Rule(*rule), rows=True, emulate=emulate))[:2])
+def _cast_rows(matrix: Tensor, rule: tuple[Any, ...], emulate: bool) -> Float8:
+    return need(ops.cast(CastSpec(Rule(*rule), rows=True, emulate=emulate), Source(matrix)).rows)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -76,26 +76,45 @@ class QuantizedWeight:
     """A weight cast once, which `linear` takes in place of the weight. Its fields are not public."""
 
     source: Tensor  # where the gradient goes
-    data: Tensor
-    scale: Tensor
-    data_t: Tensor | None  # if None, the backward pass derives it from `data`
-    scale_t: Tensor | None
+    rows: Float8
+    columns: Float8 | None  # if None, the backward pass derives them from the rows
     amax: Tensor | None  # for a module's probe
     recipe: Recipe
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(shape={tuple(self.source.shape)}, {self.recipe.weight!r})"
 
+    def operand(self, recipe: Recipe) -> Operand:
+        """The cast, for a layer with this recipe."""
+        if self.recipe.key != recipe.key:
+            fix = "pass the state that quantize_weight returned"
+            if self.recipe.rules[1] != recipe.rules[1]:
+                raise ValueError(
+                    f"the weight was quantized with {self.recipe.weight!r}, but the state's recipe has "
+                    f"{recipe.weight!r}; {fix}"
+                )
+            if "grad_input" in self.recipe.high_precision and "grad_input" not in recipe.high_precision:
+                raise ValueError(
+                    "the weight was quantized for a high-precision grad_input, but the state's recipe has a "
+                    f"float8 one; {fix}"
+                )
+        return Operand(self.rows, self.columns, self.rows.scale, self.amax, None, Source(self.source))
 
-_FIELDS = ("source", "data", "scale", "data_t", "scale_t", "amax")
+
+_FIELDS = ("source", "rows", "columns", "amax")
 register(QuantizedWeight, lambda w: [name for name in _FIELDS if getattr(w, name) is not None], "recipe")
 
 
+def scales_of(state: ScaleState | None) -> Scales:
+    return NO_SCALES if state is None else Scales(state.amax_history, state.scale, state.initialized)
+
+
 @torch.compiler.allow_in_graph
-def _cast_weight(key: str, columns: bool, w: Tensor, *leaves: Any) -> Any:
+def _cast_weight(key: str, w: Tensor, *scales: Tensor | None) -> Operand:
     recipe = resolve(key)
-    report = "state" if recipe.weight.kind == "delayed" else ""
-    return tuple(ops.cast(w.detach(), CastSpec(recipe.weight, True, columns, report, recipe.emulate), leaves))
+    report, columns = "state" if recipe.weight.kind == "delayed" else "", "grad_input" not in recipe.high_precision
+    spec = CastSpec(recipe.weight, True, columns, report, recipe.emulate)
+    return ops.cast(spec, Source(w.detach()), Scales(*scales))._replace(source=None)
 
 
 def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, LinearState]:
@@ -105,9 +124,8 @@ def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, Lin
     """
     checks.state(state, "quantize_weight")
     checks.weight(w)
-    checks.placement(state, w)
-    recipe = state.recipe
-    cast = Cast(*_cast_weight(recipe.key, "grad_input" not in recipe.high_precision, w, *checks.leaves(state.weight)))
-    quantized = QuantizedWeight(w, *cast[:4], None, recipe)  # type: ignore[call-arg, arg-type]
-    recorded = None if state.weight is None else ScaleState(*cast[4:7])  # type: ignore[arg-type]
-    return quantized, LinearState(state.input, recorded, state.grad_output, recipe)
+    checks.placement(scales_of(state.weight), w.device)
+    cast = _cast_weight(state.recipe.key, w, *scales_of(state.weight))
+    recorded = None if cast.renewed is None else ScaleState(*cast.renewed)  # type: ignore[arg-type]
+    quantized = QuantizedWeight(w, need(cast.rows), cast.columns, None, state.recipe)
+    return quantized, LinearState(state.input, recorded, state.grad_output, state.recipe)

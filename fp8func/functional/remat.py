@@ -8,17 +8,38 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import _torch, ops
+from fp8func.ops import need
 from fp8func.state.types import ProbedState, ScaleState
 
 _RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
+class _SameDraws(_torch.DispatchMode):
+    """A graph cannot set a generator back, so it holds the results of random operators for the second run."""
+
+    def __init__(self, drawn: list[Any]) -> None:
+        super().__init__()
+        self.drawn, self.again = drawn, iter(drawn) if drawn else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs or {})
+        if self.again is not None:
+            out = _torch.pytree.tree_map_only(Tensor, torch.clone, next(self.again))
+            return args[0].copy_(out) if _torch.written_arguments(func, args, {}) else out
+        out = func(*args, **kwargs or {})
+        self.drawn.append(_torch.pytree.tree_map_only(Tensor, torch.clone, out))
+        return out
+
+
 class _Replay:
     """A call that can be made again as it was: the same random numbers, and the same autocast."""
 
-    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.fn = fn
+    results: list[int]  # which leaves of the result get a gradient
+
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, traced: bool) -> None:
+        self.fn, self.traced, self.drawn = fn, traced, []  # type: ignore[var-annotated]
         self.leaves, self.structure = _torch.pytree.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
@@ -26,6 +47,7 @@ class _Replay:
         self.gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
         self.generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in self.gpus)]
         self.generators += [g for g in self.leaves if isinstance(g, torch.Generator) and g not in self.generators]
+        self.generators = [] if traced else self.generators
         self.random = self._swap_random(None)
         kinds = ("cpu", "cuda") if self.gpus else ("cpu",)
         self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
@@ -45,7 +67,8 @@ class _Replay:
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         args, kwargs = _torch.pytree.tree_unflatten(_replaced(self.leaves, self.places, tensors), self.structure)
-        return self.fn(*args, **kwargs)
+        with _SameDraws(self.drawn) if self.traced else contextlib.nullcontext():
+            return self.fn(*args, **kwargs)
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -95,11 +118,16 @@ class _Attach(torch.autograd.Function):
         used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
 
         def again(*tracked: Tensor) -> list[Tensor]:
-            result = replay(_replaced(tensors, replay.tracked, tracked))
-            leaves, places = _torch.pytree.tree_leaves(result), _differentiable_places(result)
-            return [leaves[places[i]] for i in used]
+            leaves = _torch.pytree.tree_leaves(replay(_replaced(tensors, replay.tracked, tracked)))
+            return [leaves[replay.results[i]] for i in used]
 
         grads: list[Tensor | None] = [None] * len(tensors)
+        if used and replay.traced:  # or the compiler would merge the two runs, or move this one forward
+            one = ops.one_after(need(cotangents[used[0]]).detach())
+            tensors = [
+                tensor * one.to(tensor) if tensor.is_floating_point() and tensor.element_size() > 1 else tensor
+                for tensor in tensors
+            ]
         if used:
             with replay.as_it_was():
                 pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))[1]
@@ -107,10 +135,13 @@ class _Attach(torch.autograd.Function):
         return (None, *grads, *[None] * len(cotangents))
 
 
-def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    replay = _Replay(fn, args, kwargs)
+def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any, traced: bool = False) -> Any:
+    if not torch.is_grad_enabled() or _torch.forward_mode_depth():
+        return fn(*args, **kwargs)
+    replay = _Replay(fn, args, kwargs, traced)
     tensors = replay.take_tensors()
-    result = replay([tensor.detach() for tensor in tensors])
+    detached = [tensor.detach() for tensor in tensors]
+    result = replay(detached)
     leaves, structure = _torch.pytree.tree_flatten(result)
     for leaf in leaves:
         if not isinstance(leaf, _RESULTS):
@@ -124,28 +155,32 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             "pass that tensor as an argument. For a module's parameters, use fp8func.functional_call inside "
             "the function, or torch.utils.checkpoint in place of remat"
         )
-    if not (replay.tracked and (places := _differentiable_places(result))):
-        return result
-    attached = _Attach.apply(replay, *tensors, *(leaves[i] for i in places))
-    return _torch.pytree.tree_unflatten(_replaced(leaves, places, attached), structure)
+    # An argument that comes back as it is, as a probe does, must be itself again: Dynamo takes the two for one.
+    originals = dict(zip(map(id, detached), tensors, strict=True))
+    replay.results = [i for i in _differentiable_places(result) if replay.tracked and id(leaves[i]) not in originals]
+    attached = _Attach.apply(replay, *tensors, *(leaves[i] for i in replay.results)) if replay.results else ()
+    leaves = [originals.get(id(leaf), leaf) for leaf in _replaced(leaves, replay.results, attached)]
+    return _torch.pytree.tree_unflatten(leaves, structure)
+
+
+def _traced(graph: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: _run_without_graph(graph, args, {}, traced=True)
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with its activations recomputed in the backward pass instead of held.
 
-    `fn` must be pure: gradients flow only from what it returns, and only to its arguments. Under forward mode,
-    and where `torch.compile` traces a `torch.func` transform, `fn` just runs, and no memory is saved.
+    `fn` must be pure: gradients flow only from what it returns, and only to its arguments. Under forward mode
+    `fn` just runs, and no memory is saved.
     """
     if not callable(fn):
         raise TypeError(f"remat takes a function, got {type(fn).__name__}")
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            if _torch.in_transform():
-                return fn(*args, **kwargs)
-            return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
-        if not torch.is_grad_enabled() or _torch.forward_mode_depth():
-            return fn(*args, **kwargs)
-        return _run_without_graph(fn, args, kwargs)
+        if not torch.compiler.is_compiling():
+            return _run_without_graph(fn, args, kwargs)
+        if _torch.in_transform():
+            return _torch.wrap_traced(_traced, lambda: fn(*args, **kwargs))
+        return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
 
     return wrapped

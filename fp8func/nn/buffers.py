@@ -74,6 +74,7 @@ class Stateful(nn.Module):
     fp8_probes: Tensor | None
     # During `functional_call`, a one-element list with the caller's state, which stands in for the buffers.
     fp8_slot: list[LinearState] | None
+    fp8_gather: Any = None  # how FSDP2 gathers the weight, after `float8_all_gather`
 
     def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:
         """Replace the buffers with a fresh state's."""

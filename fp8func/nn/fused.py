@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8func import _torch
-from fp8func.functional.fused import apply_fused, swiglu
-from fp8func.nn.linear import Float8Layer
+from fp8func.functional import checks
+from fp8func.functional.call import Call
+from fp8func.nn.linear import Float8Layer, run_modules
+from fp8func.ops.producers.gated import activate
 
 
 def _check(norm: Any, **linears: Any) -> None:
@@ -31,11 +33,9 @@ def _fuses(norm: Any, *linears: Any) -> bool:
 
 
 def _run(x: Tensor, norm: Any, *linears: Any) -> Tensor:
-    layers = [linear.fp8_layer(linear.weight, linear.bias) for linear in linears]
-    y, states = apply_fused(x, *((None, 0.0) if norm is None else (norm.weight, norm.eps)), *layers)
-    for linear, state in zip(linears, states, strict=True):
-        linear.fp8_hand_back(state)
-    return y
+    layers = tuple([linear.fp8_layer(linear.weight, linear.bias) for linear in linears])
+    gain, eps = (None, 0.0) if norm is None else (norm.weight, checks.eps(norm.eps, x))
+    return run_modules(linears, Call(x, layers, gain, eps, "silu" if len(linears) > 1 else ""))[0]
 
 
 class RMSNormLinear(nn.Module):
@@ -74,4 +74,4 @@ class SwiGLUMLP(nn.Module):
                 "tensor parallelism splits gate_up's rows, so ranks would pair the wrong gate and up features; "
                 "use separate gate and up layers in place of SwiGLUMLP"
             )
-        return down(swiglu(hidden))
+        return down(activate(hidden, "silu"))

@@ -7,19 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import scaling
-from fp8func.functional.linear import Layer, apply_layer
-from fp8func.functional.quantize import QuantizedWeight, quantize_weight
+from fp8func.formats import FORMATS
+from fp8func.functional.call import Call, Layer, Predictions
+from fp8func.functional.quantize import quantize_weight
+from fp8func.functional.run import run
 from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
 from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
 from fp8func.nn.linear import Float8Layer
+from fp8func.ops import Float8, Operand, Scales, Source
+from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import Recipe
 from fp8func.state.flat import check_header
-from fp8func.state.types import LinearState, ScaleState, init_state
+from fp8func.state.types import init_state
 
 
 def _layout(shape: Sequence[int], recipe: Recipe) -> list[int]:
     rule = recipe.rules[1]
-    return [*shape, int(rule.format == "e5m2"), *rule.block]
+    return [*shape, FORMATS[rule.format].code, *rule.block]
 
 
 class InferenceLayer(nn.Module):
@@ -51,7 +55,7 @@ class InferenceLayer(nn.Module):
         weight = layer.fp8_weight(layer.weight)
         layer.fp8_mend(weight.device)
         state = init_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
-        cast = quantize_weight(weight, state)[0]
+        cast = quantize_weight(weight, state)[0].rows
         layer.fp8_set_persistent(True)
         for name in layer.fp8_buffer_names():
             if not (name.endswith(("_kind", "_version")) or name in ("fp8_input_scale", "fp8_input_initialized")):
@@ -96,23 +100,15 @@ class InferenceLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         buffers: dict[str, Any] = self._buffers
-        recipe, data, scale = self.recipe, self._fp8_data(), buffers.get("fp8_input_scale")
+        recipe, rows = self.recipe, Float8(self._fp8_data(), buffers["fp8_weight_scales"])
         # Only these derivatives read the weight itself; the others need no more than its shape and dtype.
         is_read = torch.is_grad_enabled() and (recipe.higher_order or "grad_input" in recipe.high_precision)
-        source = self._fp8_dequantized() if is_read else self._fp8_blank()
-        w = QuantizedWeight(source, data, buffers["fp8_weight_scales"], None, None, None, recipe)
-        x, known = None, buffers.get("fp8_input_initialized")
-        if scale is not None and known is not None:
-            if (scale.device, scale.dtype, known.device, known.dtype) != (
-                data.device,
-                torch.float32,
-                data.device,
-                torch.bool,
-            ):
-                scale, known = data.new_zeros((), dtype=torch.float32), data.new_zeros((), dtype=torch.bool)
-            # Nothing is recorded, since the probe never requires grad. So the scale can stand in for a history.
-            x = ScaleState(scale[None], scale, known)
-        return apply_layer(input, Layer(w, self.bias, LinearState(x, None, None, recipe), buffers["fp8_like"]))[0]
+        weight = self._fp8_dequantized() if is_read else self._fp8_blank()
+        scale, known, x = buffers.get("fp8_input_scale"), buffers.get("fp8_input_initialized"), NO_SCALES
+        if scale is not None and known is not None and scale.device == known.device == weight.device:
+            x = Scales(None, scale.float(), known.bool())
+        cast, state = Operand(rows, None, rows.scale, source=Source(weight)), Predictions(x, NO_SCALES, NO_SCALES)
+        return run(Call(input, (Layer(weight, self.bias, None, state, cast, recipe.key, True, False),)))[0][0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.fp8_shape[1]}, out_features={self.fp8_shape[0]}, recipe={self.recipe!r}"

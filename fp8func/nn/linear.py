@@ -1,19 +1,23 @@
 """Layers that keep a `LinearState` in buffers and call `linear`. docs/modules.md has the user's view."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8func import _torch
-from fp8func.functional import lean
-from fp8func.functional.linear import Layer, apply_layer
+from fp8func.functional.call import Call, Layer, Predictions
+from fp8func.functional.linear import apply, layer_of
 from fp8func.functional.quantize import QuantizedWeight
-from fp8func.nn.buffers import LEAF_NAMES, Stateful, local
+from fp8func.functional.run import run, run_known
+from fp8func.nn.buffers import LEAF_NAMES, PROBES, Stateful, local
 from fp8func.nn.tensor_parallel import parallel_linear
+from fp8func.ops import Float8, Scales, need
 from fp8func.recipe import Recipe, as_recipe
-from fp8func.state.types import LinearState, ScaleState, init_state
+from fp8func.state.types import init_state
+
+(_, _X_SCALE, _X_KNOWN), (_, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES
 
 
 class Float8Layer(Stateful):
@@ -27,40 +31,39 @@ class Float8Layer(Stateful):
         """The weight as `linear` takes it. One that FSDP gathered in float8 is cast already."""
         if hasattr(weight, "fp8_data"):  # Dynamo sees a subclass's inner tensors, but not its methods
             w: Any = weight
-            return QuantizedWeight(w, w.fp8_data, w.fp8_scale, None, None, w.fp8_amax, self.recipe)
+            return QuantizedWeight(w, Float8(w.fp8_data, w.fp8_scale), None, w.fp8_amax, self.recipe)
         return weight.t() if self.fp8_transposed else weight
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
-        """This layer's share of a call, with these as its parameters."""
-        if self.fp8_slot is not None:
-            return Layer(self.fp8_weight(weight), bias, self.fp8_slot[0], None, True)
-        if not (_torch.in_transform() or weight.is_meta):
-            self.fp8_mend(weight.device)
-        if not self.fp8_is_readable(weight.device):  # until the next update mends it
-            return Layer(self.fp8_weight(weight), bias, init_state(self.recipe, device=weight.device), None, True)
-        state, probes = self.fp8_state(), self._buffers["fp8_probes"]
+        """This layer's share of a call, with these as its parameters and the buffers just as they are."""
+        w, get = self.fp8_weight(weight), self._buffers.get  # a tenth of the cost of getattr
+        state = Predictions(
+            Scales(None, get(_X_SCALE), get(_X_KNOWN)),
+            Scales(None, get(_W_SCALE), get(_W_KNOWN)),
+            Scales(None, get(_G_SCALE), get(_G_KNOWN)),
+        )
+        if isinstance(w, QuantizedWeight):
+            return Layer(w.source, bias, get(PROBES), state, w.operand(self.recipe), self.recipe.key, True, True)
+        return Layer(w, bias, get(PROBES), state, None, self.recipe.key, True, True)
+
+    def fp8_checked(self, layer: Layer, records_now: bool) -> Layer:
+        """`layer` with sound buffers. With `records_now`, its forward pass gives a renewed state."""
+        device = layer.weight.device
+        if not (_torch.in_transform() or layer.weight.is_meta):
+            self.fp8_mend(device)
+        readable = self.fp8_is_readable(device)
+        state = self.fp8_state() if readable else init_state(self.recipe, device=device)  # until the next update
+        predictions = layer_of(layer.weight, None, state, True).state
+        if records_now:
+            return layer._replace(probe=None, state=predictions, module=False)
+        probes = self._buffers[PROBES] if readable else None
         if probes is not None:
             probes = local(probes).detach() if _torch.in_transform() else local(probes)
-        if (g := state.grad_output) is not None and not torch.compiler.is_compiling():
-            # Autograd must not mind if an update or DDP's broadcast writes these before the backward pass.
-            g = ScaleState(g.amax_history, g.scale.data, g.initialized.data)
-            state = LinearState(state.input, state.weight, g, state.recipe)
-        return Layer(self.fp8_weight(weight), bias, state, probes, True)
-
-    def fp8_hand_back(self, state: LinearState) -> None:
-        if self.fp8_slot is not None:
-            self.fp8_slot[0] = state
+        predictions = Predictions(*[Scales(None, each.scale, each.initialized) for each in predictions])
+        return layer._replace(probe=probes, state=predictions)
 
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.fp8_slot is None and not (self.fp8_transposed or torch.compiler.is_compiling()):
-            # What `apply_layer` would do, without the cost of building a state from the buffers.
-            call = (x, weight, bias, *map(self._buffers.get, _LEAN_NAMES))
-            route = lean.ROUTES.get(lean.signature(self.recipe.key, call[3] is not None, True, call))
-            if route is not None:
-                return route(call)[0]
-        y, state = apply_layer(x, self.fp8_layer(weight, bias))
-        self.fp8_hand_back(state)
-        return y
+        return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -72,7 +75,43 @@ class Float8Layer(Stateful):
         return ", ".join(filter(None, (super().extra_repr(), f"recipe={self.recipe!r}")))
 
 
-_LEAN_NAMES = ("fp8_probes", *LEAF_NAMES[0], *LEAF_NAMES[1], *LEAF_NAMES[2][1:])
+def _without_backward(modules: Sequence[Float8Layer], call: Call) -> list[bool]:
+    """Which layers are frozen in a step of training, with nothing before them that trains.
+
+    No backward pass will bring their amaxes. Evaluation, which is `no_grad` in `eval` mode, must record nothing.
+    """
+    grad, flags = torch.is_grad_enabled(), []
+    flows = grad and (getattr(call.x, "requires_grad", True) or (call.gain is not None and call.gain.requires_grad))
+    for module, layer in zip(modules, call.layers, strict=True):
+        trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+        flags.append(layer.probe is not None and not (flows or trains) and (grad or module.training))
+        flows = flows or (grad and trains and bool(call.activation))
+    return flags
+
+
+def run_modules(modules: Sequence[Float8Layer], call: Call) -> Sequence[Tensor]:
+    """The outputs of a call whose layers are these modules' `fp8_layer`s."""
+    if modules[0].fp8_slot is not None:  # inside `functional_call`
+        slots: list[Any] = [module.fp8_slot for module in modules]
+        pairs = list(zip(modules, call.layers, strict=True))
+        weights = [layer.weight if layer.cast is None else module.fp8_weight(layer.weight) for module, layer in pairs]
+        layers = tuple([layer_of(weights[i], layer.bias, slots[i][0], True) for i, layer in enumerate(call.layers)])
+        outputs, states = apply(call._replace(layers=layers), [slot[0] for slot in slots])
+        for slot, state in zip(slots, states, strict=True):
+            slot[0] = state
+        return outputs
+    flags = _without_backward(modules, call)
+    if True not in flags and (known := run_known(call)) is not None:
+        return known[0]
+    if _torch.in_transform() or _torch.is_exporting() or call.layers[0].weight.is_meta:
+        flags = [False] * len(flags)
+    layers = tuple(modules[i].fp8_checked(layer, flags[i]) for i, layer in enumerate(call.layers))
+    outputs, renewed = run(call._replace(layers=layers))
+    for layer, new in zip(layers, renewed, strict=True):
+        for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
+            if after is not None:  # only the history, which no cast reads: the scales wait for the update
+                need(before.history).copy_(need(after.history))
+    return outputs
 
 
 class Linear(Float8Layer, nn.Linear):

@@ -1,21 +1,7 @@
 """Casts and GEMMs. This is the only package that knows which device it is on."""
 
-from fp8func.ops.gemm import bind_matmul
-from fp8func.ops.library import bind_cast, cast, matmul, refuse, transpose
-from fp8func.ops.norm import rms_norm_backward
-from fp8func.ops.spec import Cast, CastSpec, GemmSpec
+from fp8func.ops.binding import DIRECT, DISPATCHED, Operators, is_current
+from fp8func.ops.library import GEMM_OPS, cast, forward_only, matmul, one_after, refuse, transpose
+from fp8func.ops.spec import CastSpec, GemmSpec
 from fp8func.ops.support import describe_path
-
-__all__ = [
-    "Cast",
-    "CastSpec",
-    "GemmSpec",
-    "bind_cast",
-    "bind_matmul",
-    "cast",
-    "describe_path",
-    "matmul",
-    "refuse",
-    "rms_norm_backward",
-    "transpose",
-]
+from fp8func.ops.values import Amaxes, Extent, Float8, Operand, Scales, Source, need

@@ -6,7 +6,6 @@ that is done once for each shape. Whatever this module does not take goes to tor
 
 import ctypes
 import functools
-import operator
 import os
 import threading
 import weakref
@@ -18,20 +17,17 @@ import torch
 from torch import Tensor
 
 from fp8func import _torch
-from fp8func.recipe import FORMATS
-
-# `a`, its scale, `b`, its scale and the bias of `a @ b.T + bias`.
-Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
+from fp8func.formats import FORMATS, NAMES
+from fp8func.ops.values import Float8
 
 # From library_types.h, cublas_api.h and cublasLt.h. They are the same in every release that has float8.
-_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
+_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14} | {f.dtype: f.cuda_type for f in FORMATS.values()}
 _COMPUTE_32F, _EPILOGUE_BIAS = 68, 4
 _TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _BIAS_TYPE = 3, 7, 8, 17, 18, 25, 26
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
 
 _WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for Hopper; a call allocates only what its algorithm uses
 _ONE, _ZERO = c_float(1), c_float(0)
-_traits = operator.attrgetter("dtype", "shape", "device")
 
 
 class _Heuristic(ctypes.Structure):
@@ -73,32 +69,21 @@ def _setting(descriptor: c_void_p, attribute: int, value: Any) -> tuple[Any, ...
     return descriptor, attribute, byref(value), c_size_t(ctypes.sizeof(value))
 
 
-def _fits(dtype: torch.dtype, index: int, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any) -> bool:
-    """cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word."""
-    return (
-        all(each is None or each[2] == torch.device("cuda", index) for each in (a, a_scale, b, b_scale, bias))
-        and all(each[0] in FORMATS.values() and each[1][1:] == a[1][-1:] for each in (a, b))
-        and all(each[0] == torch.float32 and each[1].numel() == 1 for each in (a_scale, b_scale))
-        and (bias is None or bias[:2] == (dtype, b[1][:1]))
-    )
-
-
 @functools.lru_cache(maxsize=4096)
-def _prepare(dtype: torch.dtype, fast_accum: bool, index: int, *traits: Any) -> Callable[..., Tensor] | None:
-    if _library() is None or not _fits(dtype, index, *traits):
-        return None
-    (a_dtype, (rows, depth), _), _, (b_dtype, (columns, _), _), _, biased = traits
-    lt, lock, dtypes = _library(), threading.Lock(), (a_dtype, b_dtype, dtype)
+def _prepare(
+    dtypes: tuple[torch.dtype, ...], rows: int, columns: int, depth: int, biased: bool, fast_accum: bool, index: int
+) -> Callable[[Float8, Float8, Any], Tensor] | None:
+    lt, lock, dtype = _library(), threading.Lock(), dtypes[-1]
     a_at, b_at, out_at, workspace_at, stream = (c_void_p() for _ in range(5))
     a_scale_at, b_scale_at, bias_at = (c_void_p(256) for _ in range(3))  # the heuristic sees, but does not read, these
     set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, _torch.empty_on_current_gpu
 
-    def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any) -> Tensor:
+    def run(a: Float8, b: Float8, bias: Any) -> Tensor:
         out = empty((rows, columns), (columns, 1), dtype)
         workspace = empty((needed,), (1,), torch.uint8) if needed else None
         with lock:  # ctypes lets other threads run during a call, and they share these arguments
-            a_at.value, b_at.value, out_at.value = a.data_ptr(), b.data_ptr(), out.data_ptr()
-            a_scale_at.value, b_scale_at.value = a_scale.data_ptr(), b_scale.data_ptr()
+            a_at.value, b_at.value, out_at.value = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
+            a_scale_at.value, b_scale_at.value = a.scale.data_ptr(), b.scale.data_ptr()
             stream.value = _torch.raw_stream(index)
             if workspace is not None:
                 workspace_at.value = workspace.data_ptr()
@@ -141,8 +126,23 @@ def _prepare(dtype: torch.dtype, fast_accum: bool, index: int, *traits: Any) -> 
     return run
 
 
-def bind(operands: Operands, dtype: torch.dtype, fast_accum: bool) -> Callable[..., Tensor] | None:
-    """The GEMM for dense operands of these dtypes and shapes, aligned and on the current device; or None."""
-    if not all(tensor is None or _torch.is_dense(tensor) for tensor in operands):
+def bind(
+    a: Float8, b: Float8, bias: Tensor | None, rows: int, dtype: torch.dtype, fast_accum: bool
+) -> Callable[[Float8, Float8, Any], Tensor] | None:
+    """The first `rows` of `a @ b.T + bias`, for operands just like these; or None.
+
+    cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word.
+    """
+    index = _torch.current_device()
+    fits = (
+        all(t is None or (_torch.is_dense(t) and t.get_device() == index) for t in (*a, *b, bias))
+        and all(x.data.dtype in NAMES and x.data.shape[1:] == a.data.shape[-1:] for x in (a, b))
+        and all(x.scale.dtype == torch.float32 and x.scale.numel() == 1 for x in (a, b))
+        and (bias is None or (bias.dtype == dtype != torch.float32 and bias.shape == b.data.shape[:1]))
+    )
+    if not (fits and 0 < rows <= len(a.data) and dtype in _TYPES) or _library() is None:
         return None
-    return _prepare(dtype, fast_accum, _torch.current_device(), *[None if t is None else _traits(t) for t in operands])
+    columns, depth = b.data.shape
+    if columns % 16 or depth % 16:
+        return None
+    return _prepare((a.data.dtype, b.data.dtype, dtype), rows, columns, depth, bias is not None, fast_accum, index)

@@ -6,33 +6,26 @@ dispatcher, which would cost more than the launches.
 
 import ast
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from fp8func import _torch
+from fp8func import _compiler, _torch
 from fp8func.ops import gemm, reference, support
-from fp8func.ops.spec import (
-    NO_LEAVES,
-    Cast,
-    CastArgs,
-    CastSpec,
-    GemmSpec,
-    Leaves,
-    allocate,
-    layout_for,
-    pad,
-    round_up,
-)
+from fp8func.ops.producers import buffers_for
+from fp8func.ops.spec import CastSpec, GemmSpec, allocate, pad, reader, round_up
+from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
 from fp8func.recipe import TENSOR, Rule
 from fp8func.state.stack import batch_first
 
 _library = torch.library.Library("fp8func", "FRAGMENT")
 
 
-def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], axis: int | None = 0) -> Any:
     """An operator whose tensors may all have the same leading axes, which gives it a vmap rule."""
     name = schema.partition("(")[0]
     _library.define(schema)
@@ -43,28 +36,20 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
     def batched(info: Any, dims: Any, *args: Any) -> tuple[Any, Any]:
         pairs = zip(args, dims, strict=True)
         out = operator(*(batch_first(a, dim, info.batch_size) if isinstance(a, Tensor) else a for a, dim in pairs))
-        return out, [0] * len(out) if isinstance(out, list) else 0
+        return out, [0] * len(out) if isinstance(out, list) else axis
 
     torch.library.register_vmap(operator, batched, lib=_library)
     return operator
 
 
-@functools.cache
-def _kernels() -> Any:
-    from fp8func.ops import kernels  # imports Triton, which the reference path does not need
-
-    return kernels
-
-
-def _has_kernel(x: Tensor, spec: CastSpec) -> bool:
+def has_kernel(x: Tensor, spec: CastSpec) -> bool:
     # ptxas crashes on a kernel that writes rows of one element, as a layer with one output has.
-    return not spec.emulate and support.is_native(x.device, spec.rule.block) and not (spec.rows and x.shape[-1] == 1)
+    suits = x.numel() > 0 and not (spec.rows and x.shape[-1] == 1)
+    return not spec.emulate and support.is_native(x.device, spec.rule.block) and suits
 
 
-def _run_cast(args: CastArgs, spec: CastSpec) -> Cast:
-    if not (_has_kernel(args.x, spec) and args.x.numel()):
-        return reference.cast(args, spec)
-    return _kernels().cast(args, spec)
+def _run_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
+    return (support.kernels() if has_kernel(source.x, spec) else reference).cast(spec, source, scales, earlier)
 
 
 @functools.cache
@@ -73,57 +58,41 @@ def _cast_spec(text: str) -> CastSpec:
     return CastSpec(Rule(*rule), *rest)
 
 
-def _present(out: Cast) -> list[Tensor]:
-    return [tensor for tensor in out if tensor is not None]
+def _flat_cast(run: Callable[[CastSpec, Source, Scales, Amaxes], dict[str, Tensor]]) -> Callable[..., list[Tensor]]:
+    def flat(spec: str, *tensors: Tensor | None) -> list[Tensor]:
+        values = iter(tensors)
+        source, scales, earlier = (kind._make(next(values) for _ in kind._fields) for kind in _CAST_ARGUMENTS)
+        return [tensor for _, tensor in sorted(run(_cast_spec(spec), source, scales, earlier).items())]
+
+    return flat
 
 
+_CAST_ARGUMENTS: tuple[Any, ...] = (Source, Scales, Amaxes)
+_CAST_NAMES = [name for kind in _CAST_ARGUMENTS for name in kind._fields] + ["after"]
 _cast = _define(
-    f"cast(str spec, Tensor x, {', '.join(f'Tensor? {name}' for name in CastArgs._fields[1:])}, Tensor? after)"
-    " -> Tensor[]",
-    lambda spec, *args: _present(_run_cast(CastArgs(*args[:-1]), _cast_spec(spec))),
-    lambda spec, *args: _present(allocate(layout_for(CastArgs(*args[:-1]), _cast_spec(spec)), args[0].device)),
+    f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]",
+    _flat_cast(_run_cast),
+    _flat_cast(
+        lambda spec, source, scales, _: allocate(buffers_for(spec, source.x.shape, scales.length), source.x.device)
+    ),
 )
 
 
 def cast(
-    x: Tensor,
-    spec: CastSpec,
-    leaves: Leaves = NO_LEAVES,
-    amaxes: tuple[Tensor | None, Tensor | None] = (None, None),
-    extra: tuple[Tensor | None, Tensor | None] = (None, None),
-    after: Tensor | None = None,
-) -> Cast:
-    """Cast a matrix as `spec` says; see `CastArgs` for the tensors.
+    spec: CastSpec, source: Source, scales: Scales = NO_SCALES, earlier: Amaxes = NO_AMAXES, after: Tensor | None = None
+) -> Operand:
+    """Cast a matrix as `spec` says.
 
     `after` is never read. It keeps the compiler from running the cast before that tensor exists, and so from
     moving a cast that is meant for the backward pass into the forward pass.
     """
-    args = CastArgs(x, *leaves, *amaxes, *extra)
-    if _torch.is_plain(x):
-        return _run_cast(args, spec)
-    results = iter(_cast(repr((tuple(spec.rule), *spec[1:])), *args, after))
-    return Cast._make([None if buffer is None else next(results) for buffer in layout_for(args, spec)])
-
-
-def bind_cast(spec: CastSpec) -> Callable[..., Sequence[Any]]:
-    """`cast` without its checks, for plain, dense, aligned matrices that all look like the first call's.
-
-    It takes the leading fields of `CastArgs`, and returns those of `Cast`.
-    """
-    bound: Any = None
-
-    def run(
-        x: Tensor, history: Any, scale: Any, initialized: Any = None, x_amax: Any = None, w_amax: Any = None
-    ) -> Any:
-        nonlocal bound
-        args = (x, history, scale, initialized, x_amax, w_amax, None, None)
-        if bound is not None:
-            return bound(args)
-        if _has_kernel(x, spec):
-            bound = _kernels().bind_cast(CastArgs(*args), spec, x.shape[1])
-        return _run_cast(CastArgs(*args), spec)
-
-    return run
+    if _torch.is_plain(*source, *scales):
+        out = _run_cast(spec, source, scales, earlier)
+        names, made = tuple(out), list(out.values())
+    else:
+        names = tuple(sorted(buffers_for(spec, source.x.shape, scales.length)))
+        made = _cast(repr((tuple(spec.rule), *spec[1:])), *source, *scales, *earlier, after)
+    return reader(names, spec)((*made, None), source, scales)
 
 
 def _transposed_shape(data: Tensor) -> tuple[int, ...]:
@@ -134,7 +103,7 @@ def _run_transpose(data: Tensor, emulate: bool, after: Tensor | None = None) -> 
     shape = _transposed_shape(data)
     if emulate or not support.is_native(data.device, TENSOR) or data.ndim > 2 or not data.numel():
         return pad(data.mT, *shape[-2:]).clone(memory_format=torch.contiguous_format)
-    return _kernels().transpose(data, data.new_empty(shape))
+    return support.kernels().transpose(data)
 
 
 _transpose = _define(
@@ -144,9 +113,9 @@ _transpose = _define(
 )
 
 
-def transpose(data: Tensor, emulate: bool, after: Tensor | None = None) -> Tensor:
-    """The other layout of tensorwise float8 data, padded."""
-    return (_run_transpose if _torch.is_plain(data) else _transpose)(data, emulate, after)
+def transpose(x: Float8, emulate: bool, after: Tensor | None = None) -> Float8:
+    """The other layout of a tensorwise cast."""
+    return Float8((_run_transpose if _torch.is_plain(x.data) else _transpose)(x.data, emulate, after), x.scale)
 
 
 @functools.cache
@@ -155,20 +124,27 @@ def _gemm_spec(text: str) -> GemmSpec:
 
 
 _matmul = _define(
-    "matmul(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, SymInt rows, SymInt columns,"
-    " str spec) -> Tensor",
-    lambda *args: gemm.matmul(*args[:-1], _gemm_spec(args[-1])),  # type: ignore[call-arg]
-    lambda a, *args: a.new_empty(*a.shape[:-2], *args[-3:-1], dtype=getattr(torch, _gemm_spec(args[-1]).dtype)),
+    "matmul(str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
+    " Tensor? bias) -> Tensor",
+    lambda spec, rows, columns, depth, a, a_scale, b, b_scale, bias: gemm.matmul(
+        _gemm_spec(spec), Float8(a, a_scale), Float8(b, b_scale), Extent(rows, columns, depth), bias
+    ),
+    lambda spec, rows, columns, depth, a, *_: a.new_empty(
+        *a.shape[:-2], rows, columns, dtype=getattr(torch, _gemm_spec(spec).dtype)
+    ),
 )
+register_flop_formula(torch.ops.fp8func.matmul)(
+    lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth
+)
+_compiler.mark_compute_intensive(torch.ops.fp8func.matmul)
+GEMM_OPS = [_matmul]
 
 
-def matmul(
-    a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Tensor | None, rows: int, columns: int, spec: GemmSpec
-) -> Tensor:
-    """`a @ b.T + bias` for float8 data and their scales, `rows` by `columns`."""
-    if _torch.is_plain(a) and (bias is None or _torch.is_plain(bias)):
-        return gemm.matmul(a, a_scale, b, b_scale, bias, rows, columns, spec)
-    return _matmul(a, a_scale, b, b_scale, bias, rows, columns, repr(tuple(spec)))
+def matmul(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None) -> Tensor:
+    """`a @ b.T + bias`."""
+    if _torch.is_plain(a.data, b.data, bias):
+        return gemm.matmul(spec, a, b, extent, bias)
+    return _matmul(repr(tuple(spec)), *extent, *a, *b, bias)
 
 
 def _raise(cause: Tensor, message: str) -> Tensor:
@@ -178,4 +154,21 @@ def _raise(cause: Tensor, message: str) -> Tensor:
 # Raises when it runs, not when it is traced: the compiler traces derivatives that nobody then asks for.
 refuse = _define(
     "refuse(Tensor cause, str message) -> Tensor", _raise, lambda cause, message: cause.new_empty(cause.shape)
+)
+
+# 1, but the compiler cannot know that before `cause` exists.
+one_after = _define(
+    "one_after(Tensor cause) -> Tensor", lambda cause: cause.new_ones(()), lambda cause: cause.new_empty(()), None
+)
+
+# An exported graph has no Function. This ties a result to its inputs, so that no gradient is lost in silence.
+forward_only = _define(
+    "forward_only(Tensor y, Tensor[] inputs) -> Tensor", lambda y, _: y.clone(), lambda y, _: torch.empty_like(y)
+)
+_EXPORTED = "an exported float8 layer has no backward pass; train the model itself, and export it afterwards"
+torch.library.register_autograd(
+    forward_only,
+    lambda ctx, g: (None, [refuse(g.sum(), _EXPORTED).to(dtype).expand(shape) for shape, dtype in ctx.inputs]),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "inputs", [(t.shape, t.dtype) for t in inputs[1]]),
+    lib=_library,
 )

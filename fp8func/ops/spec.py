@@ -1,17 +1,16 @@
 """What a cast or a GEMM is asked to do, and the memory layout of a cast's results."""
 
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8func.ops.probe import BUCKETS
-from fp8func.recipe import FORMATS, ROW, TENSOR, Block, Rule
-
-# A delayed operand's amax_history, scale and initialized; those that a call does not need may be None.
-Leaves = tuple[Tensor | None, Tensor | None, Tensor | None]
-NO_LEAVES: Leaves = (None, None, None)
-
+from fp8func.ops.values import Float8, Operand, Scales, Source
+from fp8func.recipe import ROW, TENSOR, Block, Rule
 
 LONGEST_ROW = 32768  # that one tile of a kernel can hold
 
@@ -20,16 +19,15 @@ class CastSpec(NamedTuple):
     """One cast of a matrix. Every field is a literal, so that the spec can pass through the dispatcher."""
 
     rule: Rule
-    rows: bool = False  # write the matrix, scaled along its rows
-    columns: bool = False  # write its transpose, scaled along the matrix's columns
-    # How a delayed operand's amax leaves: in a new "state", as a bare "amax", as a "probe", or as the last
-    # row of a module's three "probes".
+    rows: bool = False
+    columns: bool = False
+    # How the amax leaves: in a new "state", as a bare "amax", as a "probe", or in a module's three "probes".
     report: str = ""
     emulate: bool = False
-    # What is computed from the arguments on the way; see `reference.produce`.
-    producer: str = ""
+    producer: str = "plain"  # what is computed from the source on the way; see `ops.producers`
+    activation: str = ""
     eps: float = 0.0
-    hidden: str = ""  # "swiglu_grad" also casts the activation again, transposed, to this format
+    hidden: str = ""  # the format in which an activation's gradient also casts the activation again
 
 
 class GemmSpec(NamedTuple):
@@ -40,32 +38,42 @@ class GemmSpec(NamedTuple):
     dtype: str
     fast_accum: bool
     emulate: bool
+    autocast: bool = False  # so a float32 result may pass through bfloat16, as it would in `F.linear`
+    b_format: str = "e4m3"  # for data that come as bytes
 
 
-class CastArgs(NamedTuple):
-    """A cast's tensors. Under vmap all have the same leading axes."""
-
-    x: Tensor
-    history: Tensor | None = None
-    scale: Tensor | None = None
-    initialized: Tensor | None = None
-    input_amax: Tensor | None = None  # the first two rows of "probes"
-    weight_amax: Tensor | None = None
-    first: Tensor | None = None  # a producer's other arguments
-    second: Tensor | None = None
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
-class Cast(NamedTuple):
-    """A cast's results; None where the spec did not ask. Data are padded with zeros to what cuBLAS takes."""
+def picker(names: Sequence[str], wanted: Sequence[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Picks the `wanted` from values with these `names`. A None follows them, and stands for any that is absent."""
+    places = [names.index(name) if name in names else len(names) for name in wanted]
+    return operator.itemgetter(*places) if places[1:] else operator.itemgetter(slice(places[0], places[0] + 1))
 
-    data: Tensor | None = None
-    scale: Tensor | None = None
-    data_t: Tensor | None = None
-    scale_t: Tensor | None = None  # None if tensorwise: `scale` serves both layouts
-    report: Tensor | None = None  # the new history, the amax, or the probes
-    next_scale: Tensor | None = None
-    initialized: Tensor | None = None
-    byproduct: Tensor | None = None  # a producer's second result
+
+@functools.cache
+def reader(names: tuple[str, ...], spec: CastSpec) -> Callable[[Sequence[Any], Source, Scales], Operand]:
+    """Makes the `Operand` of a cast's buffers, which have these names, and are followed by a None."""
+    tensorwise, given = spec.rule.block == TENSOR, spec.rule.kind == "given"
+    scale_names = ("scale",) * 3 if tensorwise else ("", "scale", "scale_t")
+    pick, renewed = picker(names, ("data", "data_t", *scale_names, "seen", "byproduct")), None
+    if spec.report == "state":
+        renewed = picker(names, ("next_history", "next_scale", "next_initialized"))
+
+    def read(made: Sequence[Any], source: Source, scales: Scales) -> Operand:
+        data, data_t, shared, scale, scale_t, seen, byproduct = pick(made)
+        if given:
+            shared = scale = scale_t = scales.scale
+        rows, columns = (
+            None if data is None else Float8(data, scale),
+            None if data_t is None else Float8(data_t, scale_t),
+        )
+        return Operand(rows, columns, shared, seen, renewed and Scales(*renewed(made)), source, byproduct)
+
+    return read
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -77,13 +85,7 @@ def alignment(block: Block) -> int:
     return block[1] or 16
 
 
-class Buffer(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
-def _dense(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Buffer:
+def dense(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Buffer:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -94,49 +96,35 @@ def _dense(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Buffer
 def _scales(batch: tuple[int, ...], rows: int, columns: int, block: Block) -> Buffer:
     """Scales as cuBLAS reads them. It accepts other layouts and returns garbage."""
     if block == ROW:
-        return _dense((*batch, rows, 1))
+        return dense((*batch, rows, 1))
     if block[0] == 1:
-        *outer, major, minor = _dense((*batch, columns // 128, rows)).strides
+        *outer, major, minor = dense((*batch, columns // 128, rows)).strides
         return Buffer((*batch, rows, columns // 128), (*outer, minor, major), torch.float32)
-    return _dense((*batch, rows // 128, round_up(columns // 128, 4)))
+    return dense((*batch, rows // 128, round_up(columns // 128, 4)))
 
 
-def layout(shape: tuple[int, ...], history_len: int, spec: CastSpec) -> list[Buffer | None]:
-    """The buffer behind each field of `Cast`, for an argument of `shape`."""
+def layout(shape: tuple[int, ...], history_len: int, spec: CastSpec) -> dict[str, Buffer]:
+    """The buffers for the cast of a matrix of `shape`, less its producer's, by the names that kernels give them."""
     rule, batch = spec.rule, tuple(shape[:-2])
-    width = shape[-1] // 2 if spec.producer == "swiglu" else shape[-1]
-    rows, columns = round_up(shape[-2], alignment(rule.block)), round_up(width, alignment(rule.block))
+    rows, columns = (round_up(size, alignment(rule.block)) for size in shape[-2:])
     buffers: dict[str, Buffer] = {}
-    if spec.rows:
-        buffers["data"] = _dense((*batch, rows, columns), rule.dtype)
-    if spec.columns:
-        buffers["data_t"] = _dense((*batch, columns, rows), rule.dtype)
-    if rule.block != TENSOR:
-        if spec.rows:
-            buffers["scale"] = _scales(batch, rows, columns, rule.block)
-        if spec.columns:
-            buffers["scale_t"] = _scales(batch, columns, rows, rule.block)
-    elif rule.kind != "given":
-        buffers["scale"] = _dense(batch)
-    if spec.report:
-        tails = {"state": (history_len,), "amax": (), "probe": (BUCKETS,), "probes": (3, BUCKETS)}
-        buffers["report"] = _dense((*batch, *tails[spec.report]))
+    for wanted, suffix, sizes in ((spec.rows, "", (rows, columns)), (spec.columns, "_t", (columns, rows))):
+        if wanted:
+            buffers["data" + suffix] = dense((*batch, *sizes), rule.dtype)
+        if wanted and rule.block != TENSOR:
+            buffers["scale" + suffix] = _scales(batch, *sizes, rule.block)
+    if rule.block == TENSOR and rule.kind != "given":
+        buffers["scale"] = dense(batch)
     if spec.report == "state":
-        buffers["next_scale"], buffers["initialized"] = _dense(batch), _dense(batch, torch.bool)
-    if spec.producer == "rms_norm":
-        buffers["byproduct"] = _dense((*batch, shape[-2], 1))
-    if spec.hidden:
-        buffers["byproduct"] = _dense((*batch, columns // 2, rows), FORMATS[spec.hidden])
-    return [buffers.get(name) for name in Cast._fields]
+        buffers["next_history"] = dense((*batch, history_len))
+        buffers["next_scale"], buffers["next_initialized"] = dense(batch), dense(batch, torch.bool)
+    elif spec.report:
+        buffers["seen"] = dense((*batch, *{"amax": (), "probe": (BUCKETS,), "probes": (3, BUCKETS)}[spec.report]))
+    return buffers
 
 
-def allocate(buffers: list[Buffer | None], device: torch.device) -> Cast:
-    empty = torch.empty_strided
-    return Cast._make([b and empty(b[0], b[1], dtype=b[2], device=device) for b in buffers])  # type: ignore[misc]
-
-
-def layout_for(args: CastArgs, spec: CastSpec) -> list[Buffer | None]:
-    return layout(args.x.shape, 0 if args.history is None else args.history.shape[-1], spec)
+def allocate(buffers: dict[str, Buffer], device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.empty_strided(b.shape, b.strides, dtype=b.dtype, device=device) for name, b in buffers.items()}
 
 
 def pad(data: Tensor, rows: int, columns: int) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,19 +15,20 @@ class Hardware(NamedTuple):
     capability: tuple[int, int] = (0, 0)
     cuda: tuple[int, ...] = (0, 0)
     triton: bool = False
+    torch: tuple[int, ...] = (2, 11)
 
 
 class Cell(NamedTuple):
     first: tuple[int, int]  # the range of compute capabilities
     last: tuple[int, int]
     cuda: tuple[int, int]  # the oldest CUDA release
-    float32_output: bool = True
+    cutlass: bool = False  # torch's own kernel, not cuBLAS; see `gemm._rowwise`
 
 
 # AMD is absent because MI300 computes in the fnuz formats, which hold other values.
 NATIVE = {
     "tensorwise": [Cell((8, 9), (12, 9), (12, 0))],
-    "rowwise": [Cell((9, 0), (9, 0), (12, 9)), Cell((8, 9), (12, 9), (12, 0), float32_output=False)],
+    "rowwise": [Cell((9, 0), (9, 0), (12, 9)), Cell((8, 9), (12, 9), (12, 0), cutlass=True)],
     "blockwise": [Cell((9, 0), (9, 0), (12, 9))],
 }
 
@@ -39,7 +40,24 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware("rocm")
     cuda = tuple(map(int, torch.version.cuda.split(".")))
     triton = importlib.util.find_spec("triton") is not None
-    return Hardware("cuda", torch.cuda.get_device_capability(device), cuda, triton)
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    return Hardware("cuda", torch.cuda.get_device_capability(device), cuda, triton, release)
+
+
+def _cells(found: Hardware, scaling: str) -> list[Cell]:
+    return [cell for cell in NATIVE[scaling] if cell.first <= found.capability <= cell.last]
+
+
+@functools.cache
+def uses_cutlass(device: torch.device) -> bool:
+    found = hardware(device)
+    return all(cell.cutlass for cell in _cells(found, "rowwise") if found.cuda >= cell.cuda)
+
+
+@functools.cache
+def kernels() -> Any:
+    """The package of Triton kernels, imported when it is first needed."""
+    return importlib.import_module("fp8func.ops.kernels")
 
 
 def obstacle(found: Hardware, scaling: str, float32_output: bool = False) -> str | None:
@@ -47,13 +65,12 @@ def obstacle(found: Hardware, scaling: str, float32_output: bool = False) -> str
     if found.backend != "cuda":
         return f"{found.backend} has no supported float8 tensor cores"
     chip = "sm_{}{}".format(*found.capability)
-    cells = [cell for cell in NATIVE[scaling] if cell.first <= found.capability <= cell.last]
-    if not cells:
+    if not (cells := _cells(found, scaling)):
         return f"{chip} has no {scaling} float8 GEMM"
     if not (recent := [cell for cell in cells if found.cuda >= cell.cuda]):
         return "{} scaling needs a torch built for CUDA {}.{} or later".format(scaling, *cells[-1].cuda)
-    if float32_output and not any(cell.float32_output for cell in recent):
-        return f"{scaling} GEMMs on {chip} write only bfloat16 and float16"
+    if float32_output and found.torch < (2, 14) and all(cell.cutlass for cell in recent):
+        return f"without autocast or torch 2.14, {scaling} GEMMs on {chip} write only bfloat16 and float16"
     return None if found.triton else "Triton is not installed"
 
 

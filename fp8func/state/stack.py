@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8func.recipe import OPERANDS, Rule
-from fp8func.state.types import LinearState, ScaleState
+from fp8func.state.types import LEAVES, LinearState, ScaleState
 
 # Inductor turns torch.stack into a copy kernel per input. As an opaque operator it stays one call.
 _library = torch.library.Library("fp8func", "FRAGMENT")
@@ -49,35 +49,38 @@ class Group(NamedTuple):
     leaves: tuple[Tensor, Tensor, Tensor]
 
 
-def group_operands(states: Sequence[LinearState], operands: Sequence[int] = (0, 1, 2)) -> list[Group]:
-    """The states' delayed operands, grouped in order of first appearance so that all ranks agree."""
+def find_operands(
+    states: Sequence[LinearState | Tensor], operands: Sequence[int] = (0, 1, 2)
+) -> list[tuple[Rule, list[tuple[int, int]], list[list[Tensor]]]]:
+    """Each group's rule, places and members' leaves, in order of first appearance so that all ranks agree."""
     members: dict[Any, list[tuple[tuple[int, int], ScaleState]]] = {}
     for layer, state in enumerate(states):
         for position in operands:
-            operand = getattr(state, OPERANDS[position])
-            if operand is not None:
+            if isinstance(state, LinearState) and (operand := getattr(state, OPERANDS[position])) is not None:
                 history = operand.amax_history
                 key = (tuple(state.recipe.rules[position]), tuple(map(int, history.shape)), history.device)
                 members.setdefault(key, []).append(((layer, position), operand))
     return [
-        Group(
-            Rule(*key[0]),
-            [place for place, _ in group],
-            (
-                stack([operand.amax_history for _, operand in group]),
-                stack([operand.scale for _, operand in group]),
-                stack([operand.initialized for _, operand in group]),
-            ),
-        )
+        (Rule(*key[0]), [place for place, _ in group], [[getattr(s, leaf) for _, s in group] for leaf in LEAVES])
         for key, group in members.items()
     ]
 
 
-def ungroup(states: Sequence[LinearState], groups: Sequence[Group]) -> list[LinearState]:
+def stacked(rule: Rule, places: list[tuple[int, int]], leaves: list[list[Tensor]]) -> Group:
+    return Group(rule, places, (stack(leaves[0]), stack(leaves[1]), stack(leaves[2])))
+
+
+def group_operands(states: Sequence[LinearState | Tensor], operands: Sequence[int] = (0, 1, 2)) -> list[Group]:
+    """The states' delayed operands, grouped and stacked."""
+    return [stacked(*found) for found in find_operands(states, operands)]
+
+
+def ungroup(states: Sequence[LinearState | Tensor], groups: Sequence[Group]) -> list[Any]:
     """`states`, with the grouped operands replaced by rows of the groups' leaves."""
-    operands = [[state.input, state.weight, state.grad_output] for state in states]
+    operands: list[Any] = [[s.input, s.weight, s.grad_output] if isinstance(s, LinearState) else None for s in states]
     for group in groups:
         history, scale, initialized = (unstack(leaf) for leaf in group.leaves)
         for row, (layer, position) in enumerate(group.places):
             operands[layer][position] = ScaleState(history[row], scale[row], initialized[row])
-    return [LinearState(x, w, g, state.recipe) for (x, w, g), state in zip(operands, states, strict=True)]
+    pairs = zip(operands, states, strict=True)
+    return [LinearState(own[0], own[1], own[2], s.recipe) if isinstance(s, LinearState) else s for own, s in pairs]

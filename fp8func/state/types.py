@@ -9,12 +9,15 @@ import optree
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import _compiler, _torch
 from fp8func.recipe import OPERANDS, Delayed, Recipe, as_recipe
 
 NAMESPACE = "fp8func"
 LEAVES = ("amax_history", "scale", "initialized")
 tree: Any = optree.pytree.reexport(namespace=NAMESPACE, module="fp8func.tree")
+# Dynamo has a short cut for functions named `tree_map`, which would forget the namespace and take states for leaves.
+for _name in ("map", "map_with_path"):
+    getattr(tree, _name).__name__ = _name
 
 
 def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | None = None) -> None:
@@ -40,13 +43,11 @@ def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | 
         values, context = flatten(node)
         return values, context, context[0]
 
-    _torch.pytree.register_pytree_node(
-        cls,
-        flatten,
-        unflatten,
-        serialized_type_name=f"fp8func.{cls.__name__}",
-        flatten_with_keys_fn=with_keys,
-    )
+    if not isinstance(_torch.pytree, _torch.Missing):
+        name = f"fp8func.{cls.__name__}"
+        _torch.pytree.register_pytree_node(
+            cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+        )
     optree.register_pytree_node(
         cls,
         with_entries,
@@ -101,6 +102,10 @@ class LinearState:
         lines = "".join(f",\n  {name}={getattr(self, name)!r}" for name in delayed_operands(self.recipe))
         return f"LinearState({self.recipe!r}{lines})"
 
+    def __fx_create_arg__(self, tracer: Any) -> Any:
+        """In a graph, as in the body of a `scan`, a state is its leaves."""
+        return tracer.create_arg(tuple(_torch.pytree.tree_leaves(self)))
+
 
 def delayed_operands(recipe: Recipe) -> list[str]:
     """The names of the operands that have state."""
@@ -110,6 +115,7 @@ def delayed_operands(recipe: Recipe) -> list[str]:
 register(ScaleState, lambda _: LEAVES)
 register(ProbedState, lambda _: (*LEAVES, "probe"))
 register(LinearState, lambda state: delayed_operands(state.recipe), "recipe")
+_compiler.admit_to_control_flow(LinearState)
 
 
 def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:
@@ -136,13 +142,15 @@ def is_state(node: object) -> bool:
     return isinstance(node, LinearState)
 
 
-def flatten_states(state: Any, caller: str) -> tuple[list[LinearState], Any]:
-    """The layer states of a pytree that holds nothing else, and its structure."""
-    states, structure = tree.flatten(state, is_leaf=is_state)
-    for leaf in states:
-        if not isinstance(leaf, LinearState):
+def flatten_states(state: Any, caller: str, tensors: bool = True) -> tuple[list[Any], Any]:
+    """The leaves of a pytree of layer states, which may have other `tensors` among them, and its structure."""
+    leaves, structure = tree.flatten(state, is_leaf=is_state)
+    allowed = (LinearState, Tensor) if tensors and any(is_state(leaf) for leaf in leaves) else LinearState
+    for leaf in leaves:
+        if not isinstance(leaf, allowed):
+            others = ", with any other tensors beside them" if tensors else ""
             raise TypeError(
-                f"{caller} takes a state from init_state(), or dicts, lists and tuples of them, "
+                f"{caller} takes a state from init_state(), or dicts, lists and tuples of them{others}, "
                 f"but found a {type(leaf).__name__} there"
             )
-    return states, structure
+    return leaves, structure

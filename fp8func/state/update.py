@@ -19,7 +19,7 @@ def update_state(state: State, *, group: Any = None) -> State:
     """End a step, for any pytree of states: shift each history and predict the next scales.
 
     With a process group or device mesh, the step's amaxes first go through one MAX all-reduce. Operands that
-    saw nothing stay as they are.
+    saw nothing stay as they are, and so do other tensors in the pytree.
     """
     states, structure = flatten_states(state, "update_state")
     groups, _ = end_step(group_operands(states), group)
@@ -67,7 +67,7 @@ def merge_state(*states: State, dim: int | None = None) -> State:
     """The elementwise maximum of states from one step: across arguments, and along `dim` of vmap's output."""
     if not states:
         raise TypeError("merge_state needs at least one state")
-    flat = [flatten_states(state, "merge_state") for state in states]
+    flat = [flatten_states(state, "merge_state", tensors=False) for state in states]
     structure = flat[0][1]
     if any(other.paths() != structure.paths() for _, other in flat[1:]):
         raise ValueError("merge_state takes states of one structure, but these have different layers")

@@ -235,9 +235,9 @@ def test_training_is_untouched_and_repeated_diagnoses_cache_nothing_more():
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     before = compiled(x)
     diagnose(model, squares(x))
-    plans = fp8func.functional.plan.plan_linear.cache_info().currsize
+    plans = fp8func.functional.plan.dispatched.cache_info().currsize
     diagnose(model, squares(x))
-    assert fp8func.functional.plan.plan_linear.cache_info().currsize == plans
+    assert fp8func.functional.plan.dispatched.cache_info().currsize == plans
     assert torch.equal(compiled(x), before) and len(graphs) == 1
 
 

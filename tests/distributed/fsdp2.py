@@ -16,8 +16,8 @@ import fp8func
 from fp8func import Delayed, Recipe, Static
 from fp8func.distributed import float8_all_gather
 from fp8func.distributed.tensors import GatheredWeight, ShardedWeight
-from fp8func.functional.fused import FusedPlan
 from fp8func.ops import support
+from fp8func.ops.producers import rms_norm
 from tests.distributed.common import (
     WIDTH,
     Collectives,
@@ -225,7 +225,7 @@ def fused_model(device):
 @case(1, 2)
 def fused_modules_stay_fused(device):
     def run(mode):
-        with mock.patch.object(FusedPlan, "backward", autospec=True, side_effect=FusedPlan.backward) as spy:
+        with mock.patch.object(rms_norm, "backward", side_effect=rms_norm.backward) as spy:
             result = train(shard(fused_model(device), mesh, mode), device, mesh)
         assert spy.call_count == 2 * 3
         return result
@@ -373,7 +373,7 @@ def gathers_round_a_weight_as_its_layer_does(device, recipe):
             model[0].weight.add_(1e-5)
             model[1].weight[-1, -1] = torch.finfo(dtype or torch.float32).max
         state = fp8func.init_state(recipe, device=device)
-        expected = [fp8func.quantize_weight(layer.weight.to(dtype), state)[0] for layer in model]
+        expected = [fp8func.quantize_weight(layer.weight.to(dtype), state)[0].rows for layer in model]
         fp8func.update_model(shard(model, mesh, mode, dtype), group=mesh)
         for layer, cast in zip(model, expected, strict=True):
             layer.unshard()

@@ -7,7 +7,7 @@ from torch.func import grad, hessian, jacrev, jvp, vmap
 
 import fp8func
 from fp8func import Recipe, Static
-from fp8func.functional import fused
+from fp8func.functional import run
 from tests.helpers import assert_identical, error
 
 RECIPES = {
@@ -159,8 +159,8 @@ def test_compiled(device):
         compare_steps(params, state, step)
 
 
-def test_the_default_recipe_takes_the_fused_plan(monkeypatch):
-    monkeypatch.setattr(fused, "run_layer", None)
+def test_the_default_recipe_takes_the_fused_stages(monkeypatch):
+    monkeypatch.setattr(run, "compose", None)
     compare_steps(*problem("cpu"))
 
 

@@ -17,7 +17,7 @@ RECIPES |= {"classic": Recipe(weight=CLASSIC), "static": Recipe(weight=Static(am
 
 def as_cast(w, recipe):
     """The values that the output GEMM multiplies by."""
-    cast = fp8func.quantize_weight(w, fp8func.init_state(recipe, device=w.device))[0]
+    cast = fp8func.quantize_weight(w, fp8func.init_state(recipe, device=w.device))[0].rows
     return fp8func.scaling.dequantize(cast.data, cast.scale, recipe.rules[1].block)
 
 
@@ -60,7 +60,7 @@ def test_every_path_sees_the_bfloat16_weight(device, recipe, autocast):
 def test_the_largest_values_stay_finite_and_infinite_ones_do_not(device, recipe):
     w = torch.randn(128, 128) * 1e37
     w[0, :3] = torch.tensor([torch.finfo().max, -torch.finfo().max, torch.inf])
-    cast = fp8func.quantize_weight(w.to(device), fp8func.init_state(recipe, device=device))[0]
+    cast = fp8func.quantize_weight(w.to(device), fp8func.init_state(recipe, device=device))[0].rows
     data = oracles.quantize(w.numpy(), RECIPES[recipe].weight, "weight")[0].astype("float32")
     assert_identical(cast.data.float().cpu(), torch.from_numpy(data))
     assert cast.data.float().isnan().sum() == 1

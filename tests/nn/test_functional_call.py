@@ -142,3 +142,8 @@ def test_bad_input():
         fp8func.functional_call(model, params, state | {"9": state["0"]}, batch())
     with pytest.raises(TypeError, match="get_state"):
         fp8func.functional_call(model, params, batch())
+
+
+def test_the_given_states_recipe_is_the_one_that_runs():
+    model, other = converted(), converted(recipe="blockwise")
+    assert_identical(fp8func.functional_call(model, {}, fp8func.get_state(other), (batch(),))[0], other(batch()))

@@ -204,7 +204,7 @@ def test_gradients_that_bypass_the_probe_are_right():
     loss_of(reference(batch())).backward()
     assert_identical(list(grads), list(gradients(reference).values()))
     assert_identical(by_func, gradients(reference))
-    assert recorded(model[0]) == [0, 0, 0]
+    assert recorded(model[0]) == recorded(reference[0])  # from `autograd.grad`; the transform records nothing
 
 
 def test_bad_input():

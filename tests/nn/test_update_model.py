@@ -1,4 +1,7 @@
+import copy
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -218,3 +221,17 @@ def test_a_step_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_identical(snapshot(model), snapshot(train(converted("cuda"), range(2))))
+
+
+def test_the_update_follows_changes_to_the_model():
+    model, changed = train(converted()), converted()
+    train(changed, range(1))
+    changed[0].fp8_input_scale.data = changed[0].fp8_input_scale.clone()
+    changed[2].fp8_weight_amax_history = changed[2].fp8_weight_amax_history.clone()
+    train(changed, range(1, 2))
+    changed[0] = copy.deepcopy(changed[0])
+    assert_identical(snapshot(train(changed, range(2, 3))), snapshot(model))
+    gone = weakref.ref(changed)
+    del changed
+    gc.collect()
+    assert gone() is None

@@ -4,9 +4,8 @@ import itertools
 
 import torch
 
-from fp8func import scaling
-from fp8func.ops import CastSpec
-from fp8func.ops.spec import CastArgs
+from fp8func import scaling, tree
+from fp8func.ops import Amaxes, CastSpec, Scales, Source, reference
 from fp8func.recipe import ROW, Rule
 
 GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
@@ -42,9 +41,9 @@ PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
     "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
     "rms_norm_again": CastSpec(GIVEN, False, True, producer="rms_norm_again"),
-    "swiglu": CastSpec(GUARDED, True, False, "state", producer="swiglu"),
-    "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="swiglu_grad", hidden="e4m3"),
-    "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="swiglu_grad", hidden="e4m3"),
+    "swiglu": CastSpec(GUARDED, True, False, "state", producer="gated", activation="silu"),
+    "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="gated_grad", activation="silu", hidden="e4m3"),
+    "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="gated_grad", activation="silu", hidden="e4m3"),
 }
 # How the predicted scale relates to the right one; 0 is a fresh state.
 PREDICTIONS = {"hit": 2.0, "would clip": 2.0**-4, "would underflow": 2.0**12, "fresh": 0.0}
@@ -54,35 +53,45 @@ JUNK = (torch.nan, torch.inf, -torch.inf, -3.0, 0.0, 1e-42, 3e38)
 def junk_arguments(x, spec):
     """Arguments with each kind of junk in the history and the scale, under each kind of flag."""
     for junk, flag in itertools.product(JUNK, (0, 1, 254)):
-        args = arguments(x, spec)
-        for leaf in (args.history, args.scale):
+        source, scales, earlier = arguments(x, spec)
+        for leaf in (scales.history, scales.scale):
             leaf.fill_(junk)
-        args.initialized.view(torch.uint8).fill_(flag)
-        yield args
+        scales.initialized.view(torch.uint8).fill_(flag)
+        yield source, scales, earlier
 
 
 def arguments(x, spec, prediction=2.0):
     """Arguments around `x`, with a predicted scale of `prediction` times the right one."""
     batch, (rows, columns), options = x.shape[:-2], x.shape[-2:], {"device": x.device}
-    fields = {}
+    source, scales, earlier = {}, {}, Amaxes()
     if spec.rule.kind in ("delayed", "given"):
         right = scaling.scale_of(scaling.block_amax(x, (0, 0)), spec.rule)
-        fields["scale"] = right.clamp(2.0**-120, 2.0**110) * prediction
+        scales["scale"] = right.clamp(2.0**-120, 2.0**110) * prediction
     if spec.rule.kind == "delayed":
-        fields["initialized"] = torch.full(batch, prediction > 0, **options)
+        scales["initialized"] = torch.full(batch, prediction > 0, **options)
     if spec.report == "state":
-        fields["history"] = torch.rand(*batch, 300, **options)
+        scales["history"] = torch.rand(*batch, 300, **options)
     if spec.report == "probes":
-        fields["input_amax"], fields["weight_amax"] = torch.rand(2, *batch, **options)
+        earlier = Amaxes(*torch.rand(2, *batch, **options))
     if spec.producer.startswith("rms_norm"):
-        fields["first"] = torch.randn(columns, dtype=x.dtype, **options)
+        source["gain"] = torch.randn(columns, dtype=x.dtype, **options)
     if spec.producer == "rms_norm_again":
-        fields["second"] = torch.rand(rows, 1, **options)
-    if spec.producer == "swiglu_grad":
-        fields["first"] = torch.randn(rows, columns // 2, dtype=x.dtype, **options)
-        fields["second"] = torch.tensor(2.0**-5, **options)
-    return CastArgs(x, **fields)
+        source["rstd"] = torch.rand(rows, 1, **options)
+    if spec.producer == "gated_grad":
+        source["grad"] = torch.randn(rows, columns // 2, dtype=x.dtype, **options)
+        source["hidden_scale"] = torch.tensor(2.0**-5, **options)
+    return Source(x, **source), Scales(**scales), earlier
 
 
 def on_cpu(tensors):
-    return type(tensors)(*(None if tensor is None else tensor.cpu() for tensor in tensors))
+    return tree.map(torch.Tensor.cpu, tensors)
+
+
+def by_kernel(spec, args):
+    from fp8func.ops import kernels
+
+    return on_cpu(kernels.cast(spec, *args))
+
+
+def by_reference(spec, args):
+    return reference.cast(spec, *on_cpu(args))

@@ -20,11 +20,15 @@ def operands(rows, depth, columns, a_dtype=torch.float8_e4m3fn, bias_dtype=None)
     a, b = (torch.randn(count, depth, device="cuda") for count in (rows, columns))
     a_scale, b_scale = (torch.rand((), device="cuda") + 0.1 for _ in range(2))
     bias = bias_dtype and torch.randn(columns, device="cuda", dtype=bias_dtype) * depth**0.5
-    return a.to(a_dtype), a_scale, b.to(torch.float8_e4m3fn), b_scale, bias
+    return ops.Float8(a.to(a_dtype), a_scale), ops.Float8(b.to(torch.float8_e4m3fn), b_scale), bias
 
 
-def exact(a, a_scale, b, b_scale, bias):
-    return (a.double() * a_scale) @ (b.double() * b_scale).T + (0 if bias is None else bias)
+def exact(a, b, bias):
+    return (a.data.double() * a.scale) @ (b.data.double() * b.scale).T + (0 if bias is None else bias)
+
+
+def matmul(a, b, bias, spec=SPEC):
+    return ops.matmul(spec, a, b, ops.Extent(len(a.data), *b.data.shape), bias)
 
 
 # The long ones split the sum among programs, which needs a workspace.
@@ -40,7 +44,7 @@ def exact(a, a_scale, b, b_scale, bias):
 )
 def test_a_bound_gemm_reads_each_call_s_own_operands(shape, a_dtype, dtype, biased, tolerance):
     calls = [operands(*shape, a_dtype, dtype if biased else None) for _ in range(3)]
-    gemm = cublaslt.bind(calls[0], dtype, False)
+    gemm = cublaslt.bind(*calls[0], shape[0], dtype, False)
     for out, call in zip([gemm(*call) for call in calls], calls, strict=True):
         assert out.dtype == dtype
         assert error(out, exact(*call)) < tolerance
@@ -49,21 +53,20 @@ def test_a_bound_gemm_reads_each_call_s_own_operands(shape, a_dtype, dtype, bias
 @pytest.mark.parametrize("fast", [False, True])
 def test_torch_gives_the_same_bits_where_the_library_is_missing(monkeypatch, fast):
     call, spec = operands(2048, 4096, 2048, bias_dtype=torch.bfloat16), SPEC._replace(fast_accum=fast)
-    direct = ops.matmul(*call, 2048, 2048, spec)
+    direct = matmul(*call, spec)
     monkeypatch.setattr(cublaslt, "_library", lambda: None)
-    monkeypatch.setattr(cublaslt, "_prepare", cublaslt._prepare.__wrapped__)
-    assert cublaslt.bind(call, torch.bfloat16, fast) is None
-    assert_identical(ops.matmul(*call, 2048, 2048, spec), direct)
+    assert cublaslt.bind(*call, 2048, torch.bfloat16, fast) is None
+    assert_identical(matmul(*call, spec), direct)
 
 
 def test_threads_share_a_gemm_on_streams_of_their_own():
     calls = [operands(64, 4096, 64, bias_dtype=torch.bfloat16) for _ in range(4)]
-    expected = [ops.matmul(*call, 64, 64, SPEC) for call in calls]
+    expected = [matmul(*call) for call in calls]
     torch.cuda.synchronize()
 
     def repeat(call):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return torch.stack([ops.matmul(*call, 64, 64, SPEC) for _ in range(300)]).cpu()
+            return torch.stack([matmul(*call) for _ in range(300)]).cpu()
 
     with ThreadPoolExecutor(len(calls)) as pool:
         for outs, wanted in zip(pool.map(repeat, calls), expected, strict=True):
@@ -91,10 +94,10 @@ def test_a_damaged_weight_raises_before_its_memory_is_read(damage):
     assert_identical(fp8func.linear(x, cast, state)[0], expected)
 
 
-@pytest.mark.parametrize("field", [2, 3], ids=["data", "scale"])
+@pytest.mark.parametrize("field", ["data", "scale"])
 def test_an_operand_that_only_wraps_its_memory(field):
     """Its address is 0, and cuBLASLt takes a scale at 0 for 1."""
     call = list(operands(32, 32, 32))
-    expected = ops.matmul(*call, 32, 32, SPEC)
-    call[field] = AsyncCollectiveTensor(call[field])
-    assert_identical(ops.matmul(*call, 32, 32, SPEC), expected)
+    expected = matmul(*call)
+    call[1] = call[1]._replace(**{field: AsyncCollectiveTensor(getattr(call[1], field))})
+    assert_identical(matmul(*call), expected)

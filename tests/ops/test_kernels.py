@@ -4,9 +4,18 @@ import pytest
 import torch
 
 from fp8func import ops
-from fp8func.ops import reference
 from tests.helpers import assert_identical, error
-from tests.ops.cases import DYNAMIC, PREDICTIONS, PRODUCERS, ROWWISE, SPECS, arguments, junk_arguments, on_cpu
+from tests.ops.cases import (
+    DYNAMIC,
+    PREDICTIONS,
+    PRODUCERS,
+    ROWWISE,
+    SPECS,
+    arguments,
+    by_kernel,
+    by_reference,
+    junk_arguments,
+)
 
 pytestmark = pytest.mark.gpu
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -18,16 +27,10 @@ def wide_range(*shape, dtype):
     return x.to("cuda", dtype)
 
 
-def run(args, spec):
-    from fp8func.ops import kernels
-
-    return on_cpu(kernels.cast(args, spec))
-
-
 def check(x, spec):
     for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [0.5, 2.0]:
         args = arguments(x, spec, prediction)  # the second call takes the direct launch
-        assert_identical(run(args, spec), reference.cast(on_cpu(args), spec))
+        assert_identical(by_kernel(spec, args), by_reference(spec, args))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -85,9 +88,9 @@ def test_a_weight_with_float32_s_largest_values(name):
 @pytest.mark.parametrize("name", ["guarded", "classic"])
 def test_junk_in_the_state(name, magnitude):
     for args in junk_arguments(torch.randn(256, 512, device="cuda") * magnitude, SPECS[name]):
-        got = run(args, SPECS[name])
-        assert_identical(got, reference.cast(on_cpu(args), SPECS[name]))
-        assert error(got.data.float() * got.scale + 1, args.x.cpu() + 1) < 0.04
+        got = by_kernel(SPECS[name], args)
+        assert_identical(got, by_reference(SPECS[name], args))
+        assert error(got["data"].float() * got["scale"] + 1, args[0].x.cpu() + 1) < 0.04
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -97,20 +100,23 @@ def test_producers_match_the_reference(name, dtype):
     spec = PRODUCERS[name]
     for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [2.0]:
         args = arguments(torch.randn(203, 2 * 2000, device="cuda", dtype=dtype), spec, prediction)
-        for got, expected in zip(run(args, spec), reference.cast(on_cpu(args), spec), strict=True):
-            if expected is not None and expected.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        results = by_kernel(spec, args)
+        for key, expected in by_reference(spec, args).items():
+            got = results[key]
+            if expected.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
                 steps = (got.view(torch.uint8).int() - expected.view(torch.uint8).int()).abs()
                 assert steps.max() <= 1
                 assert steps.float().mean() < 2e-3
-            elif expected is not None:
+            else:
                 torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33)])
 def test_transpose(shape):
     data = torch.randint(256, shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    expected = ops.transpose(ops.Float8(data, None), True).data
     for _ in range(2):
-        assert_identical(ops.transpose(data.cuda(), False).cpu(), ops.transpose(data, True))
+        assert_identical(ops.transpose(ops.Float8(data.cuda(), None), False).data.cpu(), expected)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -136,10 +142,10 @@ def test_gemms_match_the_reference(rules, batch, dtype):
             sizes = 4.0 ** torch.randint(-2, 2, (*batch, count // 128 + 1, depth // 128 + 1)).float()
             x = torch.randn(*batch, count, depth) * torch.rand(count, 1)
             x = x * sizes.repeat_interleave(128, -1).repeat_interleave(128, -2)[..., :count, :depth]
-            return ops.cast(x.cuda(), ops.CastSpec(rule, rows=True, emulate=True))[:2]
+            return ops.cast(ops.CastSpec(rule, rows=True, emulate=True), ops.Source(x.cuda())).rows
 
-        operands = (*operand(rows, rules[0]), *operand(columns, rules[1]))
+        operands = (operand(rows, rules[0]), operand(columns, rules[1]), ops.Extent(rows, columns, depth))
         spec = ops.GemmSpec(rules[0].block, rules[1].block, dtype, False, False)
         for bias in [None, torch.randn(*batch, columns, device="cuda", dtype=getattr(torch, dtype))]:
-            expected = ops.matmul(*operands, bias, rows, columns, spec._replace(emulate=True))
-            assert error(ops.matmul(*operands, bias, rows, columns, spec), expected) < 4e-3
+            expected = ops.matmul(spec._replace(emulate=True), *operands, bias)
+            assert error(ops.matmul(spec, *operands, bias), expected) < 4e-3

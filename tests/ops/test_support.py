@@ -1,13 +1,17 @@
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import fp8func
-from fp8func.ops import describe_path, support
+from fp8func import _torch
+from fp8func.ops import describe_path, library, support
 from fp8func.ops.support import Hardware
+from tests import oracles
+from tests.functional.layer import assert_within, operands, run_backward
 
 
 def nvidia(*capability, cuda=(13, 0), triton=True):
@@ -61,3 +65,51 @@ def test_the_reference_path_needs_no_triton():
         "print(fp8func.linear(x, x, fp8func.init_state())[0].sum().item())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "12.0"
+
+
+def cutlass(a, b, a_scale, b_scale, bias, _, dtype, fast):
+    """What torch's rowwise GEMM does off Hopper before 2.14, as its source has it."""
+    if b.dtype != torch.float8_e4m3fn or dtype == torch.float32:
+        raise RuntimeError("refused")
+    out = (a.float() * a_scale) @ (b.float() * b_scale) + (0 if bias is None else bias)
+    return out.bfloat16().view(dtype) if bias is None else out.to(dtype)
+
+
+@pytest.fixture
+def ada(monkeypatch):
+    """The CPU routes GEMMs as an sm_89 would. Yields the calls of torch's."""
+    caches = (support.is_native, support.uses_cutlass, support._warn_once)
+    monkeypatch.setattr(support, "hardware", lambda device: nvidia(8, 9))
+    monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
+    monkeypatch.setattr(_torch, "scaled_mm", mock.Mock(side_effect=cutlass))
+    for cache in caches:
+        cache.cache_clear()
+    yield _torch.scaled_mm
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("e5m2", [None, "input", "weight", "grad_output"])
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16), (torch.float32, torch.float16)],
+    ids=str,
+)
+def test_rowwise_off_hopper_is_native_and_right(ada, dtype, autocast, e5m2, biased):
+    wide = {e5m2: fp8func.Dynamic(torch.float8_e5m2, granularity="rowwise")} if e5m2 else {}
+    recipe, (x, w, g) = fp8func.Recipe.rowwise(**wide), operands(dtype=dtype)
+    g, bias = g.to(autocast or dtype), w[:, 0].clone() if biased else None
+    with torch.autocast("cpu", autocast, autocast is not None):
+        y, _ = fp8func.linear(x.requires_grad_(), w.requires_grad_(), fp8func.init_state(recipe), bias=bias)
+    results = (y, *torch.autograd.grad(y, (x, w), g))
+    assert ada.call_count == 3 and [t.dtype for t in results] == [g.dtype, dtype, dtype]
+    assert_within(results, oracles.float8_layer(x, w, g, recipe, bias), 0.005)
+
+
+def test_rowwise_in_float32_off_hopper_warns_rather_than_round(ada):
+    x, w, g = operands()
+    with pytest.warns(UserWarning, match="without autocast or torch 2.14"):
+        results, _ = run_backward(x, w, g, fp8func.init_state("rowwise"))
+    assert_within(results, oracles.float8_layer(x, w, g, fp8func.Recipe.rowwise()), 1e-5)
+    assert support.obstacle(nvidia(8, 9)._replace(torch=(2, 14)), "rowwise", float32_output=True) is None

@@ -10,10 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp8func.ops import kernels, reference
+from fp8func import _torch
+from fp8func.ops import Float8, kernels
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical
-from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments
+from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
 
 
 def compile_all():
@@ -31,11 +32,11 @@ def compile_all():
 
     with mock.patch.object(triton.JITFunction, "__getitem__", build):
         for spec in (SPECS | PRODUCERS).values():
-            kernels.cast(arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec), spec)
-        kernels.cast(arguments(torch.randn(256, 512), SPECS["guarded"]), SPECS["guarded"])
+            dtype = torch.float32 if spec.rule.via_bfloat16 else torch.bfloat16
+            kernels.cast(spec, *arguments(torch.randn(256, 4096, dtype=dtype), spec))
         data, scale = torch.zeros(2, 128, 128, dtype=torch.float8_e4m3fn), torch.ones(2)
-        kernels.transpose(data[0], data[1])
-        kernels.batched_matmul(data, scale, data, scale, torch.ones(2, 128), torch.bfloat16, False)
+        kernels.transpose(data[0])
+        kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
     return built.values()
 
 
@@ -48,15 +49,18 @@ def interpret_all():
             x[..., 130:, :] *= 4
             for prediction in PREDICTIONS.values() if spec.rule.guard else [2.0]:
                 args = arguments(x, spec, prediction)
-                assert_identical(kernels.cast(args, spec), reference.cast(args, spec))
+                assert_identical(by_kernel(spec, args), by_reference(spec, args))
+        if name in ("guarded", "classic"):
+            for args in junk_arguments(x[0], spec):
+                assert_identical(by_kernel(spec, args), by_reference(spec, args))
         print(name)
 
 
 def pretend_gpu(major):
     gpu = mock.Mock(major=major, multi_processor_count=1)
     host._properties = lambda index: gpu
-    host._torch.current_device = lambda: -1
-    host._torch.empty_on_current_gpu = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+    _torch.current_device = lambda: -1
+    _torch.empty_on_current_gpu = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
 
 
 if __name__ == "__main__":

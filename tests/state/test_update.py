@@ -134,7 +134,7 @@ def test_merging_one_of_two_stacked_axes():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda s: fp8func.update_state((torch.ones(1), s)), "Tensor"),
+        (lambda s: fp8func.update_state({"params": torch.ones(1)}), "Tensor"),
         (lambda s: fp8func.update_state(torch.nn.Linear(1, 1)), "init_state|update_model"),
         (lambda s: fp8func.merge_state(), "at least one"),
         (lambda s: fp8func.merge_state(s, fp8func.init_state(MIXED)), "recipe"),

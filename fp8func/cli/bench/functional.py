@@ -95,7 +95,7 @@ def _update_model(amaxes: Tensor) -> Entry:
 def update(bench: Bench) -> Iterable[Figure]:
     """ending a step, eager"""
     for layers in bench.sizes.layers:
-        names = ["update_state", "update_model"] if layers == max(bench.sizes.layers) else ["update_state"]
+        names = ["update_state", "update_model"]
         outcome = _measure_update(bench, layers, names)
         for name in names:
             yield Figure(f"{layers}-layers", name, outcome.seconds[name] * 1e3, "ms")

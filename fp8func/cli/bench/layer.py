@@ -103,13 +103,13 @@ def _copy(problem: Problem) -> Entry:
 def _cast(problem: Problem, graphed: bool) -> Entry:
     x, state = problem.x, problem.warm_state()
     spec = ops.CastSpec(state.recipe.rules[0], rows=True, columns=True)
-    leaves = (state.input.amax_history, state.input.scale, state.input.initialized)
-    entry = Entry(lambda: ops.cast(x, spec, leaves))
+    scales = ops.Scales(None, state.input.scale, state.input.initialized)
+    entry = Entry(lambda: ops.cast(spec, ops.Source(x), scales))
     entry = problem.bench.graphed(entry) if graphed else entry
 
     def results() -> list[Tensor]:
         out = entry.step()
-        return [data.float().mul_(out.scale) for data in (out.data, out.data_t)]
+        return [data.float().mul_(scale) for data, scale in (out.rows, out.columns)]
 
     return entry._replace(results=results)
 

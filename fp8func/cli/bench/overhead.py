@@ -1,15 +1,18 @@
 """Where fixed costs count: tiny layers, small layers in a CUDA graph, and FSDP2's gather hooks."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 import fp8func
-from fp8func.cli.bench.harness import Bench, Entry
-from fp8func.cli.bench.problem import Problem, to_torchao
+from fp8func.cli.bench.block import MLP
+from fp8func.cli.bench.harness import Bench, Entry, sample
+from fp8func.cli.bench.problem import Problem, randn, to_torchao
 from fp8func.cli.bench.report import Figure, Target
 
 
@@ -49,6 +52,43 @@ def host(bench: Bench) -> Iterable[Figure]:
         target = Target(2.5, at_most=True) if name in ("function", "module") else None
         yield Figure(name, "time", outcome.seconds[name] * 1e6, "us")
         yield Figure(name, "of nn.Linear's time", outcome.speedup("nn.Linear", name), "x", target)
+    yield from _fused_host(bench)
+
+
+def _fused_entry(bench: Bench, name: str, counts: Sequence[int]) -> Entry:
+    """A norm and a SwiGLU MLP, whose token count goes round `counts`."""
+    model: Any = MLP(Problem(bench, 0, 128, 256).module()[0], Problem(bench, 0, 128, 128).module()[0], nn.RMSNorm(128))
+    model.to(bench.device, torch.bfloat16)
+    call: nn.Module = model if name == "bf16" else fp8func.SwiGLUMLP(model.gate_up, model.down, model.norm)
+    batches = itertools.cycle([randn(bench, count, 128, seed=0).requires_grad_() for count in counts])
+    leaves = list(model.parameters())
+
+    def step() -> list[Any]:
+        x = next(batches)
+        for leaf in (x, *leaves):
+            leaf.grad = None
+        y = call(x)
+        y.backward(x.detach())
+        return [y, x.grad, *(leaf.grad for leaf in leaves)]
+
+    if name != "bf16":
+        fp8func.convert(model)
+    for _ in counts:
+        step()
+    if name != "bf16":
+        fp8func.update_model(model)
+    return Entry(step)
+
+
+def _fused_host(bench: Bench) -> Iterable[Figure]:
+    section = "an RMSNorm and a SwiGLU MLP; changing: each call has another of 64 token counts"
+    for case, counts in {"fused": [128], "fused-changing": range(128, 64, -1)}.items():
+        builders = {name: partial(_fused_entry, bench, name, counts) for name in ("bf16", "fp8func")}
+        outcome = bench.measure(
+            case, builders, partial(lambda build: list(map(sample, build().step())), builders["bf16"]), 0.2
+        )
+        for name in builders:
+            yield Figure(case, f"{name}'s time", outcome.seconds[name] * 1e6, "us", section=section)
 
 
 def sizes(bench: Bench) -> Iterable[Figure]:

@@ -2,5 +2,3 @@
 
 from fp8func.ops.kernels.gemm import batched_matmul
 from fp8func.ops.kernels.host import bind_cast, cast, transpose
-
-__all__ = ["batched_matmul", "bind_cast", "cast", "transpose"]

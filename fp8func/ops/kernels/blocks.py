@@ -7,39 +7,41 @@ A tile that contains its blocks is read once. Rowwise scales for both layouts sp
 import triton
 import triton.language as tl
 
-from fp8func.ops.kernels.rules import Value, amax_of, as_seen, load, reciprocal, scale_of, store, store_both, to_float8
+from fp8func.ops.tiles import Matrix, Value, amax_of, reciprocal, scale_of, store, store_both, to_float8
+from fp8func.ops.values import Source
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def measure_lines(
-    x: Value, amaxes: Value, rows: Value, columns: Value, stride: Value,
-    padded_rows: Value, padded_columns: Value, tiles: Value,
-    VIA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    source: Source, lines: Value, rows: Value, columns: Value, stride: Value,
+    padded_rows: Value, padded_columns: Value, eps: Value, tiles: Value,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each row's amax, then each column's, into zeros. Non-negative floats order as their bits do."""
     member, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    value = as_seen(load(x + member * rows * stride, r, c, rows, columns, stride), VIA)
-    amaxes += member * (padded_rows + padded_columns)
-    tl.atomic_max(amaxes + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
-    tl.atomic_max(amaxes + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed")
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
+    value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
+    lines += member * (padded_rows + padded_columns)
+    tl.atomic_max(lines + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
+    tl.atomic_max(lines + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed")
 
 
 @triton.jit
 def _line_scales(
-    value: Value, amaxes: Value, scales: Value, lines: Value, count: Value, block: Value,
+    value: Value, lines: Value, scales: Value, which: Value, count: Value, block: Value,
     LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Store the scales of a tile's rows, and return their reciprocals."""
-    if amaxes is None:
+    if lines is None:
         scale = scale_of(amax_of(value, 1), LARGEST, 1.0, POWER_OF_TWO)
-        tl.store(scales + block.to(tl.int64) * count + lines, scale, lines < count)
+        tl.store(scales + block.to(tl.int64) * count + which, scale, which < count)
     else:
-        amax = tl.load(amaxes + lines, lines < count, 0).to(tl.float32, bitcast=True)
+        amax = tl.load(lines + which, which < count, 0).to(tl.float32, bitcast=True)
         scale = scale_of(amax, LARGEST, 1.0, POWER_OF_TWO)
-        tl.store(scales + lines, scale, (lines < count) & (block == 0))
+        tl.store(scales + which, scale, (which < count) & (block == 0))
     return reciprocal(scale)[:, None]
 
 
@@ -53,11 +55,12 @@ def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, 
 
 @triton.jit(do_not_specialize=["rows", "tiles", "scale_size", "scale_t_size"])
 def cast_blocks(
-    x: Value, amaxes: Value, data: Value, scale: Value, data_t: Value, scale_t: Value,
-    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value,
+    source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
     tiles: Value, scale_size: Value, scale_t_size: Value,
-    SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr, DTYPE: tl.constexpr,
-    VIA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
+    SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     # With STRIPS, neighbouring programs share a tile through the cache: each casts one strip of one layout.
     PARTS: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
@@ -67,24 +70,23 @@ def cast_blocks(
     across = tl.cdiv(padded_columns, COLUMNS)
     i, j = tile // across, tile % across
     r, c = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
-    x += member * rows * stride
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
     if data is not None:
         data += member * padded_rows * padded_columns
         scale += member * scale_size
     if data_t is not None:
         data_t += member * padded_rows * padded_columns
         scale_t += member * scale_t_size
-    if amaxes is not None:
-        amaxes += member * (padded_rows + padded_columns)
+    if lines is not None:
+        lines += member * (padded_rows + padded_columns)
     if SQUARE:
-        value = as_seen(load(x, r, c, rows, columns, stride), VIA)
+        value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
         shared = scale_of(amax_of(value), LARGEST, 1.0, POWER_OF_TWO)
         if data is not None:
             _store_square_scale(scale, shared, i, j, across)
         if data_t is not None:
             _store_square_scale(scale_t, shared, j, i, padded_rows // ROWS)
-        cast = to_float8(value, reciprocal(shared), DTYPE)
-        store_both(data, data_t, cast, r, c, padded_rows, padded_columns)
+        store_both(data, data_t, value, reciprocal(shared), r, c, m)
     else:
         HEIGHT: tl.constexpr = ROWS // STRIPS if STRIPS else ROWS
         WIDTH: tl.constexpr = COLUMNS // STRIPS if STRIPS else COLUMNS
@@ -92,14 +94,14 @@ def cast_blocks(
         if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
             if STRIPS == 0 or part < STRIPS:
                 some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
-                plain = as_seen(load(x, some, c, rows, columns, stride), VIA)
-                inverse = _line_scales(plain, amaxes, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
-                store(data, to_float8(plain, inverse, DTYPE), some, c, padded_rows, padded_columns)
+                plain = PRODUCE(source, None, some, c, m, FORWARD, BACKWARD)[0]
+                inverse = _line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
+                store(data, to_float8(plain, inverse, data), some, c, padded_rows, padded_columns)
         if data_t is not None:
-            if amaxes is not None:
-                amaxes += padded_rows
+            if lines is not None:
+                lines += padded_rows
             if part >= PARTS - STRIPS or STRIPS == 0:
-                lines = j * COLUMNS + strip * WIDTH + tl.arange(0, WIDTH)
-                turned = tl.trans(as_seen(load(x, r, lines, rows, columns, stride), VIA))
-                inverses = _line_scales(turned, amaxes, scale_t, lines, padded_columns, i, LARGEST, POWER_OF_TWO)
-                store(data_t, to_float8(turned, inverses, DTYPE), lines, r, padded_columns, padded_rows)
+                which = j * COLUMNS + strip * WIDTH + tl.arange(0, WIDTH)
+                turned = tl.trans(PRODUCE(source, None, r, which, m, FORWARD, BACKWARD)[0])
+                inverses = _line_scales(turned, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
+                store(data_t, to_float8(turned, inverses, data_t), which, r, padded_columns, padded_rows)

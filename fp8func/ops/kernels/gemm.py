@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8func.ops.kernels.rules import Value, inside, offsets, store
+from fp8func.ops.tiles import Value, inside, offsets, store
+from fp8func.ops.values import Float8
 
 _SIDE = 128
 
@@ -35,22 +36,14 @@ def _matmul(
     store(out + member * rows * columns, total.to(out.dtype.element_ty), r, c, rows, columns)
 
 
-def batched_matmul(
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    fast: bool,
-) -> Tensor:
+def batched_matmul(a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
     """`a @ b.mT + bias` for row-major members with tensorwise or rowwise scales."""
-    (members, rows, depth), columns = a.shape, b.shape[1]
-    out = a.new_empty((members, rows, columns), dtype=dtype)
-    scale_strides = [stride for s in (a_scale, b_scale) for stride in (*s.stride(), 0)[:2]]
-    with torch.cuda.device_of(a):
+    (members, rows, depth), columns = a.data.shape, b.data.shape[1]
+    out = a.data.new_empty((members, rows, columns), dtype=dtype)
+    scale_strides = [stride for each in (a, b) for stride in (*each.scale.stride(), 0)[:2]]
+    with torch.cuda.device_of(out):
         _matmul[(members * triton.cdiv(rows, _SIDE) * triton.cdiv(columns, _SIDE),)](
-            a, a_scale, b, b_scale, None if bias is None else bias.contiguous(), out,
-            rows, columns, depth, a.stride(0), b.stride(0), *scale_strides, fast, _SIDE, num_warps=8, num_stages=3,
+            *a, *b, None if bias is None else bias.contiguous(), out, rows, columns, depth,
+            a.data.stride(0), b.data.stride(0), *scale_strides, fast, _SIDE, num_warps=8, num_stages=3,
         )  # fmt: skip
     return out

@@ -3,119 +3,105 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from fp8func import _torch, scaling
-from fp8func.ops import reference
+from fp8func.ops import activations, reference
 from fp8func.ops.kernels import blocks, tensorwise
-from fp8func.ops.kernels.launch import Launch, run
-from fp8func.ops.spec import LONGEST_ROW, Buffer, Cast, CastArgs, CastSpec, alignment, layout, round_up
+from fp8func.ops.kernels.launch import Launch, bind
+from fp8func.ops.producers import PRODUCERS, buffers_for, plain
+from fp8func.ops.spec import LONGEST_ROW, Buffer, CastSpec, alignment, dense, round_up
+from fp8func.ops.tiles import Tile
+from fp8func.ops.values import Amaxes, Scales, Source
 from fp8func.recipe import ROW, TENSOR
 
-_DTYPES = {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
+# What `launch.bind` gives, and the names of the buffers that it returns.
+Bound = tuple[Callable[..., Sequence[Any]], tuple[str, ...]]
+# `Source`, `Scales` and `Amaxes`, by the names that kernels give them.
+_GIVEN = (*Source._fields, "history", "predicted_scale", "initialized", "input_amax", "weight_amax")
 
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    strips: int = 0  # see `blocks.cast_blocks`
-
-
-# tests/ops compares each of these with the reference byte for byte: see `rules.store_both` for why.
+# tests/ops compares each of these with the reference byte for byte: see `tiles.store_both` for why.
 TILES = {
     "both layouts": Tile(64, 128, 4),
     "rows": Tile(32, 256, 4),
     "columns": Tile(64, 64, 4),
     "dynamic": Tile(128, 128, 8),
-    "rms_norm_again": Tile(64, 128, 4),
-    "swiglu": Tile(8, 512, 4),
-    "swiglu_grad": Tile(64, 64, 4),
     "lines": Tile(128, 64, 4),
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
 }
 
 
-def _whole_rows(columns: int) -> Tile:
-    width = triton.next_power_of_2(columns)
-    return Tile(max(1, min(16, 8192 // width)), width, max(8, width // 2048))
+class _Grid:
+    """One part of a cast's matrix, cut into tiles, and the scalars that every cast kernel takes."""
+
+    def __init__(self, spec: CastSpec, shape: torch.Size, stride: int, tile: Tile) -> None:
+        producer, multiple = PRODUCERS[spec.producer], alignment(spec.rule.block)
+        self.members, rows, columns = math.prod(shape[:-2]), shape[-2], shape[-1] // producer.reads
+        self.height, self.width = round_up(rows, multiple), round_up(columns, multiple)
+        if not tile.columns:
+            whole = triton.next_power_of_2(self.width)
+            tile = Tile(max(1, min(16, 8192 // whole)), whole, max(8, whole // 2048))
+        self.tile, self.tiles = tile, triton.cdiv(self.height, tile.rows) * triton.cdiv(self.width, tile.columns)
+        activation = activations.named(spec.activation) if spec.activation else None
+        self.scalars = dict(
+            rows=rows, columns=columns, stride=stride, padded_rows=self.height, padded_columns=self.width,
+            eps=spec.eps, tiles=self.tiles, ROWS=tile.rows, COLUMNS=tile.columns, LARGEST=spec.rule.largest,
+            POWER_OF_TWO=spec.rule.power_of_two,
+            PRODUCE=plain.via_bfloat16 if spec.rule.via_bfloat16 else producer.function,
+            FORWARD=activation and activation.forward_tile, BACKWARD=activation and activation.backward_tile,
+        )  # fmt: skip
+
+    def launch(self, kernel: Any, each: int, **scalars: Any) -> Launch:
+        return Launch(kernel, self.members * each, self.tile.warps, programs=each, **self.scalars, **scalars)
 
 
-class _Matrix(NamedTuple):
-    """The extent that tiles cover. Its fields after `members` are every cast kernel's first integers."""
-
-    members: int
-    rows: int
-    columns: int
-    stride: int
-    padded_rows: int
-    padded_columns: int
-
-    def count(self, tile: Tile) -> int:
-        return triton.cdiv(self.padded_rows, tile.rows) * triton.cdiv(self.padded_columns, tile.columns)
-
-
-def _tensorwise_tile(matrix: _Matrix, spec: CastSpec) -> Tile:
-    if spec.producer:
-        return _whole_rows(matrix.padded_columns) if spec.producer == "rms_norm" else TILES[spec.producer]
-    if spec.rule.kind == "dynamic":
-        return TILES["dynamic"]
-    if spec.rows and spec.columns:
-        return TILES["both layouts"]
-    return TILES["columns" if spec.columns else "rows"]
-
-
-def _tensorwise(matrix: _Matrix, spec: CastSpec, history_len: int, index: int) -> tuple[Buffer | None, list[Launch]]:
-    rule, tile, gpu = spec.rule, _tensorwise_tile(matrix, spec), _properties(index)
-    tiles, largest, dynamic = matrix.count(tile), scaling.LARGEST[rule.format], rule.kind == "dynamic"
-    overlap = gpu.major >= 9
-    common = (_DTYPES[rule.format], spec.producer, rule.via_bfloat16, tile.rows, tile.columns, overlap)
-    count = min(tiles, 64 * gpu.multi_processor_count) if dynamic else tiles
-    first_pass = Launch(
-        tensorwise.first_pass, matrix.members * count, tile.warps,
-        (*matrix[1:], spec.eps, tiles, count, rule.amax, rule.kind, largest, *common), overlap,
-    )  # fmt: skip
+def _tensorwise(spec: CastSpec, shape: torch.Size, stride: int, history_len: int, index: int) -> tuple[Any, ...]:
+    rule, gpu, dynamic = spec.rule, _properties(index), spec.rule.kind == "dynamic"
+    name = (
+        "dynamic"
+        if dynamic
+        else "both layouts"
+        if spec.rows and spec.columns
+        else "columns"
+        if spec.columns
+        else "rows"
+    )
+    grid, overlap = _Grid(spec, shape, stride, PRODUCERS[spec.producer].tile or TILES[name]), gpu.major >= 9
+    count = min(grid.tiles, 64 * gpu.multi_processor_count) if dynamic else grid.tiles
+    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
+    waits = rule.kind == "delayed" and PRODUCERS[spec.producer].writes == 1
+    first = grid.launch(
+        tensorwise.first_pass, count, static_amax=rule.amax, KIND=rule.kind, WAITS=waits, OVERLAP=overlap
+    )
     if rule.kind in ("static", "given"):
-        return None, [first_pass]
+        return {}, first
     # A delayed cast's guard nearly always exits at once, so its grid is no larger than the GPU holds.
-    programs = min(tiles, (64 if dynamic else 16 // tile.warps) * gpu.multi_processor_count)
-    programs = programs if spec.rows or spec.columns else 1
-    slack = scaling.SLACK[rule.format] if rule.guard else None
-    guard = Launch(
-        tensorwise.guard, matrix.members * programs, tile.warps,
-        (*matrix[1:], spec.eps, tiles, programs, count, history_len,
-         largest, 2.0**rule.margin, rule.power_of_two, slack, spec.report, *common), overlap,
+    programs = min(grid.tiles, (64 if dynamic else 16 // grid.tile.warps) * gpu.multi_processor_count)
+    guard = grid.launch(
+        tensorwise.guard, programs if spec.rows or spec.columns else 1, count=count, history_len=history_len,
+        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report, OVERLAP=overlap,
     )  # fmt: skip
-    return Buffer((matrix.members * count,), (1,), torch.float32), [first_pass, guard]
+    return {"amaxes": dense((grid.members * count,))}, first, guard
 
 
-def _blockwise(matrix: _Matrix, spec: CastSpec, buffers: list[Buffer | None]) -> tuple[Buffer | None, list[Launch]]:
-    rule = spec.rule
-    two_passes = rule.block == ROW and (spec.columns or matrix.padded_columns > LONGEST_ROW)
-    if rule.block == ROW:
-        tile = TILES["lines"] if two_passes else _whole_rows(matrix.padded_columns)
-    else:
-        tile = TILES["{}x{}".format(*rule.block)]
-    tiles = matrix.count(tile)
-    sizes = [0 if buffer is None else math.prod(buffer.shape[-2:]) for buffer in (buffers[1], buffers[3])]
-    cast_blocks = Launch(
-        blocks.cast_blocks, matrix.members * tiles * (tile.strips * (spec.rows + spec.columns) or 1), tile.warps,
-        (*matrix[1:], tiles, *sizes, rule.block[0] > 1, scaling.LARGEST[rule.format], rule.power_of_two,
-         _DTYPES[rule.format], rule.via_bfloat16, tile.rows, tile.columns, tile.strips),
+def _blockwise(spec: CastSpec, shape: torch.Size, stride: int, buffers: dict[str, Buffer]) -> tuple[Any, ...]:
+    block = spec.rule.block
+    two_passes = block == ROW and (spec.columns or shape[-1] > LONGEST_ROW)
+    tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
+    grid = _Grid(spec, shape, stride, tile)
+    size, size_t = (math.prod(buffers[name].shape[-2:]) if name in buffers else 0 for name in ("scale", "scale_t"))
+    cast_blocks = grid.launch(
+        blocks.cast_blocks, grid.tiles * (tile.strips * (spec.rows + spec.columns) or 1),
+        scale_size=size, scale_t_size=size_t, SQUARE=block[0] > 1, STRIPS=tile.strips,
     )  # fmt: skip
     if not two_passes:
-        return None, [cast_blocks]
-    measure = Launch(
-        blocks.measure_lines, matrix.members * tiles, tile.warps, (*matrix[1:], tiles, rule.via_bfloat16, *tile[:2])
-    )
-    lines = matrix.members * (matrix.padded_rows + matrix.padded_columns)
-    return Buffer((lines,), (1,), torch.int32), [measure, cast_blocks]
+        return {}, cast_blocks
+    lines = dense((grid.members * (grid.height + grid.width),), torch.int32)
+    return {"lines": lines}, grid.launch(blocks.measure_lines, grid.tiles), cast_blocks
 
 
 def _properties(index: int) -> Any:
@@ -123,93 +109,83 @@ def _properties(index: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(
-    spec: CastSpec, shape: torch.Size, stride: int, history_len: int, index: int, *dtypes: torch.dtype | None
-) -> Callable[[Sequence[Any]], list[Any]]:
-    rows, columns = shape[-2], shape[-1] // 2 if spec.producer.startswith("swiglu") else shape[-1]
-    multiple = alignment(spec.rule.block)
-    matrix = _Matrix(
-        math.prod(shape[:-2]), rows, columns, stride, round_up(rows, multiple), round_up(columns, multiple)
-    )
-    buffers = layout(shape, history_len, spec)
-    if spec.rule.block == TENSOR:
-        scratch, launches = _tensorwise(matrix, spec, history_len, index)
-    else:
-        scratch, launches = _blockwise(matrix, spec, buffers)
-    buffers.append(scratch)
-    empty, zeroed = _torch.empty_on_current_gpu, launches[0].kernel is blocks.measure_lines
-
-    def bound(args: Sequence[Any]) -> list[Any]:
-        made: list[Any] = [buffer and empty(*buffer) for buffer in buffers]
-        if zeroed:
-            made[-1].zero_()
-        run(launches, (*args, *made), index)
-        return made
-
-    return bound
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _cast_unusual(args: CastArgs, spec: CastSpec) -> Cast:
-    """Bring arguments to the form that the kernels take: aligned rows, and dense batches."""
-    x = args.x
-    if x.ndim > 2 and spec.producer:  # only the backward pass of a fused layer under jacrev comes here
-        return reference.cast(args, spec)
-    transposed = x.ndim == 2 and x.shape[0] > 1 and x.stride(0) == 1 != x.stride(1)
-    if transposed and spec.rule.block == TENSOR and not spec.producer:
-        # A transposed matrix is its own other layout.
-        out = cast(args._replace(x=x.t()), spec._replace(rows=spec.columns, columns=spec.rows))
-        return out._replace(data=out.data_t, data_t=out.data)
-    dense = [None if tensor is None else _aligned(tensor) for tensor in args[1:]]
-    x = _aligned(x.float() if x.dtype == torch.float64 else x)
-    with torch.cuda.device_of(x):
-        return _run(CastArgs(x, *dense), spec, x.shape[-1])
-
-
-def cast(args: CastArgs, spec: CastSpec) -> Cast:
-    x, history = args[:2]
-    strides = x.stride()
-    usual = (
-        len(strides) == 2
-        and strides[1] == 1
-        and not (x.data_ptr() % 16 or x.dtype == torch.float64 or spec.producer)
-        and (history is None or history.is_contiguous())
-        and x.get_device() == _torch.current_device()
-    )
-    return _run(args, spec, strides[0]) if usual else _cast_unusual(args, spec)
-
-
-def bind_cast(args: CastArgs, spec: CastSpec, stride: int) -> Callable[[Sequence[Any]], list[Any]]:
-    """The cast for arguments just like these, on the current device. It returns `Cast`'s fields and one more."""
-    x, history = args[:2]
-    if spec.rule.kind == "delayed" and args.scale is None:  # as for an inference layer's grad_output
-        spec = spec._replace(rule=spec.rule._replace(kind="dynamic"))
-    if x.dtype == torch.bfloat16:
-        spec = spec._replace(rule=spec.rule._replace(via_bfloat16=False))
-    return _prepare(
-        spec, x.shape, stride, 0 if history is None else history.shape[-1], x.get_device(),
-        *[None if tensor is None else tensor.dtype for tensor in args],
-    )  # fmt: skip
-
-
-def _run(args: CastArgs, spec: CastSpec, stride: int) -> Cast:
-    return Cast._make(bind_cast(args, spec, stride)(args)[:-1])
+def _compiled(*key: Any) -> list[Any]:
+    """Where `run` keeps the kernels that all calls with this key share, whatever their rows."""
+    return []
 
 
 @functools.lru_cache(maxsize=4096)
-def _transposer(rows: int, columns: int, dtype: torch.dtype, index: int) -> Launch:
-    programs = triton.cdiv(rows, 128) * triton.cdiv(columns, 128)
-    bound = (rows, columns, round_up(rows, 16), round_up(columns, 16), 128)
-    return Launch(tensorwise.transpose, programs, 4, bound, names=("data", "data_t"))
+def _prepare(spec: CastSpec, shape: torch.Size, stride: int, history_len: int, index: int, *dtypes: Any) -> Bound:
+    buffers = buffers_for(spec, shape, history_len)
+    if spec.rule.block == TENSOR:
+        scratch, *launches = _tensorwise(spec, shape, stride, history_len, index)
+    else:
+        scratch, *launches = _blockwise(spec, shape, stride, buffers)
+    given = [name if dtype else "" for name, dtype in zip(_GIVEN, dtypes, strict=True)]
+    return bind(launches, given, buffers | scratch, _compiled(spec, shape[-1], stride, index, *dtypes), index), (
+        *buffers,
+        *scratch,
+    )
 
 
-def transpose(data: Tensor, out: Tensor) -> Tensor:
-    index = data.get_device()
+def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> Bound:
+    """The cast for arguments just like these, on the current device."""
+    x, rule = source.x, spec.rule
+    if rule.kind == "delayed" and scales.scale is None:  # as for an inference layer's grad_output
+        rule = rule._replace(kind="dynamic")
+    spec = spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and x.dtype != torch.bfloat16))
+    stride = x.shape[-1] if x.is_contiguous() else x.stride(-2)
+    dtypes = [None if tensor is None else tensor.dtype for tensor in (*source, *scales, *earlier)]
+    return _prepare(spec, x.shape, stride, scales.length, x.get_device(), *dtypes)
+
+
+def _aligned(tensor: Any) -> Any:
+    usual = tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16)
+    return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
+    """Bring any arguments to the form that the kernels take: aligned rows, and dense batches."""
+    x, produced = source.x, spec.producer != "plain"
+    if x.ndim > 2 and produced:  # only the backward pass of a fused layer under jacrev comes here
+        return reference.cast(spec, source, scales, earlier)
+    if x.ndim == 2 and len(x) > 1 and x.stride(0) == 1 != x.stride(1) and spec.rule.block == TENSOR and not produced:
+        # A transposed matrix is its own other layout.
+        out = cast(spec._replace(rows=spec.columns, columns=spec.rows), Source(x.t()), scales, earlier)
+        return {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
+    if produced or x.ndim > 2 or x.stride(1) != 1 or x.data_ptr() % 16 or x.dtype == torch.float64:
+        source = Source._make(map(_aligned, source._replace(x=x.float() if x.dtype == torch.float64 else x)))
+    if x.ndim > 2 or not (scales.history is None or scales.history.is_contiguous()):
+        scales, earlier = Scales._make(map(_aligned, scales)), Amaxes._make(map(_aligned, earlier))
+    with torch.cuda.device_of(x):
+        run, names = bind_cast(spec, source, scales, earlier)
+        return {
+            name: t
+            for name, t in zip(names, run(source + scales + earlier), strict=False)
+            if name not in ("amaxes", "lines")
+        }
+
+
+@functools.lru_cache(maxsize=4096)
+def _transposer(rows: int, columns: int, dtype: torch.dtype, index: int) -> Callable[..., Sequence[Any]]:
+    height, width, programs = (
+        round_up(rows, 16),
+        round_up(columns, 16),
+        triton.cdiv(rows, 128) * triton.cdiv(columns, 128),
+    )
+    launch = Launch(
+        tensorwise.transpose,
+        programs,
+        4,
+        rows=rows,
+        columns=columns,
+        padded_rows=height,
+        padded_columns=width,
+        SIDE=128,
+    )
+    return bind([launch], ["x"], {"data_t": dense((width, height), dtype)}, _compiled(columns, dtype, index), index)
+
+
+def transpose(data: Tensor) -> Tensor:
     with torch.cuda.device_of(data):
-        run([_transposer(*data.shape, data.dtype, index)], (_aligned(data), out), index)
-    return out
+        return _transposer(*data.shape, data.dtype, data.get_device())([_aligned(data)])[0]

@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fp8func.ops.kernels.rules import (
+from fp8func.ops.tiles import (
+    Matrix,
     Value,
     amax_of,
-    as_seen,
     finite_or_nan,
     inside,
-    load,
     offsets,
     prediction,
     reciprocal,
@@ -22,7 +21,8 @@ from fp8func.ops.kernels.rules import (
     store,
     store_both,
     to_float8,
-)
+)  # fmt: skip
+from fp8func.ops.values import Source
 
 
 @triton.jit
@@ -34,63 +34,25 @@ def _follow(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def _rounded(value: Value, x: Value) -> Value:
-    """As if stored in `x`'s dtype, which the unfused operators would do."""
-    return value.to(x.dtype.element_ty).to(tl.float32)
-
-
-@triton.jit
-def _sigmoid(x: Value) -> Value:
-    """`tl.sigmoid` spends most of its instructions on subnormals, which float8 cannot tell from zero."""
-    code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;"
-    return tl.inline_asm_elementwise(code, "=f,f", [x * -1.4426950408889634], tl.float32, True, 1)
-
-
-@triton.jit
 def _cast_tile(
-    x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
-    tile: Value, inverse: Value, write: Value,
-    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
-    DTYPE: tl.constexpr, PRODUCER: tl.constexpr, VIA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    source: Source, data: Value, data_t: Value, byproduct: Value, m: Matrix, tile: Value, inverse: Value, write: Value,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Produce one tile (see `reference.produce`), cast it if `write`, and return its amax."""
-    across = tl.cdiv(padded_columns, COLUMNS)
+    """Produce one tile, cast it if `write`, and return its amax."""
+    across = tl.cdiv(m.padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    # All loads come first: the compiler cannot move one above a store, and they must overlap.
-    value = as_seen(load(x, r, c, rows, columns, stride), VIA)
-    if PRODUCER == "swiglu_grad":
-        cotangent = load(first, r, c, rows, columns, columns)
-    if PRODUCER == "rms_norm" or PRODUCER == "rms_norm_again":
-        weight = tl.load(first + c, c < columns, 0.0).to(tl.float32)
-        if PRODUCER == "rms_norm":  # the tile holds whole rows
-            rstd = tl.math.rsqrt(tl.sum(value * value, 1) / columns + eps)
-            if byproduct is not None:
-                tl.store(byproduct + r, rstd, r < rows)
-        else:
-            rstd = tl.load(second + r, r < rows, 0.0)
-        value = value * rstd[:, None] * weight[None, :]
-        value = tl.where(inside(r, c, rows, columns), _rounded(value, x), 0.0)
-    if PRODUCER == "swiglu" or PRODUCER == "swiglu_grad":
-        gate, up = value, load(x + columns, r, c, rows, columns, stride)
-        sigmoid = _sigmoid(gate)
-        active = _rounded(gate * sigmoid, x)
-        value = _rounded(active * up, x)
-    if PRODUCER == "swiglu_grad":
-        if byproduct is not None:
-            hidden = to_float8(value, reciprocal(tl.load(second)), byproduct.dtype.element_ty)
-            store(byproduct, tl.trans(hidden), c, r, columns, padded_rows)
-        value = _rounded(_rounded(cotangent * up, x) * sigmoid * (1 + gate * (1 - sigmoid)), x)
-        up = _rounded(cotangent * active, x)
+    parts = PRODUCE(source, byproduct, r, c, m, FORWARD, BACKWARD)
+    if len(parts) == 2:  # side by side, and as rows only
         if write:
-            targets, mask = data + offsets(r, c, 2 * columns), inside(r, c, padded_rows, columns)
-            tl.store(targets, to_float8(value, inverse, DTYPE), mask)
-            tl.store(targets + columns, to_float8(up, inverse, DTYPE), mask)
-        amax = amax_of(tl.maximum(tl.abs(finite_or_nan(value)), tl.abs(finite_or_nan(up))))
+            targets, mask = data + offsets(r, c, 2 * m.columns), inside(r, c, m.padded_rows, m.columns)
+            tl.store(targets, to_float8(parts[0], inverse, data), mask)
+            tl.store(targets + m.columns, to_float8(parts[1], inverse, data), mask)
+        amax = amax_of(tl.maximum(tl.abs(finite_or_nan(parts[0])), tl.abs(finite_or_nan(parts[1]))))
     else:
-        amax = amax_of(value)
+        amax = amax_of(parts[0])
         if write:
-            store_both(data, data_t, to_float8(value, inverse, DTYPE), r, c, padded_rows, padded_columns)
+            store_both(data, data_t, parts[0], inverse, r, c, m)
     return amax
 
 
@@ -99,16 +61,16 @@ def _cast_tile(
     do_not_specialize_on_alignment=["predicted_scale", "initialized"],
 )
 def first_pass(
-    x: Value, first: Value, second: Value, data: Value, data_t: Value, byproduct: Value,
+    source: Source, data: Value, data_t: Value, byproduct: Value,
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
-    tiles: Value, programs: Value, static_amax: Value,
-    KIND: tl.constexpr, LARGEST: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr, VIA: tl.constexpr,
+    tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, WAITS: tl.constexpr, LARGEST: tl.constexpr,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     _follow(OVERLAP)
     member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
-    x += member * rows * stride
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
     if data is not None:
         data += member * padded_rows * padded_columns
     if data_t is not None:
@@ -117,9 +79,8 @@ def first_pass(
         amax = 0.0
         for tile in range(program, tiles, programs):
             found = _cast_tile(
-                x, first, second, data, data_t, byproduct, tile, 1.0, False,
-                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, VIA, ROWS, COLUMNS,
-            )  # fmt: skip
+                source, data, data_t, byproduct, m, tile, 1.0, False, PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS
+            )
             amax = tl.maximum(amax, found)
     else:
         if KIND == "static":
@@ -127,11 +88,10 @@ def first_pass(
             tl.store(scale + member, tried, program == 0)
         else:
             tried = tl.load(predicted_scale + member)
-        # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
-        write = tl.load(initialized + member) if KIND == "delayed" and PRODUCER != "swiglu_grad" else True
+        write = tl.load(initialized + member) if WAITS else True
         amax = _cast_tile(
-            x, first, second, data, data_t, byproduct, program, reciprocal(tried), write,
-            rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, VIA, ROWS, COLUMNS,
+            source, data, data_t, byproduct, m, program, reciprocal(tried), write,
+            PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
         )  # fmt: skip
     if amaxes is not None:
         tl.store(amaxes + tl.program_id(0), amax)
@@ -144,25 +104,25 @@ def _write_probe(probe: Value, amax: Value) -> None:
 
 
 @triton.jit
-def _write_report(
-    report: Value, member: Value, amax: Value, history: Value, history_len: Value,
-    input_amax: Value, weight_amax: Value, REPORT: tl.constexpr,
-) -> None:  # fmt: skip
-    if REPORT == "amax":
-        tl.store(report + member, amax)
-    if REPORT == "probe":
-        _write_probe(report + member * 1024, amax)
-    if REPORT == "probes":
-        report += member * 3072
-        _write_probe(report, amax * 0 if input_amax is None else tl.load(input_amax + member))
-        _write_probe(report + 1024, amax * 0 if weight_amax is None else tl.load(weight_amax + member))
-        _write_probe(report + 2048, amax)
-    if REPORT == "state":
-        for start in range(0, history_len, 256):
-            slots = start + tl.arange(0, 256)
-            old = tl.load(history + member * history_len + slots, slots < history_len)
-            new = tl.where(slots == 0, tl.where((old > amax) & (old < float("inf")), old, amax), old)
-            tl.store(report + member * history_len + slots, new, slots < history_len)
+def _report(seen: Value, member: Value, amax: Value, input_amax: Value, weight_amax: Value, HOW: tl.constexpr) -> None:
+    if HOW == "amax":
+        tl.store(seen + member, amax)
+    if HOW == "probe":
+        _write_probe(seen + member * 1024, amax)
+    if HOW == "probes":
+        seen += member * 3072
+        _write_probe(seen, amax * 0 if input_amax is None else tl.load(input_amax + member))
+        _write_probe(seen + 1024, amax * 0 if weight_amax is None else tl.load(weight_amax + member))
+        _write_probe(seen + 2048, amax)
+
+
+@triton.jit
+def _renew_history(history: Value, next_history: Value, length: Value, amax: Value) -> None:
+    for start in range(0, length, 256):
+        slots = start + tl.arange(0, 256)
+        old = tl.load(history + slots, slots < length)
+        kept = (slots > 0) | ((old > amax) & (old < float("inf")))
+        tl.store(next_history + slots, tl.where(kept, old, amax), slots < length)
 
 
 @triton.jit(
@@ -170,13 +130,13 @@ def _write_report(
     do_not_specialize_on_alignment=["history", "predicted_scale", "initialized", "input_amax", "weight_amax"],
 )
 def guard(
-    x: Value, first: Value, second: Value, data: Value, data_t: Value,
+    source: Source, data: Value, data_t: Value,
     history: Value, predicted_scale: Value, initialized: Value, input_amax: Value, weight_amax: Value,
-    amaxes: Value, scale: Value, report: Value, next_scale: Value, next_initialized: Value,
+    amaxes: Value, scale: Value, seen: Value, next_history: Value, next_scale: Value, next_initialized: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
     tiles: Value, programs: Value, count: Value, history_len: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr, SLACK: tl.constexpr,
-    REPORT: tl.constexpr, DTYPE: tl.constexpr, PRODUCER: tl.constexpr, VIA: tl.constexpr,
+    REPORT: tl.constexpr, PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
@@ -200,30 +160,31 @@ def guard(
         chosen, todo = tl.where(hit, predicted, measured), tl.where(hit, 0, tiles)
     if program == 0:
         tl.store(scale + member, chosen)
-        _write_report(report, member, amax, history, history_len, input_amax, weight_amax, REPORT)
+        _report(seen, member, amax, input_amax, weight_amax, REPORT)
         if REPORT == "state":
+            _renew_history(history + member * history_len, next_history + member * history_len, history_len, amax)
             tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(sound, measured), predicted))
             tl.store(next_initialized + member, known | (amax > 0))
     if data is not None or data_t is not None:
-        x += member * rows * stride
+        m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
         if data is not None:
             data += member * padded_rows * padded_columns
         if data_t is not None:
             data_t += member * padded_rows * padded_columns
         for step in range(program, todo, programs):  # backwards: the first pass left its last tiles in L2
             _cast_tile(
-                x, first, second, data, data_t, None, tiles - 1 - step, reciprocal(chosen), True,
-                rows, columns, stride, padded_rows, padded_columns, eps, DTYPE, PRODUCER, VIA, ROWS, COLUMNS,
+                source, data, data_t, None, m, tiles - 1 - step, reciprocal(chosen), True,
+                PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
             )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
 def transpose(
-    data: Value, data_t: Value, rows: Value, columns: Value, padded_rows: Value, padded_columns: Value,
+    source: Source, data_t: Value, rows: Value, columns: Value, padded_rows: Value, padded_columns: Value,
     SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(padded_columns, SIDE)
     r = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)
     c = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)
-    tile = tl.load(data.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0)
+    tile = tl.load(source.x.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0)
     store(data_t.to(tl.pointer_type(tl.uint8)), tl.trans(tile), c, r, padded_columns, padded_rows)

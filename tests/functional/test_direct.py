@@ -1,13 +1,16 @@
-"""Repeated eager calls take a shorter route, which must give the general one's bits."""
+"""Eager calls run over direct operators, which must give the dispatched ones' bits."""
+
+import weakref
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fp8func
 from fp8func import Dynamic, Recipe, Static
-from fp8func.functional import lean
+from fp8func.functional import plan
 from tests.helpers import assert_identical
 
 RECIPES = {
@@ -21,18 +24,17 @@ RECIPES = {
 
 @pytest.fixture
 def both_routes(monkeypatch):
-    """Runs a function by the general route alone, and then with the lean one, which it must reach."""
+    """Runs a function over dispatched operators alone, and then with the direct ones, which it must reach."""
 
     def compare(run):
         with monkeypatch.context() as patch:
-            patch.setattr(lean, "signature", lambda *_: None)
+            patch.setattr(plan, "signature", lambda call: None)
             torch.manual_seed(0)
             expected = run()
-        calls, forward = [], lean.Route.forward
-        monkeypatch.setattr(lean.Route, "forward", lambda *args: calls.append(1) or forward(*args))
+        plan.DIRECT.clear()
         torch.manual_seed(0)
         assert_identical(run(), expected)
-        assert calls
+        assert plan.DIRECT
 
     return compare
 
@@ -89,7 +91,7 @@ def test_an_unusual_backward_pass_with_a_weight_cast_once(both_routes, recipe):
     def run():
         x, w = (randn(32, 32, device="cpu").requires_grad_() for _ in range(2))
         cast, state = fp8func.quantize_weight(w, fp8func.init_state(recipe))
-        with FlopCounterMode(display=False):  # so the recomputation alone is lean
+        with FlopCounterMode(display=False):  # so the recomputation alone is direct
             y = checkpoint(lambda: fp8func.linear(x, cast, state)[0], use_reentrant=False)
         return [torch.autograd.grad(out.sum(), (x, w)) for out in (y, fp8func.linear(x, cast, state)[0])]
 
@@ -110,7 +112,7 @@ def test_checks_and_refusals_hold_for_repeated_calls():
 
 def test_checkpointing_may_recompute_by_another_route():
     layer, x = fp8func.Linear(16, 16, False), torch.randn(16, 16, requires_grad=True)
-    with FlopCounterMode(display=False):  # a dispatch mode, which the lean route must not bypass
+    with FlopCounterMode(display=False):  # a dispatch mode, which direct operators must not bypass
         y = checkpoint(layer, x, use_reentrant=False)
     assert_identical(torch.autograd.grad(y.sum(), x), torch.autograd.grad(layer(x).sum(), x))
 
@@ -127,3 +129,43 @@ def test_hooks_may_hand_saved_tensors_back_in_another_layout(device, recast_weig
     expected = gradients()
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t.t().contiguous().t()):
         assert_identical(gradients(), expected)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
+def test_one_stage_serves_every_token_count(both_routes, device, recipe):
+    def run():
+        mlp = fp8func.SwiGLUMLP(nn.Linear(64, 192, False), nn.Linear(96, 64), nn.RMSNorm(64))
+        model, results = fp8func.convert(nn.Sequential(mlp, nn.Linear(64, 50)).to(device, torch.bfloat16), recipe), []
+        for shape in [(32,), (7,), (1,), (3, 43), (32,)]:
+            x = randn(*shape, 64, device=device).requires_grad_()
+            y = model(x).relu_()
+            results.append((y, torch.autograd.grad(y, (x, *model.parameters()), y)))
+            fp8func.update_model(model)
+        return results, fp8func.get_state(model)
+
+    both_routes(run)
+    assert len(plan.DIRECT) == (2 if recipe == "delayed" else 3)
+
+
+@pytest.mark.parametrize("written", ["x", "norm", "w"])
+def test_a_write_to_what_the_backward_pass_reads_raises(written):
+    tensors = {"x": torch.randn(16, 16), "norm": torch.ones(16), "w": torch.randn(16, 16)}
+    y, _ = fp8func.rms_norm_linear(*(t.requires_grad_() for t in tensors.values()), fp8func.init_state())
+    with torch.no_grad():
+        tensors[written].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+
+def test_the_backward_pass_frees_what_was_held():
+    x, w = (torch.randn(16, 16, requires_grad=True) for _ in range(2))
+    hidden = x * 2
+    held = weakref.ref(hidden.untyped_storage())
+    loss = fp8func.rms_norm_linear(hidden, torch.ones(16), w, fp8func.init_state())[0].sum()
+    del hidden
+    loss.backward(retain_graph=True)
+    assert held() is not None
+    loss.backward()
+    assert held() is None
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()

@@ -1,41 +1,57 @@
-"""The rules of `fp8func.scaling` in Triton, bit for bit, and a tile's loads and stores."""
+"""What kernels and producers share in Triton: the rules of `fp8func.scaling`, bit for bit, and a tile's memory."""
 
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import triton
-import triton.language as tl
+try:
+    import triton.language as tl
+    from triton import jit
+except ImportError:  # the reference path runs without Triton, and never calls these functions
+    from types import SimpleNamespace
+
+    tl, jit = SimpleNamespace(tensor=Any, constexpr=Any), lambda function: function
 
 Value: TypeAlias = tl.tensor
 
 
-@triton.jit
+class Tile(NamedTuple):
+    """How a launch cuts a matrix. Without columns, a tile holds whole rows."""
+
+    rows: int
+    columns: int
+    warps: int
+    strips: int = 0  # see `blocks.cast_blocks`
+
+
+class Matrix(NamedTuple):
+    """Inside a kernel, the matrix that it casts."""
+
+    rows: Value
+    columns: Value
+    stride: Value
+    padded_rows: Value
+    padded_columns: Value
+    start: Value  # of this member of a batch, in the source
+    eps: Value
+
+
+@jit
 def finite_or_nan(x: Value) -> Value:
     """Infinities as NaN, which `tl.max` ignores and the float8 conversion keeps. A select costs registers."""
     return tl.fma(x, 0.0, x)
 
 
-@triton.jit
-def as_seen(x: Value, VIA_BFLOAT16: tl.constexpr) -> Value:
-    if VIA_BFLOAT16:
-        bits = x.to(tl.int32, bitcast=True)
-        size = tl.minimum(bits & 0x7FFFFFFF, 0x7F7F0000)
-        rounded = ((size + 0x7FFF + ((size >> 16) & 1)) & 0x7FFF0000) | (bits >> 31 << 31)
-        x = tl.where((bits & 0x7FFFFFFF) < 0x7F800000, rounded.to(tl.float32, bitcast=True), x)
-    return x
-
-
-@triton.jit
+@jit
 def prediction(scale: Value, initialized: Value) -> Value:
     bits = scale.to(tl.int32, bitcast=True)
     return tl.where((initialized != 0) & (bits >= 0x00800000) & (bits <= 0x7E800000), scale, 0.0)
 
 
-@triton.jit
+@jit
 def amax_of(x: Value, axis: tl.constexpr = None) -> Value:
     return tl.maximum(tl.max(tl.abs(finite_or_nan(x)), axis), 0.0)
 
 
-@triton.jit
+@jit
 def scale_of(amax: Value, LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Value:
     scale = tl.math.div_rn(amax, tl.full(amax.shape, LARGEST, tl.float32)) * HEADROOM  # `/` is approximate
     bits = tl.minimum(tl.maximum(scale.to(tl.int32, bitcast=True), 0x00800000), 0x7E800000)  # 2**-126, 2**126
@@ -44,47 +60,56 @@ def scale_of(amax: Value, LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_O
     return bits.to(tl.float32, bitcast=True)
 
 
-@triton.jit
+@jit
 def reciprocal(scale: Value) -> Value:
     return tl.math.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
 
 
-@triton.jit
-def to_float8(x: Value, inverse: Value, dtype: tl.constexpr) -> Value:
-    return (finite_or_nan(x) * inverse).to(dtype)  # the hardware's conversion saturates
+@jit
+def to_float8(x: Value, inverse: Value, data: Value) -> Value:
+    return (finite_or_nan(x) * inverse).to(data.dtype.element_ty)  # the hardware's conversion saturates
 
 
-@triton.jit
+@jit
+def rounded(value: Value, like: Value) -> Value:
+    """As if stored where `like` points, which the unfused operators would do."""
+    return value.to(like.dtype.element_ty).to(tl.float32)
+
+
+@jit
 def offsets(r: Value, c: Value, stride: Value) -> Value:
     return r.to(tl.int64)[:, None] * stride + c[None, :]
 
 
-@triton.jit
+@jit
 def inside(r: Value, c: Value, rows: Value, columns: Value) -> Value:
     return (r < rows)[:, None] & (c < columns)[None, :]
 
 
-@triton.jit
-def load(x: Value, r: Value, c: Value, rows: Value, columns: Value, stride: Value) -> Value:
-    return tl.load(x + offsets(r, c, stride), inside(r, c, rows, columns), 0.0).to(tl.float32)
+@jit
+def load(x: Value, r: Value, c: Value, m: Matrix, stride: Value) -> Value:
+    return tl.load(x + m.start + offsets(r, c, stride), inside(r, c, m.rows, m.columns), 0.0).to(tl.float32)
 
 
-@triton.jit
+@jit
 def store(data: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value) -> None:
     tl.store(data + offsets(r, c, columns), tile, inside(r, c, rows, columns))
 
 
-@triton.jit
-def store_both(data: Value, data_t: Value, tile: Value, r: Value, c: Value, rows: Value, columns: Value) -> None:
-    """Store one float8 tile in whichever layouts are wanted.
+@jit
+def store_both(data: Value, data_t: Value, value: Value, inverse: Value, r: Value, c: Value, m: Matrix) -> None:
+    """Cast a tile, and store it in whichever layouts are wanted.
 
     ptxas 12 silently miscompiles a float8 tile that is stored both plainly and transposed, for some register
     layouts (triton-lang/triton issue 11111). Loading the tile back from the cache avoids that, and is no slower.
     """
+    rows, columns = m.padded_rows, m.padded_columns
     if data is not None:
-        store(data, tile, r, c, rows, columns)
+        store(data, to_float8(value, inverse, data), r, c, rows, columns)
     if data_t is not None:
         if data is not None:
             tl.debug_barrier()
             tile = tl.load(data + offsets(r, c, columns), inside(r, c, rows, columns), volatile=True)
+        else:
+            tile = to_float8(value, inverse, data_t)
         store(data_t, tl.trans(tile), c, r, columns, rows)

@@ -1,0 +1,69 @@
+"""Two additions to torch's compiler, for which it has no public way in. Each affects only what is named to it."""
+
+import threading
+from typing import Any
+
+import torch
+
+from fp8func._torch import count_transforms, in_transform, private
+
+
+def mark_compute_intensive(packet: Any) -> None:
+    """Add an operator to those that the compiler's memory budget recomputes last, by their FLOPs.
+
+    It recomputes any other as readily as an addition.
+    """
+    partitioners: Any = private("_functorch.partitioners:", "", object)
+    if (original := getattr(partitioners, "get_default_op_list", None)) is not None:
+
+        def with_ours() -> Any:
+            kinds = original()
+            getattr(kinds, "compute_intensive_ops", set()).add(packet)
+            return kinds
+
+        partitioners.get_default_op_list = with_ours
+
+
+def _is_differentiated_scan(tx: Any) -> bool:
+    body = tx.output.current_tracer
+    inputs = (node.meta.get("example_value") for node in body.graph.find_nodes(op="placeholder"))
+    tracked = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
+    return tracked and getattr(body.source_target, "__name__", "") == "scan"
+
+
+def admit_to_control_flow(cls: type) -> None:
+    """Let a registered dataclass of tensors into and out of `scan` and `cond`. Other classes are not affected.
+
+    Both flatten any pytree. But Dynamo first checks for built-in containers, and on leaving their bodies it forgets
+    the fields of the objects that were made there.
+    """
+    module: Any = private("_dynamo.variables.higher_order_ops:", "", object)
+    strangers, trace = (getattr(module, name, None) for name in ("find_mismatched_vars", "trace_hop_function"))
+    if strangers is None or trace is None:
+        return
+    ours = threading.local()
+
+    def admitting(*args: Any, **kwargs: Any) -> set[Any]:
+        found = strangers(*args, **kwargs)
+        others = {each for each in found if getattr(each, "value_type", None) is not cls}
+        ours.seen = getattr(ours, "seen", False) or others != found
+        return others
+
+    def remembering(body: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        effects = tx.output.side_effects
+        output, ours.seen = trace(body, tx, *args, **kwargs), False
+        admitting(output, ())
+        if ours.seen and in_transform() and count_transforms("Grad"):
+            raise NotImplementedError(
+                "torch's scan and cond do not work under torch.func.grad, which value_and_grad uses when it is "
+                "compiled or transformed; compile the loss function, and call value_and_grad on that"
+            )
+        if ours.seen and torch.__version__ < "2.14" and _is_differentiated_scan(tx):
+            raise NotImplementedError(
+                "before torch 2.14, scan can give wrong gradients for its carry; upgrade torch, or loop over the layers"
+            )
+        if ours.seen:
+            tx.output.side_effects = effects
+        return output
+
+    module.find_mismatched_vars, module.trace_hop_function = admitting, remembering

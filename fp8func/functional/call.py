@@ -1,0 +1,106 @@
+"""What a call hands to a stage, and what it gets back."""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from fp8func.ops import Operand, Operators, Scales
+
+Kept = TypeVar("Kept")
+
+
+class Predictions(NamedTuple):
+    """A `LinearState` as the casts read it. grad_output's has no history: its amax leaves through the probe."""
+
+    input: Scales
+    weight: Scales
+    grad_output: Scales
+
+
+class Trainable(NamedTuple):
+    """A layer's tensors that can have gradients, or those gradients."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    probe: Tensor | None = None
+
+
+class Layer(NamedTuple):
+    """One weight's share of a call."""
+
+    weight: Tensor  # only the gradient's handle, if it is cast already
+    bias: Tensor | None
+    probe: Tensor | None
+    state: Predictions
+    cast: Operand | None  # the weight, if it is cast already
+    recipe: str  # Recipe.key
+    module: bool  # all amaxes leave through the probe, and the state is not renewed
+    recast: bool  # hold the weight for the backward pass, not a cast of it that FSDP could not free
+
+
+class Call(NamedTuple):
+    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others."""
+
+    x: Tensor
+    layers: tuple[Layer, ...]
+    gain: Tensor | None = None
+    eps: float = 0.0
+    activation: str = ""
+
+
+class Renewed(NamedTuple):
+    """The parts of a layer's state that its forward pass changed."""
+
+    input: Scales | None
+    weight: Scales | None
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None
+    gain: Tensor | None
+    layers: list[Trainable]
+    scale: Tensor | None = None  # the one that grad_output got, for second derivatives
+
+
+class LayerOptions(NamedTuple):
+    recipe: str
+    dtype: torch.dtype  # the weight's
+    precast: bool
+    module: bool
+    recast: bool
+    grad_weight: bool
+    grad_bias: bool
+    probed: bool
+
+
+class Options(NamedTuple):
+    """All that decides which casts and GEMMs a call needs."""
+
+    layers: tuple[LayerOptions, ...]
+    x_dtype: torch.dtype
+    dtype: torch.dtype  # of the outputs
+    autocast: bool
+    grad_input: bool  # for the input or the gain
+    producer: str
+    eps: float
+    activation: str
+    partitioned: bool  # the compiler will split this graph into a forward and a backward one
+    exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
+
+    @property
+    def differentiable(self) -> bool:
+        return self.grad_input or any(layer.grad_weight or layer.grad_bias for layer in self.layers)
+
+
+class Stage(Protocol[Kept]):
+    """Both passes of a call, on matrices of tokens. `Kept` is a tree of tuples: what the backward pass needs."""
+
+    options: Options
+    operators: Operators
+    differentiable: bool
+
+    def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], Kept]: ...
+    def backward(self, grads: list[Tensor], kept: Kept) -> Gradients: ...
+    def borrowed(self, kept: Kept) -> list[Tensor | None]:
+        """Those of the kept tensors that may be the caller's."""

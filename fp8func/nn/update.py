@@ -1,0 +1,164 @@
+"""End a step for the state in a model's buffers."""
+
+import operator
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from fp8func import _torch, scaling
+from fp8func.functional.grad import record_probes
+from fp8func.nn.buffers import PROBES, local
+from fp8func.nn.linear import Float8Layer, require_layers
+from fp8func.recipe import OPERANDS
+from fp8func.state.stack import Group, find_operands, stack, stacked
+from fp8func.state.update import advance, end_step, step_amax
+
+
+class Passenger(Protocol):
+    """A layer's `fp8_gather`, which `float8_all_gather` sets. What the ranks must agree on rides in the all-reduce."""
+
+    precompute: bool
+
+    def send(self, layer: Float8Layer, group: Any, scale: Tensor | None) -> Tensor | None: ...
+    def receive(self, layer: Float8Layer, group: Any, reduced: Tensor | None) -> None: ...
+    def forget(self) -> None: ...
+
+
+def passengers(layers: Iterable[Float8Layer]) -> list[tuple[Float8Layer, Passenger]]:
+    pairs = [(layer, layer.fp8_gather) for layer in layers]
+    return [(layer, gather) for layer, gather in pairs if gather is not None and gather.precompute]
+
+
+def _buffers(layers: list[Float8Layer]) -> list[Tensor]:
+    return [buffer for layer in layers for buffer in _torch.own_tensors(layer)[1].values() if buffer is not None]
+
+
+def _picks(places: list[tuple[int, int]]) -> tuple[list[int], list[int]] | None:
+    """A group's layers and operands, if it has the same operands of each, as it does unless recipes are mixed."""
+    layers, operands = sorted({layer for layer, _ in places}), sorted({at for _, at in places})
+    return (layers, operands) if len(places) == len(layers) * len(operands) else None
+
+
+class Stacks:
+    """The buffers of many layers, sorted into groups once, so that an update spends little on each layer."""
+
+    def __init__(self, layers: list[Float8Layer]) -> None:
+        for layer in layers:
+            layer.fp8_mend()
+        self.states = [layer.fp8_state() for layer in layers]
+        self.found = find_operands(self.states)
+        self.probes = [_torch.own_tensors(layer)[1][PROBES] for layer in layers]
+        self.picks = [_picks(places) for _, places, _ in self.found]
+        self.staging: list[tuple[Tensor, list[Tensor]]] = []
+
+    def watch(self, layers: list[Float8Layer]) -> "Stacks":
+        self.buffers = _buffers(layers)
+        self.addresses = list(map(Tensor.data_ptr, self.buffers))
+        self.staging = [(rows := torch.stack(own), list(rows.unbind())) for *_, leaves in self.found for own in leaves]
+        self.targets = tuple(
+            target for *_, leaves in self.found for own in leaves[1:] for target in own
+        )  # no cast reads a history
+        return self
+
+    def is_current(self, layers: list[Float8Layer]) -> bool:
+        """Whether these layers still have the very buffers that were sorted."""
+        buffers = _buffers(layers)
+        same = len(buffers) == len(self.buffers) and all(map(operator.is_, buffers, self.buffers))
+        learning = all(probes is None or probes.requires_grad for probes in self.probes)
+        return same and learning and list(map(Tensor.data_ptr, buffers)) == self.addresses
+
+    def recorded(self) -> list[Group]:
+        """The groups, after what the backward passes have reported. A probe's own zeros stand in where none has run."""
+        pending: list[Any] = [p if p is None else local(p.detach() if p.grad is None else p.grad) for p in self.probes]
+        groups = []
+        for (rule, places, leaves), picks in zip(self.found, self.picks, strict=True):
+            if picks is None:
+                probes = stack([pending[layer][at] for layer, at in places])
+            else:
+                whole = stack([pending[layer] for layer in picks[0]])
+                probes = torch.stack([whole[:, at] for at in picks[1]], 1).flatten(0, 1)
+            groups.append(record_probes(stacked(rule, places, leaves), probes))
+        return groups
+
+    def write(self, groups: list[Group]) -> None:
+        """A backward pass that is still to come may read a new scale, and must not raise."""
+        values = [leaf for group in groups for leaf in group.leaves]
+        targets = [own for *_, leaves in self.found for own in leaves]
+        if not self.staging:  # compiled
+            for own, rows in zip(targets, values, strict=True):
+                _torch.copy_all_(own, list(rows.unbind()))
+            return
+        with _torch.keep_versions(self.targets):
+            for own, rows, (buffer, views) in zip(targets, values, self.staging, strict=True):
+                buffer.copy_(rows)
+                _torch.copy_all_(own, views)
+
+    def forget_pending(self) -> None:
+        _torch.zero_all_([local(p.grad) for p in self.probes if p is not None and p.grad is not None])
+
+
+_stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()
+
+
+def _stacks_of(model: nn.Module, layers: list[Float8Layer]) -> Stacks:
+    if torch.compiler.is_compiling() or _torch.is_faked():
+        return Stacks(layers)
+    if (known := _stacks.get(model)) is None or not known.is_current(layers):
+        with torch.inference_mode(False), torch.no_grad():
+            known = _stacks[model] = Stacks(layers).watch(layers)
+    return known
+
+
+def _require_group(riders: list[Any], group: Any, caller: str) -> None:
+    if riders and group is None:
+        raise ValueError(
+            f"after float8_all_gather(precompute=True), {caller} needs the ranks that share the weights; "
+            "pass group=mesh"
+        )
+
+
+def _next_weight_scales(groups: list[Group], layers: list[Float8Layer]) -> dict[Float8Layer, Tensor]:
+    """What each layer would predict for its weight if this rank ended the step alone."""
+    scales: dict[Float8Layer, Tensor] = {}
+    for group in groups:
+        predicted = scaling.prediction(*advance(group, step_amax(group)).leaves[1:]).unbind()
+        pairs = zip(group.places, predicted, strict=True)
+        scales |= {layers[layer]: scale for (layer, at), scale in pairs if OPERANDS[at] == "weight"}
+    return scales
+
+
+@torch.no_grad()
+def update_model(model: nn.Module, *, group: Any = None) -> None:
+    """End a step: `update_state` on the model's buffers, in place.
+
+    With a process group or device mesh, the step's amaxes first go through one MAX all-reduce.
+    """
+    layers = list(require_layers(model, "update_model").values())
+    stacks, riders = _stacks_of(model, layers), passengers(layers)
+    _require_group(riders, group, "update_model")
+    groups = stacks.recorded()
+    scales = _next_weight_scales(groups, layers) if riders else {}
+    sent = [gather.send(layer, group, scales.get(layer)) for layer, gather in riders]
+    groups, reduced = end_step(groups, group, [each for each in sent if each is not None])
+    arrivals = iter(reduced)
+    for (layer, gather), own in zip(riders, sent, strict=True):
+        gather.receive(layer, group, None if own is None else next(arrivals))
+    stacks.write(groups)
+    stacks.forget_pending()
+
+
+def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None) -> RemovableHandle:
+    """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop."""
+    _require_group(passengers(require_layers(model, "update_after_step").values()), group, "update_after_step")
+    # accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it.
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"update_after_step takes the model and then its optimizer, got {type(optimizer).__name__}")
+    if group is not None:
+        _torch.group_name(group)
+    return optimizer.register_step_post_hook(lambda *_: update_model(model, group=group))

@@ -1,0 +1,19 @@
+"""Producers, by the names that specs give them. `base.Producer` says what one is."""
+
+from fp8func.ops.producers import gated, plain, rms_norm
+from fp8func.ops.spec import Buffer, CastSpec, layout
+
+PRODUCERS = {
+    "plain": plain.PLAIN,
+    "rms_norm": rms_norm.FIRST,
+    "rms_norm_again": rms_norm.AGAIN,
+    "gated": gated.FORWARD,
+    "gated_grad": gated.BACKWARD,
+}
+
+
+def buffers_for(spec: CastSpec, shape: tuple[int, ...], history_len: int) -> dict[str, Buffer]:
+    """All the buffers of a cast whose source has this shape."""
+    producer = PRODUCERS[spec.producer]
+    buffers = layout((*shape[:-1], shape[-1] // producer.reads * producer.writes), history_len, spec)
+    return buffers if (byproduct := producer.byproduct(shape, spec)) is None else buffers | {"byproduct": byproduct}

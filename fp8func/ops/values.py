@@ -1,0 +1,73 @@
+"""The values that operators take and give. Under vmap all their tensors have the same leading axes."""
+
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Float8(NamedTuple):
+    """`value = data * scale`. Data are padded with zeros to what cuBLAS takes."""
+
+    data: Tensor
+    scale: Tensor
+
+
+class Scales(NamedTuple):
+    """A delayed operand's state, or as much of it as a cast needs. A cast made again takes only `scale`."""
+
+    history: Tensor | None = None
+    scale: Tensor | None = None
+    initialized: Tensor | None = None
+
+    @property
+    def length(self) -> int:
+        return 0 if self.history is None else self.history.shape[-1]
+
+
+class Amaxes(NamedTuple):
+    """What a module's forward pass measured. It leaves through the probes, beside grad_output's amax."""
+
+    input: Tensor | None = None
+    weight: Tensor | None = None
+
+
+class Source(NamedTuple):
+    """A matrix to cast, or what a producer computes one from."""
+
+    x: Tensor
+    gain: Tensor | None = None  # a norm's weight
+    rstd: Tensor | None = None  # a norm's 1 / RMS, once it is known
+    grad: Tensor | None = None  # an activation's cotangent
+    hidden_scale: Tensor | None = None  # the scale that the activation got in the forward pass
+
+
+class Operand(NamedTuple):
+    """A matrix cast for the GEMMs, and what the cast measured. Whatever was not asked for, or not held, is None."""
+
+    rows: Float8 | None = None  # the matrix, scaled along its rows
+    columns: Float8 | None = None  # its transpose, scaled along the matrix's columns
+    scale: Tensor | None = None  # the one scale of a tensorwise cast
+    seen: Tensor | None = None  # the amax, bare or in probes
+    renewed: Scales | None = None  # the state after it has seen the amax
+    source: Source | None = None
+    byproduct: Tensor | None = None  # a producer's second result
+
+
+class Extent(NamedTuple):
+    """The sizes of `a @ b.T`, without padding."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+NO_SCALES, NO_AMAXES = Scales(), Amaxes()
+
+
+def need(value: T | None) -> T:
+    """A value that a stage's options have made sure of."""
+    if value is None:
+        raise RuntimeError("a float8 stage lacks a value that it planned for; please report this as a bug in fp8func")
+    return value
