@@ -197,6 +197,10 @@ def refuse_saved_tensor_hooks(message: str) -> Iterator[None]:
 concrete: Callable[[float], float] = private("fx.experimental.symbolic_shapes:guard_scalar", _LAYER, float)
 
 
+# Raises at once on a CPU. On a GPU it fails on the device, as torch's own losses do, so the host need not wait.
+assert_async = private("_assert_async", "linear_cross_entropy")
+
+
 def jagged_like(x: Any, values: Tensor) -> Tensor:
     """Other values in the sequences of a jagged tensor. Attention waits for the GPU unless it knows their lengths."""
     lengths = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}

@@ -23,11 +23,6 @@ from fp8func.functional.call import Call, Gradients, Renewed, Stage, Trainable
 
 Flat = tuple[Tensor | None, ...]
 
-_SECOND_ORDER = (
-    "this needs a second derivative through a float8 layer, which kept only float8 copies of its operands; "
-    "build the state from a recipe with higher_order=True"
-)
-
 
 def _flat(x: Tensor | None, gain: Tensor | None, layers: Sequence[Any]) -> Flat:
     """A call's tensors that can have gradients, or those gradients, in the order that the Functions take them."""
@@ -229,9 +224,9 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Flat) -> None:
         ctx.stage, ctx.packed, *tensors = inputs
-        ctx.count, ctx.allowed = len(tensors), plan.is_higher_order(ctx.stage.options)
+        ctx.count, ctx.refusal = len(tensors), plan.second_order_refusal(ctx.stage.options)
         ctx.set_materialize_grads(False)
-        needed = (*tensors, *output) if ctx.allowed else tensors[:1]
+        needed = tensors[:1] if ctx.refusal else (*tensors, *output)
         ctx.save_for_backward(*needed)
         if _torch.forward_mode_depth():
             ctx.save_for_forward(*needed)
@@ -247,19 +242,19 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Flat:  # type: ignore[override]
         grads: list[Tensor | None] = [None] * ctx.count
         causes = [cotangent for cotangent in cotangents if cotangent is not None]
-        if causes and ctx.allowed:
+        if causes and not ctx.refusal:
             operands, places = _Backward._operands(ctx)
             for place, bar in zip(places, higher_order.cotangents(operands, _named(cotangents[:-1])), strict=True):
                 grads[place] = higher_order.total(ctx.saved_tensors[place].dtype, grads[place], bar)
         elif causes:  # the refusal travels as the token's cotangent, so that the compiler cannot prune it as unused
             cause = torch.stack([cause.sum().float() for cause in causes]).sum(0, keepdim=True)
-            grads[0] = ops.refuse(cause.detach(), _SECOND_ORDER).to(ctx.saved_tensors[0].dtype)
+            grads[0] = ops.refuse(cause.detach(), ctx.refusal).to(ctx.saved_tensors[0].dtype)
         return None, None, *grads
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, *dots: Tensor | None) -> Flat:  # type: ignore[override]
-        if not ctx.allowed:
-            raise RuntimeError(_SECOND_ORDER)
+        if ctx.refusal:
+            raise RuntimeError(ctx.refusal)
         operands, places = _Backward._operands(ctx)
         tangents = higher_order.tangents(operands, *(dots[place] for place in places))
         return _zeros(_flat(*tangents[:3]), ctx.saved_tensors[ctx.count :])

@@ -39,14 +39,28 @@ class Layer(NamedTuple):
     recast: bool  # hold the weight for the backward pass, not a cast of it that FSDP could not free
 
 
+class Loss(NamedTuple):
+    """A cross-entropy's options."""
+
+    ignore_index: int
+    summed: bool
+    smoothing: float
+    cap: float | None
+
+
 class Call(NamedTuple):
-    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others."""
+    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others.
+
+    With a `loss`, the output is the cross-entropy of the one layer's logits and `target`, as a column.
+    """
 
     x: Tensor
     layers: tuple[Layer, ...]
     gain: Tensor | None = None
     eps: float = 0.0
     activation: str = ""
+    target: Tensor | None = None
+    loss: Loss | None = None
 
 
 class Renewed(NamedTuple):
@@ -87,6 +101,7 @@ class Options(NamedTuple):
     activation: str
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
+    loss: Loss | None
 
     @property
     def differentiable(self) -> bool:

@@ -112,3 +112,33 @@ def call(value: Call) -> torch.dtype:
             raise ValueError(f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}")
         layer((hidden,), dtype, x, layers[-1])
     return dtype
+
+
+def loss(
+    x: Tensor, w: Tensor, target: Tensor, ignore_index: int, reduction: str, smoothing: float, cap: float | None
+) -> None:
+    floating("the input", x)
+    weight(w)
+    if not (isinstance(target, Tensor) and target.dtype in (torch.int64, torch.int32, torch.int16, torch.uint8)):
+        got = target.dtype if isinstance(target, Tensor) else type(target).__name__
+        raise TypeError(f"target must be a tensor of class indices, got {got}")
+    if any(hasattr(tensor, "placements") for tensor in (x, w, target)):
+        raise NotImplementedError(
+            "linear_cross_entropy takes no DTensor, since a softmax needs all the classes; pass whole, plain tensors, "
+            "or use a converted layer and torch's loss_parallel"
+        )
+    if x.is_nested or target.shape != x.shape[:-1] or target.device != x.device:
+        raise ValueError(
+            f"target must have the input's device and its shape without the last axis, {tuple(x.shape[:-1])} on "
+            f"{x.device}; got {tuple(target.shape)} on {target.device}"
+        )
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
+    if not (isinstance(smoothing, int | float) and 0 <= smoothing <= 1):
+        raise ValueError(f"label_smoothing must be a number from 0 to 1, got {smoothing!r}")
+    if cap is not None and not (isinstance(cap, int | float) and 0 < cap < float("inf")):
+        raise ValueError(f"softcap must be a positive number or None, got {cap!r}")
+    if w.shape[0] == 0:
+        raise ValueError("the weight has no rows, so there is no class to predict")

@@ -1,12 +1,14 @@
 """The layers as pure functions: states in, a `Call`, and states out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from fp8func.functional import checks
-from fp8func.functional.call import Call, Layer, Predictions, Renewed
-from fp8func.functional.quantize import QuantizedWeight, scales_of
+from fp8func.functional.autograd import as_tokens
+from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
+from fp8func.functional.quantize import QuantizedWeight, as_weight, scales_of
 from fp8func.functional.run import run
 from fp8func.ops import Scales
 from fp8func.ops.values import NO_SCALES
@@ -20,6 +22,7 @@ def layer_of(w: Weight, bias: Tensor | None, state: LinearState, recast: bool) -
     gradient = NO_SCALES if g is None else Scales(None, g.scale, g.initialized)
     predictions = Predictions(scales_of(state.input), scales_of(state.weight), gradient)
     probe = g.probe if isinstance(g, ProbedState) else None
+    w = as_weight(w, state.recipe)
     if isinstance(w, QuantizedWeight):
         return Layer(w.source, bias, probe, predictions, w.operand(state.recipe), key, False, recast)
     return Layer(w, bias, probe, predictions, None, key, False, recast)
@@ -82,3 +85,47 @@ def swiglu_mlp(
         Call(x, layers, norm_weight, 0.0 if norm_weight is None else checks.eps(eps, x), "silu"), state
     )
     return y, states if isinstance(state, list) else tuple(states)  # type: ignore[return-value]
+
+
+def cross_entropy_by(
+    run_call: Callable[[Call], Tensor], x: Tensor, layer: Layer, target: Tensor,
+    ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0, softcap: float | None = None,
+) -> Tensor:  # fmt: skip
+    checks.loss(x, layer.weight, target, ignore_index, reduction, label_smoothing, softcap)
+    loss = Loss(ignore_index, reduction != "none", float(label_smoothing), None if softcap is None else float(softcap))
+    target = target.long()
+    losses = run_call(Call(as_tokens(x), (layer,), target=target.reshape(-1), loss=loss))
+    if reduction != "mean":
+        return losses.view(() if reduction == "sum" else target.shape)
+    count = (target != ignore_index).sum()  # of none, the mean is NaN and its gradients are 0, as in torch
+    return torch.where(count > 0, losses.view(()) / count.clamp(min=1), torch.nan)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    w: Weight,
+    target: Tensor,
+    state: LinearState,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> tuple[Tensor, LinearState]:
+    """`F.cross_entropy` of a head's float32 logits, which are never all held. Returns the loss and the state.
+
+    `x` is `(..., in)` and `target` is `(...)`. With `softcap`, the logits are `softcap * tanh(logits / softcap)`.
+    Under `Recipe(high_precision=("output",))` the loss is exact, and only the gradients use float8.
+    """
+    checks.state(state, "linear_cross_entropy")
+    states = [state]
+
+    def run_call(call: Call) -> Tensor:
+        (losses,), states[:] = apply(call, (state,))
+        return losses
+
+    loss = cross_entropy_by(
+        run_call, x, layer_of(w, bias, state, True), target, ignore_index, reduction, label_smoothing, softcap
+    )
+    return loss, states[0]

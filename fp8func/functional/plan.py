@@ -9,6 +9,7 @@ import torch
 from fp8func import _torch, ops
 from fp8func.functional import checks
 from fp8func.functional.call import Call, LayerOptions, Options, Stage
+from fp8func.functional.loss import Head
 from fp8func.functional.mlp import MLP
 from fp8func.functional.project import Project
 from fp8func.ops.spec import LONGEST_ROW
@@ -36,16 +37,38 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
     exact = bool(_torch.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
     producer, eps = ("plain", 0.0) if call.gain is None else ("rms_norm", call.eps)
     return Options(
-        tuple(layers), call.x.dtype, dtype, autocast, grad_input, producer, eps, call.activation, partitioned, exact
+        tuple(layers),
+        call.x.dtype,
+        dtype,
+        autocast,
+        grad_input,
+        producer,
+        eps,
+        call.activation,
+        partitioned,
+        exact,
+        call.loss,
     )
 
 
-def is_higher_order(options: Options) -> bool:
-    return resolve(options.layers[0].recipe).higher_order
+def second_order_refusal(options: Options) -> str:
+    """Why a stage has no second derivative; empty if it has."""
+    if options.loss is not None:
+        return "linear_cross_entropy has no second derivative; use linear with higher_order=True, and F.cross_entropy"
+    if resolve(options.layers[0].recipe).higher_order:
+        return ""
+    return (
+        "this needs a second derivative through a float8 layer, which kept only float8 copies of its operands; "
+        "build the state from a recipe with higher_order=True"
+    )
 
 
 def has_stage(call: Call, options: Options) -> bool:
     """Whether one stage can run the call. If not, it is composed of plain layers."""
+    if call.loss is not None and (_torch.in_vmap() or _torch.forward_mode_depth()):
+        raise NotImplementedError(
+            "linear_cross_entropy supports neither vmap nor forward mode; use linear and F.cross_entropy"
+        )
     if call.gain is None and not call.activation:
         return True
     recipes = [resolve(layer.recipe) for layer in call.layers]
@@ -64,7 +87,7 @@ def has_stage(call: Call, options: Options) -> bool:
 
 
 def _build(options: Options, operators: ops.Operators) -> Stage[Any]:
-    return MLP(options, operators) if options.activation else Project(options, operators)
+    return (Head if options.loss else MLP if options.activation else Project)(options, operators)
 
 
 @functools.cache
@@ -74,8 +97,10 @@ def dispatched(options: Options) -> Stage[Any]:
 
 def signature(call: Call) -> Any:
     """All that the checks and the options depend on, or None for a call that direct operators cannot take."""
-    x, layers, gain, eps, activation = call
+    x, layers, gain, eps, activation, _, loss = call
     dense = _torch.is_dense
+    if loss is not None:
+        return None
     if not (_torch.is_direct(x) and not x.is_nested and x.ndim and ops.is_current(x) and (gain is None or dense(gain))):
         return None
     name = [x.dtype, x.shape[-1], x.device, x.requires_grad, torch.is_grad_enabled(), checks.autocast_dtype(x)]

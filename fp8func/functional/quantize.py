@@ -105,6 +105,21 @@ _FIELDS = ("source", "rows", "columns", "amax")
 register(QuantizedWeight, lambda w: [name for name in _FIELDS if getattr(w, name) is not None], "recipe")
 
 
+def as_weight(w: Any, recipe: Recipe) -> Tensor | QuantizedWeight:
+    """A weight that FSDP2 gathered in float8 is cast already. Dynamo sees its inner tensors, but not its methods."""
+    if hasattr(w, "fp8_data"):
+        if (
+            w.fp8_data.dtype != recipe.rules[1].dtype
+            or recipe.rules[1].block != TENSOR
+            or recipe.high_precision not in ((), ("grad_weight",))
+        ):
+            raise ValueError(
+                f"FSDP2 gathered this weight in float8, which {recipe} cannot use; pass its layer's recipe"
+            )
+        return QuantizedWeight(w, Float8(w.fp8_data, w.fp8_scale), None, w.fp8_amax, recipe)
+    return w
+
+
 def scales_of(state: ScaleState | None) -> Scales:
     return NO_SCALES if state is None else Scales(state.amax_history, state.scale, state.initialized)
 

@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import _torch
 from fp8func.functional import autograd, checks, plan
-from fp8func.functional.call import Call, Layer, Predictions, Renewed
-from fp8func.ops import Float8, Operand, Scales, Source
+from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
+from fp8func.ops import Float8, Operand, Scales, Source, need
 from fp8func.ops.producers.gated import activate
+from fp8func.ops.producers.softmax import capped
 
 Outcome = tuple[Sequence[Tensor], list[Renewed]]
-_NAMED: tuple[Any, ...] = (Call, Layer, Predictions, Scales, Operand, Float8, Source)
+_NAMED: tuple[Any, ...] = (Call, Layer, Loss, Predictions, Scales, Operand, Float8, Source)
 _TYPES = {"tuple": tuple} | {kind.__name__: kind._make for kind in _NAMED}
 
 
@@ -39,7 +41,7 @@ def _untyped(node: Any) -> Any:
     """Plain tuples of tensors and literals. Named ones would be nodes of the graph, at which DDP cannot split it."""
     if isinstance(node, tuple):
         return ("tuple" if type(node) is tuple else type(node).__name__, *[_untyped(each) for each in node])
-    return _torch.concrete(node) if isinstance(node, float) else node  # no cache key may hold a symbolic value
+    return _torch.concrete(node) if isinstance(node, int | float) else node  # no cache key may hold a symbolic value
 
 
 def _typed(node: Any) -> Any:
@@ -70,10 +72,14 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:
     """What a call means, given how `one` plain layer runs."""
-    x, layers, gain, eps, activation = call
+    x, layers, gain, eps, activation = call[:5]
     if gain is not None:
-        x = torch.nn.functional.rms_norm(x, x.shape[-1:], gain, eps).to(x.dtype)
+        x = F.rms_norm(x, x.shape[-1:], gain, eps).to(x.dtype)
     y, first = one(x, layers[0])
+    if call.loss is not None:
+        options = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
+        losses = F.cross_entropy(capped(y, call.loss.cap), need(call.target), reduction="none", **options)  # type: ignore[arg-type]
+        y = (losses.sum(0, keepdim=True) if call.loss.summed else losses)[:, None]
     if not activation:
         return [y], [first]
     y, last = one(activate(y, activation), layers[-1])

@@ -17,6 +17,14 @@ def bind_cast(spec: CastSpec, operators: Operators) -> Cast:
     return lambda source, scales=None, earlier=None, after=None: Operand(source=source)  # type: ignore[misc]
 
 
+def record(seen: Tensor, rule: Rule, scales: Scales, emulate: bool) -> Scales | None:
+    """A state after it has seen a matrix that is not cast, or an amax. That takes two launches, and torch twenty."""
+    if scales.history is None:
+        return None
+    source = Source(seen if seen.ndim else seen.reshape(1, 1))
+    return ops.cast(CastSpec(rule, report="state", emulate=emulate), source, scales).renewed
+
+
 class Side:
     """The input or a weight: cast in the forward pass, and needed transposed in the backward pass."""
 

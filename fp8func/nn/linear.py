@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from fp8func import _torch
 from fp8func.functional.call import Call, Layer, Predictions
 from fp8func.functional.linear import apply, layer_of
-from fp8func.functional.quantize import QuantizedWeight
+from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.functional.run import run, run_known
 from fp8func.nn.buffers import LEAF_NAMES, PROBES, Stateful, local
 from fp8func.nn.tensor_parallel import parallel_linear
-from fp8func.ops import Float8, Scales, need
+from fp8func.ops import Scales, need
 from fp8func.recipe import Recipe, as_recipe
 from fp8func.state.types import init_state
 
@@ -28,11 +28,8 @@ class Float8Layer(Stateful):
     fp8_transposed = False  # the weight is (in, out), as in transformers' Conv1D
 
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
-        """The weight as `linear` takes it. One that FSDP gathered in float8 is cast already."""
-        if hasattr(weight, "fp8_data"):  # Dynamo sees a subclass's inner tensors, but not its methods
-            w: Any = weight
-            return QuantizedWeight(w, Float8(w.fp8_data, w.fp8_scale), None, w.fp8_amax, self.recipe)
-        return weight.t() if self.fp8_transposed else weight
+        """The weight as `linear` takes it."""
+        return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
         """This layer's share of a call, with these as its parameters and the buffers just as they are."""
@@ -93,9 +90,7 @@ def run_modules(modules: Sequence[Float8Layer], call: Call) -> Sequence[Tensor]:
     """The outputs of a call whose layers are these modules' `fp8_layer`s."""
     if modules[0].fp8_slot is not None:  # inside `functional_call`
         slots: list[Any] = [module.fp8_slot for module in modules]
-        pairs = list(zip(modules, call.layers, strict=True))
-        weights = [layer.weight if layer.cast is None else module.fp8_weight(layer.weight) for module, layer in pairs]
-        layers = tuple([layer_of(weights[i], layer.bias, slots[i][0], True) for i, layer in enumerate(call.layers)])
+        layers = tuple([layer_of(layer.weight, layer.bias, slots[i][0], True) for i, layer in enumerate(call.layers)])
         outputs, states = apply(call._replace(layers=layers), [slot[0] for slot in slots])
         for slot, state in zip(slots, states, strict=True):
             slot[0] = state

@@ -27,7 +27,7 @@ _TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _BIAS_TYPE = 3, 7, 8
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
 
 _WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for Hopper; a call allocates only what its algorithm uses
-_ONE, _ZERO = c_float(1), c_float(0)
+_ONE = c_float(1)
 
 
 class _Heuristic(ctypes.Structure):
@@ -72,18 +72,19 @@ def _setting(descriptor: c_void_p, attribute: int, value: Any) -> tuple[Any, ...
 @functools.lru_cache(maxsize=4096)
 def _prepare(
     dtypes: tuple[torch.dtype, ...], rows: int, columns: int, depth: int, biased: bool, fast_accum: bool, index: int
-) -> Callable[[Float8, Float8, Any], Tensor] | None:
+) -> Callable[..., Tensor] | None:
     lt, lock, dtype = _library(), threading.Lock(), dtypes[-1]
-    a_at, b_at, out_at, workspace_at, stream = (c_void_p() for _ in range(5))
+    (a_at, b_at, addend_at, out_at, workspace_at, stream), beta = (c_void_p() for _ in range(6)), c_float()
     a_scale_at, b_scale_at, bias_at = (c_void_p(256) for _ in range(3))  # the heuristic sees, but does not read, these
     set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, _torch.empty_on_current_gpu
 
-    def run(a: Float8, b: Float8, bias: Any) -> Tensor:
-        out = empty((rows, columns), (columns, 1), dtype)
+    def run(a: Float8, b: Float8, bias: Any, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        out = empty((rows, columns), (columns, 1), dtype) if out is None else out
         workspace = empty((needed,), (1,), torch.uint8) if needed else None
         with lock:  # ctypes lets other threads run during a call, and they share these arguments
             a_at.value, b_at.value, out_at.value = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
             a_scale_at.value, b_scale_at.value = a.scale.data_ptr(), b.scale.data_ptr()
+            addend_at.value, beta.value = (out_at.value, 0) if addend is None else (addend.data_ptr(), 1)
             stream.value = _torch.raw_stream(index)
             if workspace is not None:
                 workspace_at.value = workspace.data_ptr()
@@ -120,16 +121,18 @@ def _prepare(
         return None
     needed = best.workspace
     arguments = (
-        handle, operation, byref(_ONE), b_at, b_layout, a_at, a_layout, byref(_ZERO),
-        out_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream,
+        handle, operation, byref(_ONE), b_at, b_layout, a_at, a_layout, byref(beta),
+        addend_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream,
     )  # fmt: skip
     return run
 
 
 def bind(
     a: Float8, b: Float8, bias: Tensor | None, rows: int, dtype: torch.dtype, fast_accum: bool
-) -> Callable[[Float8, Float8, Any], Tensor] | None:
+) -> Callable[..., Tensor] | None:
     """The first `rows` of `a @ b.T + bias`, for operands just like these; or None.
+
+    It also takes an `addend`, and a tensor to write to. Both must be dense, and may be one.
 
     cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word.
     """

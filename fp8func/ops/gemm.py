@@ -106,9 +106,20 @@ def matmul(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | 
     return out if out.dtype == wanted else out.to(wanted)
 
 
+def _direct(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Callable[..., Tensor] | None:
+    if spec.a_block != TENSOR or extent.columns != len(b.data) or not _is_native(spec, a.data.device):
+        return None
+    return cublaslt.bind(a, b, bias, extent.rows, getattr(torch, spec.dtype), spec.fast_accum)
+
+
 def bind(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Callable[..., Tensor]:
     """`matmul` for operands just like these. Where cuBLASLt takes them as they are, it has no checks."""
-    dtype, direct = getattr(torch, spec.dtype), None
-    if spec.a_block == TENSOR and extent.columns == len(b.data) and _is_native(spec, a.data.device):
-        direct = cublaslt.bind(a, b, bias, extent.rows, dtype, spec.fast_accum)
-    return direct or (lambda a, b, bias: matmul(spec, a, b, extent, bias))
+    return _direct(spec, a, b, extent, bias) or (lambda a, b, bias: matmul(spec, a, b, extent, bias))
+
+
+def add_product_(spec: GemmSpec, total: Tensor, a: Float8, b: Float8, extent: Extent, fresh: bool) -> None:
+    """`total += a @ b.T`, or `total = a @ b.T` if it is `fresh`, for plain tensors."""
+    if _torch.is_dense(total) and (direct := _direct(spec, a, b, extent, None)) is not None:
+        direct(a, b, None, None if fresh else total, total)
+    else:
+        (total.copy_ if fresh else total.add_)(matmul(spec, a, b, extent, None))

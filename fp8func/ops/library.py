@@ -25,7 +25,9 @@ from fp8func.state.stack import batch_first
 _library = torch.library.Library("fp8func", "FRAGMENT")
 
 
-def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], axis: int | None = 0) -> Any:
+def _define(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], axis: int | None = 0, unbatched: str = ""
+) -> Any:
     """An operator whose tensors may all have the same leading axes, which gives it a vmap rule."""
     name = schema.partition("(")[0]
     _library.define(schema)
@@ -34,11 +36,27 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], axi
     operator = getattr(torch.ops.fp8func, name).default
 
     def batched(info: Any, dims: Any, *args: Any) -> tuple[Any, Any]:
+        if unbatched:
+            raise NotImplementedError(unbatched)
         pairs = zip(args, dims, strict=True)
         out = operator(*(batch_first(a, dim, info.batch_size) if isinstance(a, Tensor) else a for a, dim in pairs))
         return out, [0] * len(out) if isinstance(out, list) else axis
 
     torch.library.register_vmap(operator, batched, lib=_library)
+    return operator
+
+
+GEMM_OPS: list[Any] = []
+
+
+def define_gemm(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], flops: Callable[..., int], unbatched: str = ""
+) -> Any:
+    """An operator that is worth saving rather than computing again. With `unbatched`, that is vmap's error."""
+    operator = _define(schema, real, fake, unbatched=unbatched)
+    register_flop_formula(operator.overloadpacket)(flops)
+    _compiler.mark_compute_intensive(operator.overloadpacket)
+    GEMM_OPS.append(operator)
     return operator
 
 
@@ -123,7 +141,7 @@ def _gemm_spec(text: str) -> GemmSpec:
     return GemmSpec(*ast.literal_eval(text))
 
 
-_matmul = _define(
+_matmul = define_gemm(
     "matmul(str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
     " Tensor? bias) -> Tensor",
     lambda spec, rows, columns, depth, a, a_scale, b, b_scale, bias: gemm.matmul(
@@ -132,12 +150,8 @@ _matmul = _define(
     lambda spec, rows, columns, depth, a, *_: a.new_empty(
         *a.shape[:-2], rows, columns, dtype=getattr(torch, _gemm_spec(spec).dtype)
     ),
+    lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth,
 )
-register_flop_formula(torch.ops.fp8func.matmul)(
-    lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth
-)
-_compiler.mark_compute_intensive(torch.ops.fp8func.matmul)
-GEMM_OPS = [_matmul]
 
 
 def matmul(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None) -> Tensor:

@@ -27,6 +27,7 @@ class CastSpec(NamedTuple):
     producer: str = "plain"  # what is computed from the source on the way; see `ops.producers`
     activation: str = ""
     eps: float = 0.0
+    cap: float | None = None  # of logits
     hidden: str = ""  # the format in which an activation's gradient also casts the activation again
 
 

@@ -55,6 +55,12 @@ def uses_cutlass(device: torch.device) -> bool:
 
 
 @functools.cache
+def has_triton(device: torch.device) -> bool:
+    """Whether kernels that need no float8 hardware run there."""
+    return hardware(device).triton and hardware(device).capability >= (8, 0)
+
+
+@functools.cache
 def kernels() -> Any:
     """The package of Triton kernels, imported when it is first needed."""
     return importlib.import_module("fp8func.ops.kernels")

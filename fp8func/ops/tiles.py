@@ -32,6 +32,7 @@ class Matrix(NamedTuple):
     padded_columns: Value
     start: Value  # of this member of a batch, in the source
     eps: Value
+    cap: Value
 
 
 @jit

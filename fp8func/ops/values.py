@@ -41,6 +41,11 @@ class Source(NamedTuple):
     rstd: Tensor | None = None  # a norm's 1 / RMS, once it is known
     grad: Tensor | None = None  # an activation's cotangent
     hidden_scale: Tensor | None = None  # the scale that the activation got in the forward pass
+    centre: Tensor | None = None  # a row to subtract
+    # For each row of logits: its target's column, the log-sum-exp over all classes, and its share of the loss.
+    target: Tensor | None = None
+    lse: Tensor | None = None
+    weight: Tensor | None = None
 
 
 class Operand(NamedTuple):

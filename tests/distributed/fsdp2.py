@@ -433,3 +433,32 @@ def offloaded_shards_are_measured_without_a_warning(device):
         if device == "cuda":
             warnings.filterwarnings("error", "fp8func is emulating")
         assert_parity(run)
+
+
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(WIDTH, 101)
+
+    def forward(self, x):
+        target, head = x.argmax(-1), self.head
+        state = fp8func.init_state(head.recipe, device=x.device)
+        return fp8func.linear_cross_entropy(x, head.weight, target, state, bias=head.bias, reduction="none")[0]
+
+
+@case(1, 2)
+def the_loss_takes_a_gathered_weight(device):
+    torch.manual_seed(0)
+    plain, x = fp8func.convert(WithLoss().to(device)), batch(device, 0, 0)
+    plain(x).sum().backward()
+    for mode in (None, "float8"):
+        model = copy.deepcopy(plain)
+        model.zero_grad()
+        model = fully_shard(
+            float8_all_gather(model) if mode else model, mesh=mesh_of(device), reshard_after_forward=True
+        )
+        losses = model(x)
+        losses.sum().backward()
+        assert error(losses, plain(x)) < 0.01 and error(whole(model.head.weight.grad), plain.head.weight.grad) < 0.03
+    with pytest.raises(NotImplementedError, match="no DTensor"):
+        model.forward(x)

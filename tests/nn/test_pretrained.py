@@ -1,13 +1,16 @@
 """Pretrained models, loaded by name. They run on the CPU, where float8 is emulated."""
 
+from unittest import mock
+
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
 import fp8func
+from fp8func.ops import exact as exact_ops
 from fp8func.recipe import PRESETS
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, error
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = """\
@@ -179,3 +182,35 @@ def test_the_first_step_from_a_bfloat16_checkpoint_is_as_small_as_in_float32():
 
     rows = tokens(SMOL)[0, :128].view(4, 32)
     assert gain(convert(load(SMOL))) == pytest.approx(gain(load(SMOL)), abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_the_loss_on_real_hidden_states(name):
+    """Prints the table in docs/loss.md."""
+    model, ids = load(name), tokens(name)
+    with torch.no_grad():
+        x, w, target = model.base_model(ids[:, :-1]).last_hidden_state[0], model.lm_head.weight, ids[0, 1:]
+    absent = torch.ones(len(w), dtype=torch.bool).index_fill(0, target, False)
+    wanted = torch.func.grad(lambda x, w: nn.functional.cross_entropy(x @ w.T, target), (0, 1))(x, w.detach())
+    for preset in PRESETS:
+        state = fp8func.init_state(getattr(fp8func.Recipe, preset)(high_precision=("output",)))
+        _, grads = fp8func.value_and_grad(lambda p, s: fp8func.linear_cross_entropy(*p, target, s))(
+            (x, w.detach()), state
+        )
+        rows = (grads[1] - wanted[1]).double().norm(dim=1) / wanted[1].double().norm(dim=1)
+        errors = [*map(error, grads, wanted), rows[absent].median().item()]
+        print(name, preset, "input {:.1%}, weight {:.1%}, absent row {:.1%}".format(*errors))
+        assert max(errors) < 0.05
+
+    # The logits never leave the loss, so they are read where it sums them.
+    seen, sums = [], exact_ops.softmax_sums
+    with (
+        torch.no_grad(),
+        mock.patch.object(exact_ops, "softmax_sums", lambda *args: seen.append(args[1].x) or sums(*args)),
+    ):
+        fp8func.linear_cross_entropy(x, w, target, fp8func.init_state())
+        logits = torch.cat(seen, 1), fp8func.linear(x, w, fp8func.init_state())[0]
+        loss, layer = (divergence((x @ w.T).log_softmax(-1), each.log_softmax(-1)) for each in logits)
+    print(name, f"KL {loss:.4f}, against a converted head's {layer:.4f}")
+    assert loss < 0.6 * layer

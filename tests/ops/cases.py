@@ -44,6 +44,11 @@ PRODUCERS = {
     "swiglu": CastSpec(GUARDED, True, False, "state", producer="gated", activation="silu"),
     "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="gated_grad", activation="silu", hidden="e4m3"),
     "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="gated_grad", activation="silu", hidden="e4m3"),
+    "centred": CastSpec(GUARDED, True, True, "amax", producer="centred"),
+    "centred-squares": CastSpec(SQUARES, True, True, producer="centred"),
+    "softmax": CastSpec(GIVEN._replace(format="e5m2"), True, True, producer="softmax"),
+    "softmax-rowwise": CastSpec(ROWWISE, True, True, producer="softmax", eps=1e-4, cap=3.0),
+    "softmax-lines": CastSpec(LINES, True, True, producer="softmax"),
 }
 # How the predicted scale relates to the right one; 0 is a fresh state.
 PREDICTIONS = {"hit": 2.0, "would clip": 2.0**-4, "would underflow": 2.0**12, "fresh": 0.0}
@@ -80,6 +85,11 @@ def arguments(x, spec, prediction=2.0):
     if spec.producer == "gated_grad":
         source["grad"] = torch.randn(rows, columns // 2, dtype=x.dtype, **options)
         source["hidden_scale"] = torch.tensor(2.0**-5, **options)
+    if spec.producer == "centred":
+        source["centre"] = torch.randn(columns, **options)
+    if spec.producer == "softmax":
+        source["target"] = torch.randint(-5, columns + 5, (rows,), dtype=torch.int32, **options)
+        source["lse"], source["weight"] = x.float().logsumexp(1), torch.randn(rows, **options)
     return Source(x, **source), Scales(**scales), earlier
 
 

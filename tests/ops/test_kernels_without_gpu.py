@@ -19,7 +19,8 @@ def run(mode, **env):
 
 
 def test_every_kernel_compiles_for_sm_90():
-    assert run("compile") == {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks", "_matmul"}
+    casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
+    assert run("compile") == casts | {"_matmul", "softmax_sums", "produce"}
 
 
 def test_interpreted_kernels_index_as_the_reference_does():

@@ -3,6 +3,7 @@
 A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
 """
 
+import itertools
 import sys
 from unittest import mock
 
@@ -11,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fp8func import _torch
-from fp8func.ops import Float8, kernels
+from fp8func.ops import Float8, exact, kernels
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical
 from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
@@ -35,6 +36,9 @@ def compile_all():
             dtype = torch.float32 if spec.rule.via_bfloat16 else torch.bfloat16
             kernels.cast(spec, *arguments(torch.randn(256, 4096, dtype=dtype), spec))
         data, scale = torch.zeros(2, 128, 128, dtype=torch.float8_e4m3fn), torch.ones(2)
+        for spec in (PRODUCERS["softmax"], PRODUCERS["softmax-rowwise"]):
+            source = arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec)[0]
+            kernels.softmax_sums(spec, source), kernels.produce(spec, source, torch.bfloat16)
         kernels.transpose(data[0])
         kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
     return built.values()
@@ -54,6 +58,15 @@ def interpret_all():
             for args in junk_arguments(x[0], spec):
                 assert_identical(by_kernel(spec, args), by_reference(spec, args))
         print(name)
+    for name, shape in itertools.product(("softmax", "softmax-rowwise"), [(5, 130), (19, 9000)]):
+        spec = PRODUCERS[name]._replace(emulate=True)
+        source = arguments(torch.randn(shape) * 3, spec)[0]
+        torch.testing.assert_close(
+            kernels.softmax_sums(spec, source), exact.softmax_sums(spec, source), rtol=1e-4, atol=1e-3
+        )
+        torch.testing.assert_close(
+            kernels.produce(spec, source, torch.float32), exact.produce(spec, source, torch.float32)
+        )
 
 
 def pretend_gpu(major):

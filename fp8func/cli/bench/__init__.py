@@ -26,10 +26,12 @@ SUITES = {
     "update-compiled": "functional.update_compiled",
     "block": "block.block",
     "step": "block.step",
+    "head": "head.head",
     "host": "overhead.host",
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
+PROFILED = ("block", "head")
 ON_REQUEST = ("update-compiled",)  # compiles for minutes
 
 
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} ({default})")
     add("--json", type=Path, metavar="FILE", help="save the figures, with card and versions")
     add("--plot", type=Path, metavar="FILE", help="draw the sizes suite's speed-up against size")
-    add("--profile", action="store_true", help="add the block suite's time by kernel")
+    add("--profile", action="store_true", help="add the time by kernel, in the suites that have one")
     pattern: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATTERN"}
     add("--only", **pattern, help="run just this CASE, ENTRY or CASE/ENTRY; may be repeated, and may hold *")
     add("--skip", **pattern, help="leave out what matches, as for --only")
@@ -58,8 +60,8 @@ def _validate(args: argparse.Namespace, suites: list[str]) -> None:
     for path in filter(None, (args.json, args.plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"cannot write {path}; name a file in a folder that exists")
-    if args.profile and "block" not in suites:
-        raise UsageError("--profile describes the block suite; add block to the suites")
+    if args.profile and not set(PROFILED) & set(suites):
+        raise UsageError(f"--profile describes the suites {', '.join(PROFILED)}; add block, or another of them")
     if args.plot:
         if "sizes" not in suites or args.warm:
             raise UsageError("--plot draws the sizes suite's times; add sizes to the suites, without --warm")
@@ -100,6 +102,8 @@ def run(args: argparse.Namespace) -> int:
     print(", ".join(f"{key}: {value}" for key, value in system.items() if value), flush=True)
     if not bench.has_torchao:
         print("torchao is not installed, so its figures are left out; to get them: pip install torchao")
+    if bench.on_gpu and not bench.has_liger:
+        print("Liger is not installed, so its figures are left out; to get them: pip install liger-kernel")
     # Each shape and recipe is one more compilation of the same few functions.
     with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
         for name in suites:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fp8func
-from fp8func.cli.bench.harness import Bench, Entry, Outcome, sample
+from fp8func.cli.bench.harness import Bench, Entry, Outcome, requested, sample
 from fp8func.cli.bench.problem import randn, to_torchao
-from fp8func.cli.bench.report import Figure, Target
+from fp8func.cli.bench.report import Figure, Target, profiles
 
 _PEER = "torchao-compiled"
 
@@ -105,17 +105,12 @@ class Stack:
         """MiB above the model and its data: held after forward, the output included, and the peak."""
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        before = _requested("current")
+        before = requested("current")
         y = self.forward()
-        held = _requested("current")
+        held = requested("current")
         y.backward(self.grad_output)
         self.zero_grad()
-        return round(held - before, 1), round(_requested("peak") - before, 1)
-
-
-def _requested(statistic: str) -> float:
-    """MiB that tensors asked for. What they were given depends on which blocks the allocator had cached."""
-    return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"] / 2**20
+        return round(held - before, 1), round(requested("peak") - before, 1)
 
 
 def _measure(bench: Bench, case: str, names: Iterable[str], depth: int, build: Callable[[Stack], Entry]) -> Outcome:
@@ -139,20 +134,6 @@ def _memory(outcome: Outcome) -> Iterator[Figure]:
             yield Figure(name, label, amounts[index], "MiB", Target(used[_PEER][index], True) if bound else None)
 
 
-def _profile(bench: Bench, name: str, entry: Entry) -> Iterator[Figure]:
-    kinds = torch.profiler.ProfilerActivity
-    steps = 50 if bench.on_gpu else 1  # a few would run on a rested chip, and add up to less than a timed step
-    with torch.profiler.profile(activities=[kinds.CUDA if bench.on_gpu else kinds.CPU]) as profiler:
-        for _ in range(steps):
-            entry.step()
-        bench.clock()
-    spent = "self_device_time_total" if bench.on_gpu else "self_cpu_time_total"
-    for event in sorted(profiler.key_averages(), key=lambda event: -getattr(event, spent)):
-        if milliseconds := getattr(event, spent) / steps / 1e3:
-            kernel = f"{event.count / steps:g} x {event.key}"
-            yield Figure(name, kernel, milliseconds, "ms", section=f"{name} by kernel")
-
-
 def block(bench: Bench) -> Iterable[Figure]:
     """one Llama-3-8B block, forward and backward; memory targets are compiled torchao's figures"""
     names = ["bf16-compiled", _PEER, "converted-eager", "converted-compiled", "fused-eager", "fused-compiled"]
@@ -166,9 +147,7 @@ def block(bench: Bench) -> Iterable[Figure]:
     yield from _speeds(outcome, names, targets)
     if bench.on_gpu:
         yield from _memory(outcome)
-    for name in ("fused-compiled", "converted-compiled"):
-        if bench.profile and name in outcome.entries:
-            yield from _profile(bench, name, outcome.entries[name])
+    yield from profiles(bench, outcome, ("fused-compiled", "converted-compiled"))
 
 
 def _training(stack: Stack) -> Entry:

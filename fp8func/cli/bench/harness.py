@@ -1,7 +1,9 @@
 """How every suite is run: build the entries, check their results, then time them in turns."""
 
+import gc
 import importlib.util
 import math
+import operator
 import statistics
 import time
 import traceback
@@ -27,6 +29,7 @@ class Sizes(NamedTuple):
     layers: tuple[int, ...]
     cubes: tuple[int, ...]
     block: tuple[int, int, int, int, int, int]  # batch, length, width, hidden, heads, key-value heads
+    head: tuple[int, int, tuple[int, ...]]  # tokens, classes, widths
 
 
 LLAMA = Sizes(
@@ -37,8 +40,11 @@ LLAMA = Sizes(
     layers=(200, 1000),
     cubes=(1024, 1536, 2048, 3072, 4096, 8192),
     block=(4, 4096, 4096, 14336, 32, 8),
+    head=(8192, 128256, (2048, 4096)),
 )
-TINY = Sizes(128, ((32, 48), (64, 32)), (16, 32), (3, 16, 32), (2, 4), (32, 64), (2, 16, 64, 96, 4, 2))
+TINY = Sizes(
+    128, ((32, 48), (64, 32)), (16, 32), (3, 16, 32), (2, 4), (32, 64), (2, 16, 64, 96, 4, 2), (64, 272, (32, 64))
+)
 
 
 class Entry(NamedTuple):
@@ -69,6 +75,11 @@ def sample(tensor: Tensor) -> Tensor:
     return rows[:: len(rows) // 256 | 1].to(torch.float32, copy=True)
 
 
+def requested(statistic: str) -> float:
+    """MiB that tensors asked for. What they were given depends on which blocks the allocator had cached."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"] / 2**20
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
@@ -86,6 +97,7 @@ class Bench:
     skip: Sequence[str] = ()
     profile: bool = False
     has_torchao: bool = field(default_factory=lambda: importlib.util.find_spec("torchao") is not None)
+    has_liger: bool = field(default_factory=lambda: importlib.util.find_spec("liger_kernel") is not None)
     failures: list[str] = field(default_factory=list)
     offered: dict[str, bool] = field(default_factory=dict)
 
@@ -97,7 +109,7 @@ class Bench:
         def matches(patterns: Sequence[str]) -> bool:
             return any(fnmatchcase(name, p) for p in patterns for name in (case, entry, f"{case}/{entry}"))
 
-        if entry.startswith("torchao") and not self.has_torchao:
+        if ("torchao" in entry and not self.has_torchao) or ("liger" in entry and not (self.has_liger and self.on_gpu)):
             return False
         wanted = self.offered[f"{case}/{entry}"] = (not self.only or matches(self.only)) and not matches(self.skip)
         return wanted
@@ -132,6 +144,25 @@ class Bench:
             return outputs
 
         return Entry(replay, model=entry)  # the graph reads tensors that only `entry` keeps alive
+
+    def peak(self, step: Step) -> float:
+        """The MiB that one step needs above what is held before it."""
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = requested("current")
+        step()
+        return round(requested("peak") - before, 1)
+
+    def kernels(self, step: Step, seconds: float) -> dict[str, float]:
+        """Milliseconds a step by kernel. A few steps would run on a rested chip, so this takes a second of them."""
+        kinds, steps = torch.profiler.ProfilerActivity, math.ceil(1 / seconds) if self.on_gpu and seconds > 0 else 1
+        with torch.profiler.profile(activities=[kinds.CUDA if self.on_gpu else kinds.CPU]) as profiler:
+            for _ in range(steps):
+                step()
+            self.clock()
+        spent = operator.attrgetter("self_device_time_total" if self.on_gpu else "self_cpu_time_total")
+        events = sorted(filter(spent, profiler.key_averages()), key=spent, reverse=True)
+        return {f"{event.count / steps:g} x {event.key}": spent(event) / steps / 1e3 for event in events}
 
     def clock(self) -> float:
         if self.on_gpu:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8func import ops
+from fp8func.cli.bench.harness import Bench, Outcome
 from fp8func.cli.errors import UsageError
 
 MEAN = "geomean"
@@ -62,6 +63,14 @@ def with_means(figures: Iterable[Figure], targets: dict[str, Target]) -> Iterabl
         yield Figure(MEAN, name, math.prod(values) ** (1 / len(values)), "x", targets.get(name))
 
 
+def profiles(bench: Bench, outcome: Outcome, names: Iterable[str], case: str = "") -> Iterable[Figure]:
+    """With --profile, these entries' time by kernel."""
+    for name in names:
+        if bench.profile and name in outcome.entries:
+            for kernel, spent in bench.kernels(outcome.entries[name].step, outcome.seconds[name]).items():
+                yield Figure(name, kernel, spent, "ms", section=f"{case} {name} by kernel".lstrip())
+
+
 def _table(section: str, figures: list[Figure]) -> str:
     cases = list(dict.fromkeys(figure.case for figure in figures))
     cells: dict[tuple[str, str], dict[str, str]] = {}
@@ -94,7 +103,7 @@ def describe_system(device: torch.device) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
-        **{package: _version(package) for package in ("triton", "torchao", "fp8func")},
+        **{package: _version(package) for package in ("triton", "torchao", "liger-kernel", "transformers", "fp8func")},
     }
 
 

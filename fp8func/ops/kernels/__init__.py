@@ -1,4 +1,4 @@
 """The Triton kernels. Importing this package imports Triton."""
 
 from fp8func.ops.kernels.gemm import batched_matmul
-from fp8func.ops.kernels.host import bind_cast, cast, transpose
+from fp8func.ops.kernels.host import bind_cast, cast, produce, softmax_sums, transpose

@@ -14,7 +14,7 @@ from fp8func.ops.values import Source
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def measure_lines(
     source: Source, lines: Value, rows: Value, columns: Value, stride: Value,
-    padded_rows: Value, padded_columns: Value, eps: Value, tiles: Value,
+    padded_rows: Value, padded_columns: Value, eps: Value, cap: Value, tiles: Value,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each row's amax, then each column's, into zeros. Non-negative floats order as their bits do."""
@@ -22,7 +22,7 @@ def measure_lines(
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
     c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
     value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
     lines += member * (padded_rows + padded_columns)
     tl.atomic_max(lines + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
@@ -56,7 +56,7 @@ def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, 
 @triton.jit(do_not_specialize=["rows", "tiles", "scale_size", "scale_t_size"])
 def cast_blocks(
     source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value,
-    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, scale_size: Value, scale_t_size: Value,
     SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
@@ -70,7 +70,7 @@ def cast_blocks(
     across = tl.cdiv(padded_columns, COLUMNS)
     i, j = tile // across, tile % across
     r, c = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
-    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
     if data is not None:
         data += member * padded_rows * padded_columns
         scale += member * scale_size

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp8func.ops import activations, reference
 from fp8func.ops.kernels import blocks, tensorwise
+from fp8func.ops.kernels import rows as row_kernels
 from fp8func.ops.kernels.launch import Launch, bind
 from fp8func.ops.producers import PRODUCERS, buffers_for, plain
 from fp8func.ops.spec import LONGEST_ROW, Buffer, CastSpec, alignment, dense, round_up
@@ -29,6 +30,7 @@ TILES = {
     "rows": Tile(32, 256, 4),
     "columns": Tile(64, 64, 4),
     "dynamic": Tile(128, 128, 8),
+    "unquantized": Tile(8, 1024, 4),
     "lines": Tile(128, 64, 4),
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
@@ -49,8 +51,8 @@ class _Grid:
         activation = activations.named(spec.activation) if spec.activation else None
         self.scalars = dict(
             rows=rows, columns=columns, stride=stride, padded_rows=self.height, padded_columns=self.width,
-            eps=spec.eps, tiles=self.tiles, ROWS=tile.rows, COLUMNS=tile.columns, LARGEST=spec.rule.largest,
-            POWER_OF_TWO=spec.rule.power_of_two,
+            eps=spec.eps, cap=spec.cap, tiles=self.tiles, ROWS=tile.rows, COLUMNS=tile.columns,
+            LARGEST=spec.rule.largest, POWER_OF_TWO=spec.rule.power_of_two,
             PRODUCE=plain.via_bfloat16 if spec.rule.via_bfloat16 else producer.function,
             FORWARD=activation and activation.forward_tile, BACKWARD=activation and activation.backward_tile,
         )  # fmt: skip
@@ -189,3 +191,31 @@ def _transposer(rows: int, columns: int, dtype: torch.dtype, index: int) -> Call
 def transpose(data: Tensor) -> Tensor:
     with torch.cuda.device_of(data):
         return _transposer(*data.shape, data.dtype, data.get_device())([_aligned(data)])[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _unquantized(
+    spec: CastSpec, shape: torch.Size, out: torch.dtype | None, index: int, *dtypes: Any
+) -> Callable[..., Any]:
+    """`produce` to this dtype; or, for None, `softmax_sums`."""
+    grid = _Grid(spec._replace(rule=spec.rule._replace(block=TENSOR)), shape, shape[1], TILES["unquantized"])
+    if out is None:
+        launch, buffers = (
+            Launch(row_kernels.softmax_sums, shape[0], 8, BLOCK=4096, **grid.scalars),
+            {"sums": dense((3, shape[0]))},
+        )
+    else:
+        tiles = triton.cdiv(shape[0], grid.tile.rows) * triton.cdiv(shape[1], grid.tile.columns)
+        launch, buffers = grid.launch(row_kernels.produce, tiles), {"data": dense(shape, out)}
+    given = [name if dtype else "" for name, dtype in zip(Source._fields, dtypes, strict=True)]
+    return bind([launch], given, buffers, _compiled(spec, out, shape[1], index, *dtypes), index)
+
+
+def produce(spec: CastSpec, source: Source, dtype: torch.dtype | None) -> Tensor:
+    source, dtypes = Source._make(map(_aligned, source)), [None if t is None else t.dtype for t in source]
+    with torch.cuda.device_of(source.x):
+        return _unquantized(spec, source.x.shape, dtype, source.x.get_device(), *dtypes)(source)[0]
+
+
+def softmax_sums(spec: CastSpec, source: Source) -> Tensor:
+    return produce(spec, source, None)

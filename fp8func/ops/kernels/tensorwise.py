@@ -63,14 +63,14 @@ def _cast_tile(
 def first_pass(
     source: Source, data: Value, data_t: Value, byproduct: Value,
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
-    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, WAITS: tl.constexpr, LARGEST: tl.constexpr,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     _follow(OVERLAP)
     member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
-    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
     if data is not None:
         data += member * padded_rows * padded_columns
     if data_t is not None:
@@ -133,7 +133,7 @@ def guard(
     source: Source, data: Value, data_t: Value,
     history: Value, predicted_scale: Value, initialized: Value, input_amax: Value, weight_amax: Value,
     amaxes: Value, scale: Value, seen: Value, next_history: Value, next_scale: Value, next_initialized: Value,
-    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, programs: Value, count: Value, history_len: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr, SLACK: tl.constexpr,
     REPORT: tl.constexpr, PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
@@ -166,7 +166,7 @@ def guard(
             tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(sound, measured), predicted))
             tl.store(next_initialized + member, known | (amax > 0))
     if data is not None or data_t is not None:
-        m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps)
+        m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
         if data is not None:
             data += member * padded_rows * padded_columns
         if data_t is not None:

@@ -1,6 +1,6 @@
 """Producers, by the names that specs give them. `base.Producer` says what one is."""
 
-from fp8func.ops.producers import gated, plain, rms_norm
+from fp8func.ops.producers import centred, gated, plain, rms_norm, softmax
 from fp8func.ops.spec import Buffer, CastSpec, layout
 
 PRODUCERS = {
@@ -9,6 +9,8 @@ PRODUCERS = {
     "rms_norm_again": rms_norm.AGAIN,
     "gated": gated.FORWARD,
     "gated_grad": gated.BACKWARD,
+    "centred": centred.CENTRED,
+    "softmax": softmax.GRADIENT,
 }
 
 

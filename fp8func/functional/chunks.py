@@ -1,0 +1,286 @@
+"""A head and its cross-entropy, with their gradients, over chunks of tokens and slices of classes.
+
+A chunk's logits are held just until its log-sum-exp is known. Their gradient then goes straight to float8, a slice
+at a time, and into both backward GEMMs. Three things keep that accurate:
+
+- The target's column dominates the gradient, so it bypasses float8. So does label smoothing's constant.
+- A softmax ignores a row that is common to all classes, so the weight is cast without one: the mean of the targets'
+  rows, which is nearest to the likely classes. For float8 logits the input's mean row comes out too, and back in
+  as a bias.
+- Probabilities span more than e4m3 holds under one scale, so a tensorwise gradient is always e5m2.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8func import _torch, ops, scaling
+from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Operand, Scales, Source, exact, gemm, need
+from fp8func.ops.spec import round_up
+from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
+
+LOGIT_BYTES = 2**30  # that a chunk may hold
+CLASSES = 32768  # in a slice
+_SAMPLE = 1024  # tokens from which a mean is estimated; any row would give the same softmax
+_OUT_OF_RANGE = "a target is out of range: each must be a row of the weight, or ignore_index"
+
+
+class HeadSpec(NamedTuple):
+    """Literals only, so that it can pass through the dispatcher."""
+
+    recipe: str
+    dtype: str  # of the logits
+    autocast: bool
+    ignore_index: int
+    smoothing: float
+    cap: float | None
+    quantized: bool  # the weight is on the float8 grid already, and centring would take it off
+    grad_input: bool
+    grad_weight: bool
+    grad_bias: bool
+
+
+class HeadResult(NamedTuple):
+    """Each token's loss; the gradients of their weighted sum, empty if not asked for; and the operands' amaxes."""
+
+    losses: Tensor
+    grad_input: Tensor
+    grad_weight: Tensor
+    grad_bias: Tensor
+    amaxes: Tensor
+
+
+class _Slice(NamedTuple):
+    classes: slice
+    weight: Tensor  # in the logits' dtype if a GEMM needs it so
+    cast: Operand
+    bias: Tensor | None
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A sum over tokens may not fit float16 until the cotangent, with its loss scale, has been applied."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def _slices(classes: int) -> list[slice]:
+    """Equal and aligned, but for the few classes left over, which alone need padding."""
+    bulk = classes if classes % 16 == 0 or classes < CLASSES else classes // 128 * 128
+    width = round_up(math.ceil(bulk / math.ceil(bulk / CLASSES)), 128)
+    return [slice(at, min(at + width, bulk)) for at in range(0, bulk, width)] + [slice(bulk, classes)] * (
+        bulk < classes
+    )
+
+
+def _mean_row(rows: Tensor, counted: Tensor) -> Tensor:
+    total = torch.where(counted[:, None], rows, 0.0).sum(0, dtype=torch.float32)
+    return (total / counted.sum()).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _beside_e5m2(rule: Rule) -> Rule:
+    """No GEMM takes two e5m2 operands."""
+    if rule.block != TENSOR or rule.format != "e5m2":
+        return rule
+    return rule._replace(format="e4m3", kind="static" if rule.kind == "static" else "dynamic")
+
+
+class _Tokens(NamedTuple):
+    x: Tensor
+    target: Tensor  # in range
+    counted: Tensor  # not ignored
+    weight: Tensor  # each one's share of the gradients
+
+    def take(self, at: slice) -> "_Tokens":
+        return _Tokens._make(each[at] for each in self)
+
+
+class _Head:
+    """The weight, cast once for all chunks; and a chunk's logits."""
+
+    def __init__(self, spec: HeadSpec, tokens: _Tokens, w: Tensor, bias: Tensor | None, scales: Scales) -> None:
+        self.spec, self.recipe, self.dtype, self.w = spec, resolve(spec.recipe), getattr(torch, spec.dtype), w
+        needed = {"output": True, "grad_input": spec.grad_input, "grad_weight": spec.grad_weight}
+        self.float8 = {name for name in GEMMS if needed[name] and name not in self.recipe.high_precision}
+        self.exact = {name for name in GEMMS if needed[name]} - self.float8
+        g = Rule("given", "e5m2") if self.recipe.grad_output.block == TENSOR else self.recipe.grad_output
+        self.rules = dict(input=_beside_e5m2(self.recipe.input), weight=_beside_e5m2(self.recipe.weight), grad_output=g)
+        self.amaxes: dict[str, list[Tensor]] = {name: [] for name in self.rules}
+        self.softmax = CastSpec(
+            g, emulate=self.recipe.emulate, producer="softmax", eps=spec.smoothing / len(w), cap=spec.cap
+        )
+        some = tokens.take(slice(None, None, max(1, len(tokens.x) // _SAMPLE)))
+        # A cap sees the logits themselves, not just their differences.
+        centred = self.float8 & {"output", "grad_input"} and spec.cap is None and not spec.quantized
+        self.w_mean = _mean_row(w[some.target], some.counted) if centred else None
+        self.x_mean = _mean_row(some.x, some.counted).to(self.dtype) if "output" in self.float8 else None
+        self.slices = [self._slice(classes, bias, scales) for classes in _slices(len(w))]
+
+    def cast(self, operand: str, source: Source, scales: Scales, rows: bool, columns: bool) -> Operand:
+        rule, centred = self.rules[operand], source.centre is not None
+        if not (rows or columns):
+            return Operand()
+        rule = rule._replace(via_bfloat16=rule.via_bfloat16 and not centred)
+        predicted = rule.kind == "delayed" and scales.scale is not None
+        report, producer = "amax" if predicted else "", "centred" if centred else "plain"
+        spec = CastSpec(rule, rows, columns, report, self.recipe.emulate, producer)
+        cast = ops.cast(spec, source, scales if predicted else Scales())
+        self.amaxes[operand] += [] if cast.seen is None else [cast.seen]
+        return cast._replace(source=None)
+
+    def gemm(self, name: str, dtype: torch.dtype) -> GemmSpec:
+        (a, b), recipe = (self.rules[operand].block for operand in GEMMS[name]), self.recipe
+        narrow = self.dtype.itemsize == 2  # so each term of a float32 sum may be rounded to 16 bits
+        return GemmSpec(a, b, str(dtype).removeprefix("torch."), name in recipe.fast_accum, recipe.emulate, narrow)
+
+    def _slice(self, classes: slice, bias: Tensor | None, scales: Scales) -> _Slice:
+        w, bias = self.w[classes], None if bias is None else bias[classes]
+        layouts = "output" in self.float8, "grad_input" in self.float8
+        cast = self.cast("weight", Source(w, centre=self.w_mean), scales, *layouts)
+        if self.x_mean is not None:
+            share = w.new_empty((len(w), 1), dtype=torch.float32)
+            exact.add_product_(share, w.to(self.dtype), self.x_mean[:, None], True)
+            share = share[:, 0] if self.w_mean is None else share[:, 0] - (self.w_mean * self.x_mean).sum()
+            bias = share if bias is None else share + bias
+        w = w.to(self.dtype) if self.exact & {"output", "grad_input"} else w
+        return _Slice(classes, w, cast, None if bias is None else bias.to(self.dtype))
+
+    def logits(self, x: Tensor) -> list[Tensor]:
+        if self.x_mean is None:
+            x = x.to(self.dtype)
+            return [F.linear(x, part.weight, part.bias) for part in self.slices]
+        rows = need(self.cast("input", Source(x, centre=self.x_mean.float()), Scales(), True, False).rows)
+        spec = self.gemm("output", self.dtype)
+        return [
+            ops.matmul(spec, rows, need(w.rows), Extent(len(x), *like.shape), bias) for _, like, w, bias in self.slices
+        ]
+
+
+class _Chunk:
+    """Some tokens' losses, and their share of the gradients."""
+
+    def __init__(self, head: _Head, tokens: _Tokens) -> None:
+        self.head, self.tokens, spec, floor = head, tokens, head.spec, head.softmax.eps
+        pairs, target = zip(head.logits(tokens.x), head.slices, strict=True), tokens.target.int()
+        self.logits = [Source(logits, target=target - part.classes.start) for logits, part in pairs]
+        sums = torch.stack([exact.softmax_sums(head.softmax, source) for source in self.logits], 1)
+        self.lse, (self.picked, total) = sums[0].logsumexp(0), sums[1:].sum(1)
+        self.losses = self.lse - ((1 - spec.smoothing) * self.picked + floor * total if floor else self.picked)
+
+    def add_gradients_(self, out: HeadResult, scales: Scales, first: bool) -> None:
+        head, (x, target, _, weight), spec, floor = self.head, self.tokens, self.head.spec, self.head.softmax.eps
+        short = torch.expm1(self.picked - self.lse)  # the target's probability, less 1
+        own = short + spec.smoothing
+        self.own = weight * (own if spec.cap is None else own + (self.picked / spec.cap).square() * (floor - own))
+        # The other classes share what the target lacks, which float32 cannot tell from 0 if it is tiny.
+        bound = scaling.finite_abs(weight * (floor - short).clamp(min=1e-4)).max()
+        head.amaxes["grad_output"].append(bound)
+        scale = scaling.scale_of(bound, Rule("given", "e5m2", power_of_two=True))
+        x_t = head.cast("input", Source(x), scales, False, "grad_weight" in head.float8).columns
+        grad_x = self._sparse_input() if spec.grad_input else out.grad_input
+        for part in head.slices:
+            source = self.logits.pop(0)._replace(lse=self.lse, weight=weight)
+            self._add_slice_(out._replace(grad_input=grad_x), first, part, source, scale, x_t)
+        out.grad_input.copy_(grad_x)
+        if "grad_weight" in head.float8:
+            # Each class's tokens are summed at its first one, so that the result is deterministic.
+            places = torch.arange(len(x), device=x.device)
+            places = places.new_zeros(len(head.w)).scatter_reduce_(0, target, places, "amin", include_self=False)[
+                target
+            ]
+            sums = torch.ops.aten.embedding_dense_backward((x * self.own[:, None]).float(), places, len(x), -1, False)
+            out.grad_weight.index_add_(0, target, sums.to(out.grad_weight.dtype))
+        if floor and spec.grad_weight:
+            out.grad_weight.sub_((x * weight[:, None]).sum(0), alpha=floor)
+        if floor and spec.grad_bias:
+            out.grad_bias.sub_(weight.sum(), alpha=floor)
+
+    def _sparse_input(self) -> Tensor:
+        """The share of the input's gradient that is not in the slices' products."""
+        head, (x, target, _, weight), centre = (
+            self.head,
+            self.tokens,
+            0.0 if self.head.w_mean is None else self.head.w_mean,
+        )
+        if "grad_input" in head.float8:
+            grad = ((head.w[target] - centre) * self.own[:, None]).float()
+        else:
+            grad, centre = torch.zeros(x.shape, dtype=torch.float32, device=x.device), 0.0
+        if head.spec.smoothing:
+            grad.addr_(weight, head.w.mean(0, dtype=torch.float32) - centre, alpha=-head.spec.smoothing)
+        return grad
+
+    def _add_slice_(
+        self, out: HeadResult, first: bool, part: _Slice, source: Source, scale: Tensor, x_t: Float8 | None
+    ) -> None:
+        head, (tokens, classes), width = self.head, source.x.shape, self.head.w.shape[1]
+        wide = torch.bfloat16 if head.dtype == torch.float16 else head.dtype  # small probabilities need the range
+        spec = head.softmax._replace(rows="grad_input" in head.float8, columns=x_t is not None)
+        if spec.rows or spec.columns:
+            g = ops.cast(spec, source, Scales(None, scale) if spec.rule.block == TENSOR else Scales())
+        if spec.rows:
+            product = need(g.rows), need(part.cast.columns), Extent(tokens, width, classes)
+            gemm.add_product_(head.gemm("grad_input", torch.float32), out.grad_input, *product, False)
+        if x_t is not None:
+            total, product = out.grad_weight[part.classes], (need(g.columns), x_t, Extent(classes, width, tokens))
+            gemm.add_product_(head.gemm("grad_weight", total.dtype), total, *product, first)
+        if not (head.exact - {"output"} or head.spec.grad_bias):
+            return
+        dense, target = exact.produce(head.softmax, source, wide), need(source.target)
+        at = target.clamp(0, classes - 1)
+        dense.scatter_add_(1, at.long()[:, None], torch.where(at == target, self.own, 0.0).to(wide)[:, None])
+        if "grad_input" in head.exact:
+            exact.add_product_(out.grad_input, dense, part.weight.to(wide), False)
+        if "grad_weight" in head.exact:
+            exact.add_product_(out.grad_weight[part.classes], dense.T, self.tokens.x.to(wide), first)
+        if head.spec.grad_bias:
+            out.grad_bias[part.classes] += dense.sum(0, dtype=torch.float32)
+
+
+def blank_result(spec: HeadSpec, x: Tensor, w: Tensor, w_dtype: torch.dtype | None = None) -> HeadResult:
+    return HeadResult(
+        x.new_empty(x.shape[0], dtype=torch.float32),
+        x.new_empty(x.shape if spec.grad_input else 0, dtype=gradient_dtype(x.dtype)),
+        w.new_empty(w.shape if spec.grad_weight else 0, dtype=w_dtype or gradient_dtype(w.dtype)),
+        w.new_zeros(w.shape[0] if spec.grad_bias else 0, dtype=torch.float32),
+        x.new_zeros(3, dtype=torch.float32),
+    )
+
+
+def run_chunks(
+    spec: HeadSpec,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    x_scales: Scales,
+    w_scales: Scales,
+) -> HeadResult:
+    """`weight` is each token's share of the gradients, if it is not 1."""
+    counted, nearest = target != spec.ignore_index, target.clamp(0, len(w) - 1)
+    _torch.assert_async(((nearest == target) | ~counted).all(), _OUT_OF_RANGE)
+    tokens = _Tokens(x, nearest, counted, counted.float() if weight is None else torch.where(counted, weight, 0.0))
+    step, total_dtype = max(128, LOGIT_BYTES // (len(w) * getattr(torch, spec.dtype).itemsize) // 128 * 128), None
+    if len(x) > 2 * step and w.dtype == torch.bfloat16:  # a sum of more than two terms needs float32, and its memory
+        step, total_dtype = round_up(step // 2, 128), torch.float32
+    out = blank_result(spec, x, w, total_dtype)
+    if not len(x):
+        out.grad_weight.zero_()
+        return out
+    step = round_up(math.ceil(len(x) / math.ceil(len(x) / step)), 128)
+    with torch.autocast(x.device.type, enabled=False):
+        head = _Head(spec, tokens, w, bias, w_scales)
+        for start in range(0, len(x), step):
+            at = slice(start, start + step)
+            chunk = _Chunk(head, tokens.take(at))
+            out.losses[at] = torch.where(counted[at], chunk.losses, 0.0)
+            if spec.grad_input or spec.grad_weight or spec.grad_bias:
+                chunk.add_gradients_(out._replace(grad_input=out.grad_input[at]), x_scales, start == 0)
+            del chunk
+    for i, seen in enumerate(head.amaxes.values()):
+        if seen:
+            torch.amax(torch.stack(seen), 0, out=out.amaxes[i])
+    del head
+    return out._replace(grad_weight=out.grad_weight.to(gradient_dtype(w.dtype)))

@@ -1,0 +1,122 @@
+"""The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which runs as one operator."""
+
+import ast
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8func import scaling
+from fp8func.functional.call import Call, Gradients, Layer, Options, Renewed, Trainable
+from fp8func.functional.chunks import HeadResult, HeadSpec, blank_result, run_chunks
+from fp8func.functional.steps import record
+from fp8func.ops import Operators, Scales, library, need, probe
+from fp8func.recipe import TENSOR, resolve
+
+
+@functools.cache
+def _spec(text: str) -> HeadSpec:
+    return HeadSpec(*ast.literal_eval(text))
+
+
+def _flops(spec: str, x: torch.Size, w: torch.Size, *_: Any, out_shape: Any) -> int:
+    return 2 * x[0] * w[0] * w[1] * (1 + _spec(spec).grad_input + _spec(spec).grad_weight)
+
+
+_cross_entropy = library.define_gemm(
+    "cross_entropy(str spec, Tensor x, Tensor w, Tensor? bias, Tensor target, Tensor? weight, Tensor? x_scale,"
+    " Tensor? x_initialized, Tensor? w_scale, Tensor? w_initialized) -> Tensor[]",
+    lambda spec, x, w, bias, target, weight, *leaves: list(
+        run_chunks(_spec(spec), x, w, bias, target, weight, Scales(None, *leaves[:2]), Scales(None, *leaves[2:]))
+    ),
+    lambda spec, x, w, *_: list(blank_result(_spec(spec), x, w)),
+    _flops,
+    "vmap and jacrev cannot batch linear_cross_entropy; loop, or use linear and F.cross_entropy",
+)
+
+
+class Kept(NamedTuple):
+    """A sum's gradients are known but for a factor. Those of each token's loss are computed from the call again."""
+
+    result: HeadResult | None
+    call: Call | None
+
+
+class Head:
+    def __init__(self, options: Options, operators: Operators) -> None:
+        self.options, self.operators, self.differentiable = options, operators, options.differentiable
+        self.own, self.loss = options.layers[0], need(options.loss)
+        self.recipe = resolve(self.own.recipe)
+        dtype = torch.float32 if options.dtype == torch.float64 else options.dtype
+        self.forward_spec = HeadSpec(
+            self.own.recipe, str(dtype).removeprefix("torch."), options.autocast, self.loss.ignore_index,
+            self.loss.smoothing, self.loss.cap, self.own.precast, False, False, False,
+        )  # fmt: skip
+        wanted = {
+            "grad_input": options.grad_input,
+            "grad_weight": self.own.grad_weight,
+            "grad_bias": self.own.grad_bias,
+        }
+        self.spec = self.forward_spec._replace(**wanted)  # type: ignore[arg-type]
+
+    def _weight(self, layer: Layer) -> Tensor:
+        if layer.cast is None or "output" in self.recipe.high_precision:
+            return layer.weight
+        (data, scale), (rows, columns), block = need(layer.cast.rows), layer.weight.shape, self.recipe.weight.block
+        if block == TENSOR:  # without a float32 copy
+            return data[:rows, :columns].to(layer.weight.dtype).mul_(scale)
+        return scaling.dequantize(data, scale, block)[:rows, :columns].to(layer.weight.dtype)
+
+    def _run(self, spec: HeadSpec, call: Call, cotangent: Tensor | None) -> HeadResult:
+        layer = call.layers[0]
+        tensors, state = (call.x, self._weight(layer), layer.bias, call.target, cotangent), layer.state
+        return HeadResult(*_cross_entropy(repr(tuple(spec)), *tensors, *state.input[1:], *state.weight[1:]))
+
+    def _renewed(self, call: Call, result: HeadResult) -> Renewed:
+        """An operand that only the backward pass will cast is measured now, while the state can still take it."""
+        recipe, layer, x, w = self.recipe, call.layers[0], result.amaxes[0], result.amaxes[1]
+        if not self.loss.summed and self.own.grad_weight and "grad_weight" not in recipe.high_precision:
+            x = call.x
+        if (
+            not self.loss.summed
+            and self.options.grad_input
+            and recipe.high_precision in (("output",), ("output", "grad_weight"))
+        ):
+            w = layer.weight
+        weight = None if self.own.precast else record(w, recipe.weight, layer.state.weight, recipe.emulate)
+        return Renewed(record(x, recipe.input, layer.state.input, recipe.emulate), weight)
+
+    def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], Kept]:
+        summed = self.loss.summed
+        result = self._run(self.spec if summed else self.forward_spec, call, None)
+        renewed = Renewed(None, None) if self.own.module else self._renewed(call, result)
+        losses = result.losses.sum(0, keepdim=True) if summed else result.losses
+        kept = Kept(result, None) if summed else Kept(None, call)
+        return [losses[:, None].clone()], [renewed], kept
+
+    def backward(self, grads: list[Tensor], kept: Kept) -> Gradients:
+        if kept.result is None:
+            result, factor = self._run(self.spec, need(kept.call), grads[0][:, 0]), None
+        else:
+            result, factor = kept.result, grads[0][0, 0]
+
+        def finish(wanted: bool, grad: Tensor, dtype: torch.dtype) -> Tensor | None:
+            return (grad if factor is None else grad * factor).to(dtype) if wanted else None
+
+        own, seen = self.own, None
+        if own.probed:
+            x_amax, w_amax, g_amax = result.amaxes
+            g_amax = g_amax if factor is None else scaling.finite_abs(g_amax * factor)
+            seen = probe.encode_all(g_amax, x_amax, w_amax, g_amax) if own.module else probe.encode(g_amax)
+        layer = Trainable(
+            finish(own.grad_weight, result.grad_weight, own.dtype),
+            finish(own.grad_bias, result.grad_bias, own.dtype),
+            seen,
+        )
+        return Gradients(finish(self.options.grad_input, result.grad_input, self.options.x_dtype), None, [layer])
+
+    def borrowed(self, kept: Kept) -> list[Tensor | None]:
+        if kept.call is None:
+            return []
+        return [kept.call.x, kept.call.target, kept.call.layers[0].weight, kept.call.layers[0].bias]
