@@ -64,14 +64,14 @@ def as_tokens(x: Tensor) -> Tensor:
 
 def _gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, kept: Any, shapes: Any) -> Gradients | None:
     """The backward pass, in a form that can be batched and differentiated."""
-    g = grads[0]
     if refusal is not None:
-        g = refusal.sum().expand(shapes[0]) if g is None else g + refusal.sum()
-    if g is None:
+        grads = (refusal.sum().expand(shapes[0]) if grads[0] is None else grads[0] + refusal.sum(), *grads[1:])
+    present = [g for g in grads if g is not None]
+    if not present:
         return None
-    if not torch.compiler.is_compiling() and _torch.is_legacy_batched(g):
+    if not torch.compiler.is_compiling() and any(map(_torch.is_legacy_batched, present)):
         raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
-    packed = Packed(([as_tokens(g)], kept), [token])
+    packed = Packed(([None if g is None else as_tokens(g) for g in grads], kept), [token])
     return _named(_Backward.apply(stage, packed, *packed.take())[:-1])
 
 
@@ -100,11 +100,13 @@ class _Eager(torch.autograd.Function):
         kept, final = kept.unpack(saved) if type(kept) is Packed else kept, not torch.is_grad_enabled()
         if again or not first:  # as in zero-bubble pipelines, which ask for inputs first and weights later
             stage = _narrowed(ctx, stage)
+            if not first and len(grads) > 1 and _sums_cotangents(stage, grads):
+                raise NotImplementedError(_SUMMED)
         if final and refusal is None and grads[0] is not None and _torch.is_direct(*grads):
-            result = stage.backward([as_tokens(grads[0])], kept)
+            result = stage.backward([None if g is None else as_tokens(g) for g in grads], kept)
         elif (result := _gradients(plan.dispatched(stage.options), grads, refusal, saved[0], kept, shapes)) is None:
             return (None,) * len(ctx.needs_input_grad)
-        reports = first and final and result.layers[-1].probe is not None and stage.options.layers[-1].module
+        reports = first and final and stage.options.layers[-1].module and stage.options.layers[-1].probed
         if reports and not _torch.will_run(ctx.next_functions[-1][0]):
             _deliver_amaxes(ctx, result)
         grad_x = result.x if result.x is None or len(x_shape) == 2 else result.x.view(x_shape)
@@ -127,6 +129,18 @@ def _narrowed(ctx: Any, stage: Stage[Any]) -> Stage[Any]:
     layers = tuple(own._replace(grad_weight=bool(each.weight), grad_bias=bool(each.bias)) for own, each in pairs)
     options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain))
     return stage if options == stage.options or not options.differentiable else plan.dispatched(options)
+
+
+_SUMMED = (
+    "before torch 2.14, zero-bubble schedules add up the gradients of layers that share an input; "
+    "upgrade torch, or use another schedule, or leave out fuse"
+)
+
+
+def _sums_cotangents(stage: Stage[Any], grads: Sequence[Tensor | None]) -> bool:
+    """Whether a pass for the weights alone asks about layers whose outputs it gives no gradient for."""
+    lacking = any(g is None and own.grad_weight for g, own in zip(grads, stage.options.layers, strict=True))
+    return lacking and not stage.options.grad_input and torch.__version__ < "2.14"
 
 
 def _deliver_amaxes(ctx: Any, result: Gradients) -> None:
@@ -236,7 +250,7 @@ class _Backward(torch.autograd.Function):
         """And where grad_output, the input and the weight are among this Function's tensors."""
         saved = ctx.saved_tensors
         ((g,), kept), ((g_at,), at) = ctx.packed.unpack(saved), ctx.packed.unpack(range(ctx.count))
-        return higher_order.operands(ctx.stage, g, saved[-1], kept), [g_at, at.x.source.x, at.w.source.x]
+        return higher_order.operands(ctx.stage, g, saved[-1], kept), [g_at, at.x.source.x, at.layers[0].w.source.x]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Flat:  # type: ignore[override]

@@ -1,5 +1,6 @@
 """What a call hands to a stage, and what it gets back."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -49,7 +50,8 @@ class Loss(NamedTuple):
 
 
 class Call(NamedTuple):
-    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others.
+    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others:
+    `activation(first)`, or `activation(first) * second`.
 
     With a `loss`, the output is the cross-entropy of the one layer's logits and `target`, as a column.
     """
@@ -59,6 +61,7 @@ class Call(NamedTuple):
     gain: Tensor | None = None
     eps: float = 0.0
     activation: str = ""
+    merged: bool = False  # the one first layer gives gate and up side by side
     target: Tensor | None = None
     loss: Loss | None = None
 
@@ -99,6 +102,7 @@ class Options(NamedTuple):
     producer: str
     eps: float
     activation: str
+    merged: bool
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None
@@ -116,6 +120,6 @@ class Stage(Protocol[Kept]):
     differentiable: bool
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], Kept]: ...
-    def backward(self, grads: list[Tensor], kept: Kept) -> Gradients: ...
+    def backward(self, grads: Sequence[Tensor | None], kept: Kept) -> Gradients: ...
     def borrowed(self, kept: Kept) -> list[Tensor | None]:
         """Those of the kept tensors that may be the caller's."""

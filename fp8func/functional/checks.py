@@ -1,5 +1,8 @@
 """Argument checks for the functions of this package. Kernels check nothing, so these must."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,6 +36,14 @@ def state(value: object, caller: str) -> None:
     if not isinstance(value, LinearState):
         fix = "pass this layer's own, as in state['name']" if isinstance(value, dict | list | tuple) else "make one"
         raise TypeError(f"{caller} takes one LinearState from init_state(), got {type(value).__name__}; {fix}")
+
+
+def several(values: Any, count: int, name: str, caller: str) -> Sequence[Any]:
+    """One of `values` for each of `count` weights."""
+    if not (isinstance(values, tuple | list) and len(values) == count and count):
+        got = f"{len(values)} of them" if isinstance(values, tuple | list) else type(values).__name__
+        raise TypeError(f"{caller} has {count} weights, so {name} must be a tuple with one entry for each; got {got}")
+    return values
 
 
 def placement(scales: Scales, device: torch.device) -> None:
@@ -99,7 +110,9 @@ def call(value: Call) -> torch.dtype:
     floating("the input", x)
     for each in layers:
         weight(each.weight)
-    dtype = layer(x.shape, x.dtype, x, layers[0])
+    first = layers[:-1] if value.activation else layers
+    for each in first:
+        dtype = layer(x.shape, x.dtype, x, each)
     if gain is not None:
         floating("norm_weight", gain)
         if gain.ndim != 1 or gain.shape[0] != x.shape[-1]:
@@ -107,9 +120,16 @@ def call(value: Call) -> torch.dtype:
         if gain.device != x.device:
             raise ValueError(f"the input is on device {x.device} but norm_weight is on {gain.device}; move one")
     if value.activation:
-        rows, hidden = layers[0].weight.shape[0], layers[-1].weight.shape[1]
-        if rows != 2 * hidden:
-            raise ValueError(f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}")
+        hidden = layers[-1].weight.shape[1]
+        for rows in [each.weight.shape[0] for each in first]:
+            if value.merged and rows != 2 * hidden:
+                raise ValueError(
+                    f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}"
+                )
+            if not value.merged and rows != hidden:
+                raise ValueError(
+                    f"w_out takes {hidden} features, so each of w_in needs {hidden} rows, but one has {rows}"
+                )
         layer((hidden,), dtype, x, layers[-1])
     return dtype
 

@@ -47,14 +47,15 @@ def _t(x: Tensor | None) -> Tensor | None:
 
 
 def output_tangent(stage: Project, kept: Kept, dots: Gradients) -> Tensor:
-    steps, (dot,), x, w = stage.steps, dots.layers, need(kept.x.source).x, need(kept.w.source).x
-    if kept.w.rows is not None and steps.output is not None:  # it was cast already
-        value = scaling.dequantize(*kept.w.rows, steps.recipe.weight.block).detach()
+    (steps,), (dot,), (held,) = stage.steps, dots.layers, kept.layers
+    x, w = need(kept.x.source).x, need(held.w.source).x
+    if held.w.rows is not None and steps.output is not None:  # it was cast already
+        value = scaling.dequantize(*held.w.rows, steps.recipe.weight.block).detach()
         w = value[: w.shape[0], : w.shape[1]] + (w - w.detach())
     else:
-        w = _through(w, steps.recipe.weight, kept.w.scale, steps.output)
+        w = _through(w, steps.recipe.weight, held.w.scale, steps.output)
     seen = None if dot.weight is None else _through(x, steps.recipe.input, kept.x.scale, steps.output)
-    shape, dtype = kept.extent[:2], stage.options.dtype
+    shape, dtype = held.extent[:2], stage.options.dtype
     y = total(
         dtype, _product(dots.x, w), _product(seen, dot.weight), None if dot.bias is None else dot.bias.expand(shape)
     )
@@ -72,10 +73,11 @@ class Operands(NamedTuple):
 
 
 def operands(stage: Project, g: Tensor, g_scale: Tensor | None, kept: Kept) -> Operands:
-    recipe, first, second = stage.steps.recipe, stage.steps.grad_input, stage.steps.grad_weight
+    (steps,), (held,) = stage.steps, kept.layers
+    recipe, first, second = steps.recipe, steps.grad_input, steps.grad_weight
     return Operands(
         _through(g, recipe.grad_output, g_scale, first),
-        _through(need(kept.w.source).x.mT, recipe.weight, kept.w.scale, first),
+        _through(need(held.w.source).x.mT, recipe.weight, held.w.scale, first),
         _through(g.mT, recipe.grad_output, g_scale, second),
         _through(need(kept.x.source).x.mT, recipe.input, kept.x.scale, second),
         stage,
@@ -85,7 +87,7 @@ def operands(stage: Project, g: Tensor, g_scale: Tensor | None, kept: Kept) -> O
 def tangents(seen: Operands, g_dot: Tensor | None, x_dot: Tensor | None, w_dot: Tensor | None) -> Gradients:
     """The tangents of the gradients."""
     x = total(seen.stage.options.x_dtype, _product(g_dot, seen.w_t), _product(seen.g, _t(w_dot)))
-    w = total(seen.stage.steps.options.dtype, _product(_t(g_dot), seen.x_t), _product(seen.g_t, _t(x_dot)))
+    w = total(seen.stage.options.layers[0].dtype, _product(_t(g_dot), seen.x_t), _product(seen.g_t, _t(x_dot)))
     return Gradients(x, None, [Trainable(w, None if g_dot is None else g_dot.sum(0))])
 
 
@@ -96,5 +98,5 @@ def cotangents(seen: Operands, bars: Gradients) -> tuple[Tensor | None, ...]:
     return (
         total(options.dtype, _product(bars.x, seen.w_t.mT), _product(seen.x_t.mT, bar.weight), bias_term),
         total(options.x_dtype, _product(seen.g_t.mT, _t(bar.weight))),
-        total(seen.stage.steps.options.dtype, _product(seen.g.mT, _t(bars.x))),
+        total(seen.stage.options.layers[0].dtype, _product(seen.g.mT, _t(bars.x))),
     )

@@ -1,6 +1,7 @@
 """The layers as pure functions: states in, a `Call`, and states out."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -10,11 +11,14 @@ from fp8func.functional.autograd import as_tokens
 from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
 from fp8func.functional.quantize import QuantizedWeight, as_weight, scales_of
 from fp8func.functional.run import run
-from fp8func.ops import Scales
+from fp8func.ops import Scales, activations
 from fp8func.ops.values import NO_SCALES
 from fp8func.state.types import LinearState, ProbedState, ScaleState
 
 Weight = Tensor | QuantizedWeight
+Weights = tuple[Weight, ...] | list[Weight]
+States = Sequence[LinearState]
+Biases = Sequence[Tensor | None] | None
 
 
 def layer_of(w: Weight, bias: Tensor | None, state: LinearState, recast: bool) -> Layer:
@@ -41,26 +45,80 @@ def apply(call: Call, states: Sequence[LinearState]) -> tuple[Sequence[Tensor], 
     return outputs, list(map(renew, states, renewed))
 
 
-def linear(x: Tensor, w: Weight, state: LinearState, *, bias: Tensor | None = None) -> tuple[Tensor, LinearState]:
+def _layers(ws: Sequence[Weight], bias: Any, states: Any, recast: bool, caller: str) -> tuple[Layer, ...]:
+    biases = [None] * len(ws) if bias is None else checks.several(bias, len(ws), "bias", caller)
+    for each in checks.several(states, len(ws), "state", caller):
+        checks.state(each, f"{caller}, for each weight,")
+    return tuple([layer_of(w, biases[i], states[i], recast) for i, w in enumerate(ws)])
+
+
+def _like(states: list[LinearState], given: Sequence[LinearState]) -> Any:
+    return states if isinstance(given, list) else tuple(states)
+
+
+def _project(x: Tensor, w: Any, state: Any, bias: Any, gain: Tensor | None, eps: float, caller: str) -> Any:
+    if isinstance(w, tuple | list):
+        outputs, states = apply(Call(x, _layers(w, bias, state, gain is not None, caller), gain, eps), state)
+        return tuple(outputs), _like(states, state)
+    checks.state(state, caller)
+    (y,), (state,) = apply(Call(x, (layer_of(w, bias, state, gain is not None),), gain, eps), (state,))
+    return y, state
+
+
+@overload
+def linear(x: Tensor, w: Weight, state: LinearState, *, bias: Tensor | None = None) -> tuple[Tensor, LinearState]: ...
+@overload
+def linear(x: Tensor, w: Weights, state: States, *, bias: Biases = None) -> tuple[tuple[Tensor, ...], States]: ...
+def linear(x: Tensor, w: Any, state: Any, *, bias: Any = None) -> Any:
     """`F.linear` in float8. Returns the output, and the state with the input's and weight's amaxes recorded.
+
+    With tuples for `w`, `state` and `bias`, several layers share one cast of `x`, and the results are tuples too.
 
     >>> y, state = linear(torch.ones(2, 3), torch.ones(4, 3), fp8func.init_state(fp8func.Recipe(emulate=True)))
     >>> y[0], state.input.amax_history[0]
     (tensor([3., 3., 3., 3.]), tensor(1.))
     """
-    checks.state(state, "linear")
-    (y,), (state,) = apply(Call(x, (layer_of(w, bias, state, False),)), (state,))
-    return y, state
+    return _project(x, w, state, bias, None, 0.0, "linear")
 
 
+@overload
 def rms_norm_linear(
-    x: Tensor, norm_weight: Tensor, w: Weight, state: LinearState, *, eps: float = 1e-6, bias: Tensor | None = None
-) -> tuple[Tensor, LinearState]:
+    x: Tensor, norm_weight: Tensor, w: Weight, state: LinearState, *, eps: float = ..., bias: Tensor | None = None
+) -> tuple[Tensor, LinearState]: ...
+@overload
+def rms_norm_linear(
+    x: Tensor, norm_weight: Tensor, w: Weights, state: States, *, eps: float = ..., bias: Biases = None
+) -> tuple[tuple[Tensor, ...], States]: ...
+def rms_norm_linear(x: Tensor, norm_weight: Tensor, w: Any, state: Any, *, eps: float = 1e-6, bias: Any = None) -> Any:
     """`linear(F.rms_norm(x, x.shape[-1:], norm_weight, eps), w, state, bias=bias)`, the norm fused with the cast."""
-    checks.state(state, "rms_norm_linear")
     checks.floating("norm_weight", norm_weight)
-    (y,), (state,) = apply(Call(x, (layer_of(w, bias, state, True),), norm_weight, checks.eps(eps, x)), (state,))
-    return y, state
+    return _project(x, w, state, bias, norm_weight, checks.eps(eps, x), "rms_norm_linear")
+
+
+def mlp(
+    x: Tensor,
+    w_in: Weight | Weights,
+    w_out: Weight,
+    state: States,
+    *,
+    activation: str,
+    bias: Biases = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, States]:
+    """An optional RMSNorm, a projection, an activation and a projection, fused with the casts.
+
+    `activation` is "silu", "gelu", "gelu_tanh" or "relu2". `w_in` is one weight, or `(gate, up)` for
+    `activation(gate) * up`. `state` and `bias` have one entry for each weight, in order.
+    """
+    if activation not in activations.NAMES:
+        raise ValueError(f"activation must be one of {', '.join(activations.NAMES)}, got {activation!r}")
+    first = w_in if isinstance(w_in, tuple | list) else (w_in,)
+    if not 1 <= len(first) <= 2:
+        raise TypeError(f"w_in must be one weight or the pair (gate, up), got {len(first)} weights")
+    layers, eps = _layers((*first, w_out), bias, state, True, "mlp"), 0.0 if norm_weight is None else checks.eps(eps, x)
+    (y,), states = apply(Call(x, layers, norm_weight, eps, activation), state)
+    return y, _like(states, state)
 
 
 def swiglu_mlp(
@@ -78,13 +136,12 @@ def swiglu_mlp(
     """
     if not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError("swiglu_mlp takes a pair of states, one for each GEMM: (init_state(), init_state())")
-    for each in state:
-        checks.state(each, "swiglu_mlp, for each GEMM,")
-    layers = (layer_of(w_gate_up, None, state[0], True), layer_of(w_down, None, state[1], True))
-    (y,), states = apply(
-        Call(x, layers, norm_weight, 0.0 if norm_weight is None else checks.eps(eps, x), "silu"), state
+    layers, eps = (
+        _layers((w_gate_up, w_down), None, state, True, "swiglu_mlp"),
+        0.0 if norm_weight is None else checks.eps(eps, x),
     )
-    return y, states if isinstance(state, list) else tuple(states)  # type: ignore[return-value]
+    (y,), states = apply(Call(x, layers, norm_weight, eps, "silu", True), state)
+    return y, _like(states, state)
 
 
 def cross_entropy_by(

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,11 +96,12 @@ class Head:
         kept = Kept(result, None) if summed else Kept(None, call)
         return [losses[:, None].clone()], [renewed], kept
 
-    def backward(self, grads: list[Tensor], kept: Kept) -> Gradients:
+    def backward(self, grads: Sequence[Tensor | None], kept: Kept) -> Gradients:
+        cotangent = need(grads[0])[:, 0]
         if kept.result is None:
-            result, factor = self._run(self.spec, need(kept.call), grads[0][:, 0]), None
+            result, factor = self._run(self.spec, need(kept.call), cotangent), None
         else:
-            result, factor = kept.result, grads[0][0, 0]
+            result, factor = kept.result, cotangent[0]
 
         def finish(wanted: bool, grad: Tensor, dtype: torch.dtype) -> Tensor | None:
             return (grad if factor is None else grad * factor).to(dtype) if wanted else None

@@ -9,11 +9,11 @@ import torch
 from fp8func import _torch, ops
 from fp8func.functional import checks
 from fp8func.functional.call import Call, LayerOptions, Options, Stage
+from fp8func.functional.chain import MLP
 from fp8func.functional.loss import Head
-from fp8func.functional.mlp import MLP
 from fp8func.functional.project import Project
 from fp8func.ops.spec import LONGEST_ROW
-from fp8func.recipe import TENSOR, resolve
+from fp8func.recipe import resolve
 
 _traits = operator.attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
 _MOST_STAGES = 4096
@@ -24,11 +24,12 @@ DIRECT: dict[Any, Stage[Any]] = {}
 def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool) -> Options:
     """The options for what is being differentiated right now."""
     training, partitioned = torch.is_grad_enabled(), compiling and not _torch.in_transform()
-    grad_input = flows = training and (_torch.is_tracked(call.x) or _torch.is_tracked(call.gain))
+    grad_input = earlier = training and (_torch.is_tracked(call.x) or _torch.is_tracked(call.gain))
     layers = []
     for layer in call.layers:
         weight, bias = (training and _torch.is_tracked(tensor) for tensor in (layer.weight, layer.bias))
-        flows = flows or weight or bias
+        flows = weight or bias or (earlier if call.activation and layer is call.layers[-1] else grad_input)
+        earlier = earlier or flows
         probed = flows and _torch.is_tracked(layer.probe)  # a probe alone must not make an output require grad
         precast, recast = layer.cast is not None, layer.recast or partitioned
         layers.append(
@@ -45,6 +46,7 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         producer,
         eps,
         call.activation,
+        call.merged,
         partitioned,
         exact,
         call.loss,
@@ -69,21 +71,19 @@ def has_stage(call: Call, options: Options) -> bool:
         raise NotImplementedError(
             "linear_cross_entropy supports neither vmap nor forward mode; use linear and F.cross_entropy"
         )
-    if call.gain is None and not call.activation:
+    first = call.layers[:-1] if call.activation else call.layers
+    if call.gain is None and not call.activation and len(first) == 1:
         return True
     recipes = [resolve(layer.recipe) for layer in call.layers]
-    if any(recipe.input.block != TENSOR or recipe.high_precision for recipe in recipes) or options.exact:
+    if options.exact or _torch.in_vmap() or call.x.dtype == torch.float64 or any(r.high_precision for r in recipes):
         return False
-    if _torch.in_vmap() or call.x.dtype == torch.float64 or (call.gain is not None and call.x.shape[-1] > LONGEST_ROW):
+    if len({(r.input, r.emulate, layer.module) for r, layer in zip(recipes, first, strict=False)}) > 1:
         return False
-    if not call.activation:
-        return True
-    up_trains = options._replace(layers=options.layers[:-1]).differentiable
-    return (
-        call.layers[-1].weight.shape[1] % 16 == 0
-        and call.layers[0].bias is None
-        and up_trains == options.differentiable
-    )
+    # An output that depends on nothing trained must not require grad, and its layer's backward pass would not run.
+    trains = {options._replace(layers=(own,)).differentiable for own in options.layers[: len(first)]}
+    if trains != {options.differentiable} or (call.gain is not None and call.x.shape[-1] > LONGEST_ROW):
+        return False
+    return not (call.merged and call.layers[-1].weight.shape[1] % 16)
 
 
 def _build(options: Options, operators: ops.Operators) -> Stage[Any]:
@@ -97,14 +97,14 @@ def dispatched(options: Options) -> Stage[Any]:
 
 def signature(call: Call) -> Any:
     """All that the checks and the options depend on, or None for a call that direct operators cannot take."""
-    x, layers, gain, eps, activation, _, loss = call
+    x, layers, gain, eps, activation, merged, _, loss = call
     dense = _torch.is_dense
     if loss is not None:
         return None
     if not (_torch.is_direct(x) and not x.is_nested and x.ndim and ops.is_current(x) and (gain is None or dense(gain))):
         return None
     name = [x.dtype, x.shape[-1], x.device, x.requires_grad, torch.is_grad_enabled(), checks.autocast_dtype(x)]
-    name += (eps, activation, gain is None or _traits(gain))
+    name += (eps, activation, merged, gain is None or _traits(gain))
     for weight, bias, probe, (x_state, w_state, g_state), cast, *literals in layers:
         read = () if cast is None else (*ops.need(cast.rows), *(cast.columns or (None, None)), cast.seen)
         for tensor in (bias, *read):

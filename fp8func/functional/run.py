@@ -11,7 +11,7 @@ from fp8func import _torch
 from fp8func.functional import autograd, checks, plan
 from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
 from fp8func.ops import Float8, Operand, Scales, Source, need
-from fp8func.ops.producers.gated import activate
+from fp8func.ops.producers.activated import activate, split
 from fp8func.ops.producers.softmax import capped
 
 Outcome = tuple[Sequence[Tensor], list[Renewed]]
@@ -72,18 +72,20 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:
     """What a call means, given how `one` plain layer runs."""
-    x, layers, gain, eps, activation = call[:5]
-    if gain is not None:
-        x = F.rms_norm(x, x.shape[-1:], gain, eps).to(x.dtype)
-    y, first = one(x, layers[0])
+    x, layers = call.x, call.layers
+    if call.gain is not None:
+        x = F.rms_norm(x, x.shape[-1:], call.gain, call.eps).to(x.dtype)
+    results = [one(x, layer) for layer in (layers[:-1] if call.activation else layers)]
+    outputs, renewed = [y for y, _ in results], [each for _, each in results]
     if call.loss is not None:
-        options = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
-        losses = F.cross_entropy(capped(y, call.loss.cap), need(call.target), reduction="none", **options)  # type: ignore[arg-type]
-        y = (losses.sum(0, keepdim=True) if call.loss.summed else losses)[:, None]
-    if not activation:
-        return [y], [first]
-    y, last = one(activate(y, activation), layers[-1])
-    return [y], [first, last]
+        options: Any = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
+        losses = F.cross_entropy(capped(outputs[0], call.loss.cap), need(call.target), reduction="none", **options)
+        return [(losses.sum(0, keepdim=True) if call.loss.summed else losses)[:, None]], renewed
+    if not call.activation:
+        return outputs, renewed
+    source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)
+    y, last = one(activate(source, call.activation), layers[-1])
+    return [y], [*renewed, last]
 
 
 def _run_nested(call: Call) -> Outcome:

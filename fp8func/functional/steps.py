@@ -8,7 +8,7 @@ from fp8func.functional.call import LayerOptions, Options
 from fp8func.ops import CastSpec, Float8, GemmSpec, Operand, Operators, Scales, Source, need
 from fp8func.ops.binding import Cast, Matmul
 from fp8func.ops.spec import pad, round_up
-from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
+from fp8func.recipe import GEMMS, TENSOR, Rule, family, resolve
 
 
 def bind_cast(spec: CastSpec, operators: Operators) -> Cast:
@@ -44,7 +44,11 @@ class Side:
         # Rowwise and blockwise scales are simply measured again.
         rule = spec.rule.given() if spec.rule.block == TENSOR else spec.rule
         producer = "rms_norm_again" if spec.producer == "rms_norm" else spec.producer
-        self.again = operators.cast(CastSpec(rule, False, True, "", spec.emulate, producer))
+        self.again = operators.cast(spec._replace(rule=rule, rows=False, columns=True, report="", producer=producer))
+        if spec.producer == "rms_norm" and family(spec.rule.block) == "blockwise":  # whose tiles hold no whole row
+            measure = operators.cast(spec._replace(rule=Rule("dynamic", rule.format), rows=False, report=""))
+            cast = bind_cast(spec._replace(producer=producer), operators)
+            self.cast = lambda source, scales: cast(source._replace(rstd=measure(source).byproduct))  # type: ignore[assignment, misc]
 
     def hold(self, x: Operand) -> Operand:
         """As much of a cast as the backward pass needs."""
@@ -89,16 +93,7 @@ class Steps:
             each is not None for each in (self.output, self.grad_input, self.grad_weight)
         )
 
-        # A produced input is computed again in the backward pass. So is any other that the compiler can recompute:
-        # its second cast then fuses with that, and neither is held.
-        produced = options.producer != "plain"
-        late = output and recipe.input.block == TENSOR and (options.partitioned or produced)
         report = "state" if not own.module else "amax" if own.probed else ""
-        spec = CastSpec(recipe.input, output, grad_weight and not late, report, recipe.emulate, options.producer)
-        spec = spec._replace(activation=options.activation, eps=options.eps)
-        exact = options.exact or produced or (own.grad_weight and not grad_weight)
-        self.input = Side(spec, options, operators, wanted=grad_weight, exact=exact)
-
         spec = CastSpec(recipe.weight, output, grad_input and not (own.recast and output), report, recipe.emulate)
         exact = options.exact or (options.grad_input and not grad_input)
         self.weight = Side(spec, options, operators, wanted=grad_input, exact=exact, precast=own.precast)
@@ -106,6 +101,25 @@ class Steps:
         report = "" if not own.probed else "probes" if own.module else "probe"
         self.grad_spec = CastSpec(recipe.grad_output, grad_input, grad_weight, report, recipe.emulate)
         self.grad_output = bind_cast(self.grad_spec, operators)
+
+
+def input_side(options: Options, layers: list[Steps], operators: Operators) -> Side:
+    """The input of these layers, which scale it alike."""
+    recipe, output = layers[0].recipe, layers[0].output is not None
+    wanted = any(steps.grad_weight is not None for steps in layers)
+    # A produced input is computed again in the backward pass. So is any other that the compiler can recompute:
+    # its second cast then fuses with that, and neither is held.
+    produced = options.producer != "plain"
+    late = output and (produced or (options.partitioned and recipe.input.block == TENSOR))
+    if options.layers[0].module:
+        report = "amax" if any(own.probed for own in options.layers) else ""
+    else:
+        report = "amax" if layers[1:] else "state"
+    spec = CastSpec(recipe.input, output, wanted and not late, report, recipe.emulate, options.producer)
+    exact = options.exact or produced or any(steps.options.grad_weight and not steps.grad_weight for steps in layers)
+    return Side(
+        spec._replace(activation=options.activation, eps=options.eps), options, operators, wanted=wanted, exact=exact
+    )
 
 
 def _transposed_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:

@@ -8,7 +8,6 @@ from fp8func import _torch
 from fp8func.functional import checks
 from fp8func.functional.call import Call
 from fp8func.nn.linear import Float8Layer, run_modules
-from fp8func.ops.producers.gated import activate
 
 
 def _check(norm: Any, **linears: Any) -> None:
@@ -35,7 +34,7 @@ def _fuses(norm: Any, *linears: Any) -> bool:
 def _run(x: Tensor, norm: Any, *linears: Any) -> Tensor:
     layers = tuple([linear.fp8_layer(linear.weight, linear.bias) for linear in linears])
     gain, eps = (None, 0.0) if norm is None else (norm.weight, checks.eps(norm.eps, x))
-    return run_modules(linears, Call(x, layers, gain, eps, "silu" if len(linears) > 1 else ""))[0]
+    return run_modules(linears, Call(x, layers, gain, eps, "silu" if len(linears) > 1 else "", len(linears) > 1))[0]
 
 
 class RMSNormLinear(nn.Module):
@@ -74,4 +73,5 @@ class SwiGLUMLP(nn.Module):
                 "tensor parallelism splits gate_up's rows, so ranks would pair the wrong gate and up features; "
                 "use separate gate and up layers in place of SwiGLUMLP"
             )
-        return down(activate(hidden, "silu"))
+        gate, up = hidden.chunk(2, -1)
+        return down(nn.functional.silu(gate) * up)

@@ -79,10 +79,12 @@ def _without_backward(modules: Sequence[Float8Layer], call: Call) -> list[bool]:
     """
     grad, flags = torch.is_grad_enabled(), []
     flows = grad and (getattr(call.x, "requires_grad", True) or (call.gain is not None and call.gain.requires_grad))
+    trained = False
     for module, layer in zip(modules, call.layers, strict=True):
         trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
-        flags.append(layer.probe is not None and not (flows or trains) and (grad or module.training))
-        flows = flows or (grad and trains and bool(call.activation))
+        follows = trained and bool(call.activation) and layer is call.layers[-1]
+        flags.append(layer.probe is not None and not (flows or trains or follows) and (grad or module.training))
+        trained = trained or (grad and trains)
     return flags
 
 

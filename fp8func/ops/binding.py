@@ -13,10 +13,8 @@ from torch import Tensor
 
 from fp8func import _torch
 from fp8func.ops import gemm, library, support
-from fp8func.ops.spec import CastSpec, GemmSpec, reader
+from fp8func.ops.spec import CastSpec, GemmSpec, reader, remember
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
-
-_MOST_SHAPES = 1024  # that one direct operator remembers
 
 
 class Cast(Protocol):
@@ -26,19 +24,15 @@ class Cast(Protocol):
 
 
 class Matmul(Protocol):
-    def __call__(self, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = ...) -> Tensor: ...
+    def __call__(
+        self, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = ..., addend: Tensor | None = ...
+    ) -> Tensor: ...
 
 
 class Operators(NamedTuple):
     cast: Callable[[CastSpec], Cast]
     matmul: Callable[[GemmSpec], Matmul]
     blank: Callable[[Tensor], Tensor]  # one element like a tensor's
-
-
-def _remember(bound: dict[Any, Any], key: Any, operator: Any) -> Any:
-    if len(bound) >= _MOST_SHAPES:
-        bound.clear()
-    return bound.setdefault(key, operator)
 
 
 def _direct_cast(spec: CastSpec) -> Cast:
@@ -50,7 +44,7 @@ def _direct_cast(spec: CastSpec) -> Cast:
         if found is None:
             suits = library.has_kernel(x, spec) and x.dtype != torch.float64
             run, names = support.kernels().bind_cast(spec, source, scales, earlier) if suits else (None, ())
-            found = _remember(bound, x.shape, (run, reader(names, spec)) if suits else ())
+            found = remember(bound, x.shape, (run, reader(names, spec)) if suits else ())
         if not found:
             return library.cast(spec, source, scales, earlier)
         return found[1](found[0](source + scales + earlier), source, scales)
@@ -61,8 +55,10 @@ def _direct_cast(spec: CastSpec) -> Cast:
 def _direct_matmul(spec: GemmSpec) -> Matmul:
     bound: dict[Extent, Any] = {}
 
-    def matmul(a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None) -> Tensor:
-        return (bound.get(extent) or _remember(bound, extent, gemm.bind(spec, a, b, extent, bias)))(a, b, bias)
+    def matmul(
+        a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: Tensor | None = None
+    ) -> Tensor:
+        return (bound.get(extent) or remember(bound, extent, gemm.bind(spec, a, b, extent, bias)))(a, b, bias, addend)
 
     return matmul
 

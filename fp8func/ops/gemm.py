@@ -1,7 +1,9 @@
 """The one caller of the scaled GEMM."""
 
 import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from torch import Tensor
 from fp8func import _torch
 from fp8func.formats import FORMATS
 from fp8func.ops import cublaslt, reference, support
-from fp8func.ops.spec import GemmSpec, alignment, pad, round_up
+from fp8func.ops.spec import GemmSpec, alignment, pad, remember, round_up
 from fp8func.ops.values import Extent, Float8
 from fp8func.recipe import ROW, TENSOR
 
@@ -82,15 +84,13 @@ def _is_native(spec: GemmSpec, device: torch.device) -> bool:
     return not spec.emulate and support.is_native(device, spec.a_block, needs_float32)
 
 
-def matmul(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Tensor:
-    """`a @ b.T + bias` without its padding: contiguous, and never a view."""
+def _general(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Tensor:
     rows, columns, wanted = extent.rows, extent.columns, getattr(torch, spec.dtype)
     dtype = torch.float32 if wanted == torch.float64 else wanted
     if not (a.data.numel() and b.data.numel()):
         out = torch.zeros(*a.data.shape[:-2], rows, columns, dtype=wanted, device=a.data.device)
         return out if bias is None else out.add_(bias.unsqueeze(-2))
     multiple = alignment(spec.a_block)
-    b = Float8(b.data.view(FORMATS[spec.b_format].dtype), b.scale) if b.data.dtype == torch.uint8 else b
     a, b = _row_major(a, multiple), _row_major(b, multiple)
     if bias is not None and columns != b.data.shape[-2]:
         bias = F.pad(bias, (0, b.data.shape[-2] - columns))
@@ -106,20 +106,55 @@ def matmul(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | 
     return out if out.dtype == wanted else out.to(wanted)
 
 
-def _direct(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Callable[..., Tensor] | None:
-    if spec.a_block != TENSOR or extent.columns != len(b.data) or not _is_native(spec, a.data.device):
-        return None
-    return cublaslt.bind(a, b, bias, extent.rows, getattr(torch, spec.dtype), spec.fast_accum)
+def _as_float8(spec: GemmSpec, b: Float8) -> Float8:
+    return Float8(b.data.view(FORMATS[spec.b_format].dtype), b.scale) if b.data.dtype == torch.uint8 else b
 
 
 def bind(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Callable[..., Tensor]:
-    """`matmul` for operands just like these. Where cuBLASLt takes them as they are, it has no checks."""
-    return _direct(spec, a, b, extent, bias) or (lambda a, b, bias: matmul(spec, a, b, extent, bias))
+    """`matmul` for operands just like these, and a dense addend. Where cuBLASLt takes them, it has no checks.
+
+    The result takes `a`, `b`, `bias`, `addend` and a tensor to write to, which may be the addend.
+    """
+    if spec.a_block == TENSOR and extent.columns == b.data.shape[-2] and _is_native(spec, a.data.device):
+        dtype = getattr(torch, spec.dtype)
+        if direct := cublaslt.bind(a, _as_float8(spec, b), bias, extent.rows, dtype, spec.fast_accum):
+            return direct
+
+    def general(a: Float8, b: Float8, bias: Any, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        product = _general(spec, a, _as_float8(spec, b), extent, bias)
+        if addend is not None:
+            return torch.add(product, addend, out=product if out is None else out)
+        return product if out is None else out.copy_(product)
+
+    return general
+
+
+_bound: dict[Any, Callable[..., Tensor]] = {}
+_traits = operator.attrgetter("dtype", "shape", "device")
+
+
+def matmul(
+    spec: GemmSpec,
+    a: Float8,
+    b: Float8,
+    extent: Extent,
+    bias: Tensor | None,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T + bias + addend` without its padding: contiguous, and never a view. `out` must be dense."""
+    if addend is not None and not _torch.is_dense(addend):
+        return matmul(spec, a, b, extent, bias, None, out).add_(addend)
+    tensors = (*a, *b) if bias is None else (*a, *b, bias)
+    if not (a.data.is_cuda and all(map(_torch.is_dense, tensors))):
+        return bind(spec, a, b, extent, bias)(a, b, bias, addend, out)
+    key = (spec, extent, _torch.current_device(), *map(_traits, tensors))  # compiled code comes here for every GEMM
+    return (_bound.get(key) or remember(_bound, key, bind(spec, a, b, extent, bias)))(a, b, bias, addend, out)
 
 
 def add_product_(spec: GemmSpec, total: Tensor, a: Float8, b: Float8, extent: Extent, fresh: bool) -> None:
     """`total += a @ b.T`, or `total = a @ b.T` if it is `fresh`, for plain tensors."""
-    if _torch.is_dense(total) and (direct := _direct(spec, a, b, extent, None)) is not None:
-        direct(a, b, None, None if fresh else total, total)
+    if _torch.is_dense(total):
+        matmul(spec, a, b, extent, None, None if fresh else total, total)
     else:
         (total.copy_ if fresh else total.add_)(matmul(spec, a, b, extent, None))

@@ -7,7 +7,7 @@ dispatcher, which would cost more than the launches.
 import ast
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 from fp8func import _compiler, _torch
 from fp8func.ops import gemm, reference, support
 from fp8func.ops.producers import buffers_for
-from fp8func.ops.spec import CastSpec, GemmSpec, allocate, pad, reader, round_up
+from fp8func.ops.spec import CastSpec, GemmSpec, allocate, pad, picker, reader, remember, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
 from fp8func.recipe import TENSOR, Rule
 from fp8func.state.stack import batch_first
@@ -76,23 +76,36 @@ def _cast_spec(text: str) -> CastSpec:
     return CastSpec(Rule(*rule), *rest)
 
 
-def _flat_cast(run: Callable[[CastSpec, Source, Scales, Amaxes], dict[str, Tensor]]) -> Callable[..., list[Tensor]]:
-    def flat(spec: str, *tensors: Tensor | None) -> list[Tensor]:
-        values = iter(tensors)
-        source, scales, earlier = (kind._make(next(values) for _ in kind._fields) for kind in _CAST_ARGUMENTS)
-        return [tensor for _, tensor in sorted(run(_cast_spec(spec), source, scales, earlier).items())]
-
-    return flat
+def _named(text: str, tensors: Sequence[Any]) -> tuple[CastSpec, Source, Scales, Amaxes]:
+    return _cast_spec(text), Source(*tensors[:_SCALES]), Scales(*tensors[_SCALES:_AMAXES]), Amaxes(*tensors[_AMAXES:-1])
 
 
-_CAST_ARGUMENTS: tuple[Any, ...] = (Source, Scales, Amaxes)
-_CAST_NAMES = [name for kind in _CAST_ARGUMENTS for name in kind._fields] + ["after"]
+def _real_cast(text: str, *tensors: Any) -> list[Tensor]:
+    """Compiled code comes here for every cast, so arguments like earlier ones go straight to the kernels."""
+    x, history, key = tensors[0], tensors[_SCALES], None
+    usual = x.is_cuda and x.ndim == 2 and x.get_device() == _torch.current_device()
+    if usual and all(t is None or _torch.is_dense(t) for t in (*tensors[:_SCALES], history)):
+        key = (text, x.shape, x.device, history is None or history.shape, *[t is None or t.dtype for t in tensors[:-1]])
+        if (found := _bound.get(key)) is not None:
+            return list(found[1](found[0](tensors[:-1])))
+    arguments = _named(text, tensors)
+    out = _run_cast(*arguments)
+    if key is not None and has_kernel(x, arguments[0]) and x.dtype != torch.float64:
+        run, names = support.kernels().bind_cast(*arguments)
+        remember(_bound, key, (run, picker(names, sorted(out))))
+    return [out[name] for name in sorted(out)]
+
+
+def _fake_cast(text: str, *tensors: Any) -> list[Tensor]:
+    spec, source, scales, _ = _named(text, tensors)
+    return [t for _, t in sorted(allocate(buffers_for(spec, source.x.shape, scales.length), source.x.device).items())]
+
+
+_SCALES, _AMAXES = len(Source._fields), len(Source._fields + Scales._fields)
+_bound: dict[Any, Any] = {}
+_CAST_NAMES = (*Source._fields, *Scales._fields, *(f"{name}_amax" for name in Amaxes._fields), "after")
 _cast = _define(
-    f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]",
-    _flat_cast(_run_cast),
-    _flat_cast(
-        lambda spec, source, scales, _: allocate(buffers_for(spec, source.x.shape, scales.length), source.x.device)
-    ),
+    f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]", _real_cast, _fake_cast
 )
 
 
@@ -143,9 +156,9 @@ def _gemm_spec(text: str) -> GemmSpec:
 
 _matmul = define_gemm(
     "matmul(str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
-    " Tensor? bias) -> Tensor",
-    lambda spec, rows, columns, depth, a, a_scale, b, b_scale, bias: gemm.matmul(
-        _gemm_spec(spec), Float8(a, a_scale), Float8(b, b_scale), Extent(rows, columns, depth), bias
+    " Tensor? bias, Tensor? addend) -> Tensor",
+    lambda spec, rows, columns, depth, a, a_scale, b, b_scale, bias, addend: gemm.matmul(
+        _gemm_spec(spec), Float8(a, a_scale), Float8(b, b_scale), Extent(rows, columns, depth), bias, addend
     ),
     lambda spec, rows, columns, depth, a, *_: a.new_empty(
         *a.shape[:-2], rows, columns, dtype=getattr(torch, _gemm_spec(spec).dtype)
@@ -154,11 +167,13 @@ _matmul = define_gemm(
 )
 
 
-def matmul(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None) -> Tensor:
-    """`a @ b.T + bias`."""
-    if _torch.is_plain(a.data, b.data, bias):
-        return gemm.matmul(spec, a, b, extent, bias)
-    return _matmul(repr(tuple(spec)), *extent, *a, *b, bias)
+def matmul(
+    spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    """`a @ b.T + bias + addend`."""
+    if _torch.is_plain(a.data, b.data, bias, addend):
+        return gemm.matmul(spec, a, b, extent, bias, addend)
+    return _matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
 
 
 def _raise(cause: Tensor, message: str) -> Tensor:

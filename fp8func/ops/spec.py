@@ -77,6 +77,13 @@ def reader(names: tuple[str, ...], spec: CastSpec) -> Callable[[Sequence[Any], S
     return read
 
 
+def remember(bound: dict[Any, Any], key: Any, operator: Any) -> Any:
+    """Add to a cache of bound operators, which token counts that keep changing must not fill."""
+    if len(bound) >= 4096:
+        bound.clear()
+    return bound.setdefault(key, operator)
+
+
 def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 

@@ -39,6 +39,7 @@ class Source(NamedTuple):
     x: Tensor
     gain: Tensor | None = None  # a norm's weight
     rstd: Tensor | None = None  # a norm's 1 / RMS, once it is known
+    up: Tensor | None = None  # what an activation is multiplied by
     grad: Tensor | None = None  # an activation's cotangent
     hidden_scale: Tensor | None = None  # the scale that the activation got in the forward pass
     centre: Tensor | None = None  # a row to subtract

@@ -14,6 +14,7 @@ from fp8func.cli.main import main
 QUICK = ["--tiny", "--lap", "0.001", "--rounds", "1"]
 # One figure of each suite that exists only if its entries built, gave right results and were timed.
 EXPECTED = {
+    "head": [("64x32", "exact-logits over bf16-compiled")],
     "linear": [("geomean", f"fp8func over {peer}") for peer in ("bf16", "torchao-compiled", "torchao-eager")],
     "cast": [("128x64", "cast-graphed, of copy's bandwidth")],
     "recipes": [

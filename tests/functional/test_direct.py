@@ -144,7 +144,7 @@ def test_one_stage_serves_every_token_count(both_routes, device, recipe):
         return results, fp8func.get_state(model)
 
     both_routes(run)
-    assert len(plan.DIRECT) == (2 if recipe == "delayed" else 3)
+    assert len(plan.DIRECT) == 2
 
 
 @pytest.mark.parametrize("written", ["x", "norm", "w"])

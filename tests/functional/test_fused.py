@@ -8,6 +8,7 @@ from torch.func import grad, hessian, jacrev, jvp, vmap
 import fp8func
 from fp8func import Recipe, Static
 from fp8func.functional import run
+from tests.functional.layer import Calls
 from tests.helpers import assert_identical, error
 
 RECIPES = {
@@ -172,3 +173,147 @@ def test_bad_input():
         fp8func.swiglu_mlp(p["x"], p["gate_up"][:96], p["down"], state[1:])
     with pytest.raises(ValueError, match=r"norm_weight must have shape \(64,\)"):
         fp8func.rms_norm_linear(p["x"], p["norm"][:3], p["w"], state[0])
+
+
+FUNCTIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x) ** 2,
+}
+
+
+def mlp_problem(device, recipe=None, gated=True, biased=False, hidden=96, dtype=torch.bfloat16):
+    shapes = {"x": (3, 25, 64), "norm": (64,), "gate": (hidden, 64), "up": (hidden, 64), "down": (64, hidden)}
+    sizes = {"x": 1, "norm": 1, "up": 0.01}
+    params = {name: (torch.randn(shape) * sizes.get(name, 0.125)).to(device, dtype) for name, shape in shapes.items()}
+    names = ["gate", "up", "down"] if gated else ["gate", "down"]
+    params["bias"] = [params[name][:, 0].clone() if biased else None for name in names]
+    return params, [fp8func.init_state(recipe, device=device) for _ in names]
+
+
+def mlp_losses(activation):
+    def fused(p, state):
+        first = (p["gate"], p["up"]) if len(state) == 3 else p["gate"]
+        y, state = fp8func.mlp(
+            p["x"], first, p["down"], state, activation=activation, bias=p["bias"], norm_weight=p["norm"]
+        )
+        return y.float().square().sum(), state
+
+    def unfused(p, state):
+        x = F.rms_norm(p["x"], (64,), p["norm"], 1e-6)
+        inner = [
+            fp8func.linear(x, p[name], s, bias=b)
+            for name, s, b in zip(("gate", "up"), state[:-1], p["bias"], strict=False)
+        ]
+        hidden = FUNCTIONS[activation](inner[0][0]) * (inner[1][0] if inner[1:] else 1)
+        y, last = fp8func.linear(hidden, p["down"], state[-1], bias=p["bias"][-1])
+        return y.float().square().sum(), [*(s for _, s in inner), last]
+
+    return fused, unfused
+
+
+def compare(losses, params, state, wrap=lambda fn: fn, tolerance=CLOSE):
+    step = wrap(fp8func.value_and_grad(losses[0]))
+    for factor in (1, 1, 30):
+        params = params | {"norm": params["norm"] * factor}
+        expected = fp8func.value_and_grad(losses[1])(params, state)
+        assert_close(step(params, state), expected, tolerance)
+        state = fp8func.update_state(expected[0][1])
+
+
+@pytest.mark.parametrize("biased", [False, True], ids=["", "biased"])
+@pytest.mark.parametrize("gated", [False, True], ids=["", "gated"])
+@pytest.mark.parametrize("activation", FUNCTIONS)
+def test_mlp(device, activation, gated, biased, monkeypatch):
+    monkeypatch.setattr(run, "compose", None)
+    compare(mlp_losses(activation), *mlp_problem(device, None, gated, biased))
+
+
+@pytest.mark.parametrize("hidden", [96, 50])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_mlp_in_every_recipe(device, recipe, hidden, monkeypatch):
+    if recipe != "high_precision":
+        monkeypatch.setattr(run, "compose", None)
+    compare(mlp_losses("silu"), *mlp_problem(device, RECIPES[recipe], hidden=hidden))
+
+
+@pytest.mark.parametrize("trained", ["x", "norm", "gate", "up", "down", "gate up", "x down"])
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
+def test_mlp_with_frozen_weights(recipe, trained):
+    params, state = mlp_problem("cpu", recipe, dtype=torch.float32)
+    leaves = [params[name].requires_grad_() for name in trained.split()]
+    assert_close(*(torch.autograd.grad(loss(params, state)[0], leaves) for loss in mlp_losses("gelu")))
+
+
+def shared_losses(used=(0, 1, 2), normed=False):
+    def total(outputs):
+        return sum((i + 1) * outputs[i].float().square().sum() for i in used)
+
+    def weights(p):
+        return (p["gate"], p["up"][:48], p["down"].T), (None, p["norm"][:48], None)
+
+    def fused(p, state):
+        w, bias = weights(p)
+        if normed:
+            outputs, state = fp8func.rms_norm_linear(p["x"], p["norm"], w, state, bias=bias)
+        else:
+            outputs, state = fp8func.linear(p["x"] * p["norm"], w, state, bias=bias)
+        return total(outputs), state
+
+    def unfused(p, state):
+        x = F.rms_norm(p["x"], (64,), p["norm"], 1e-6) if normed else p["x"] * p["norm"]
+        outputs, state = zip(
+            *(fp8func.linear(x, w, s, bias=b) for w, b, s in zip(*weights(p), state, strict=True)), strict=True
+        )
+        return total(outputs), list(state)
+
+    return fused, unfused
+
+
+@pytest.mark.parametrize("normed", [False, True], ids=["", "normed"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_layers_that_share_an_input(device, recipe, normed):
+    compare(shared_losses(normed=normed), *mlp_problem(device, RECIPES[recipe]))
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 2)], ids=str)
+def test_shared_layers_whose_outputs_are_not_all_used(used):
+    compare(shared_losses(used), *mlp_problem("cpu"))
+
+
+def test_the_shared_input_is_cast_once_unless_the_recipes_differ():
+    def casts(recipes):
+        x, w = torch.randn(7, 64), torch.randn(32, 64)
+        with Calls() as calls:
+            outputs, _ = fp8func.linear(x, (w, w), [fp8func.init_state(recipe) for recipe in recipes])
+        assert_identical(list(outputs), [fp8func.linear(x, w, fp8func.init_state(recipe))[0] for recipe in recipes])
+        return sum(len(t) == 16 for t in calls.float8)
+
+    assert (casts(["delayed"] * 2), casts(["delayed", "rowwise"])) == (1, 2)
+
+
+@pytest.mark.parametrize("losses", [mlp_losses("gelu_tanh"), shared_losses(normed=True)], ids=["mlp", "shared"])
+def test_the_new_layers_compile_and_transform(device, losses):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    params, state = mlp_problem(device, dtype=torch.float32)
+    compare(losses, params, state, lambda fn: torch.compile(fn, fullgraph=True, backend=backend))
+    for transform in (grad, jacrev, lambda f: lambda x: jvp(f, (x,), (x,)), lambda f: lambda x: vmap(grad(f))(x[None])):
+        assert_close(*(transform(lambda x, f=f: f(params | {"x": x}, state)[0])(params["x"]) for f in losses))
+
+
+def test_bad_tuples():
+    p, state = mlp_problem("cpu")
+    for call, message in [
+        (lambda: fp8func.linear(p["x"], (p["gate"], p["up"]), state), "2 weights.*3 of them"),
+        (lambda: fp8func.linear(p["x"], (p["gate"], p["up"]), state[:2], bias=p["norm"]), "bias must be a tuple"),
+        (lambda: fp8func.linear(p["x"], (), ()), "0 weights"),
+        (lambda: fp8func.linear(p["x"], (p["gate"], p["down"]), state[:2]), "in_features"),
+        (
+            lambda: fp8func.mlp(p["x"], p["gate"], p["down"], state[:2], activation="tanh"),
+            "gelu, gelu_tanh, relu2, silu",
+        ),
+        (lambda: fp8func.mlp(p["x"], (p["gate"], p["up"][:8]), p["down"], state, activation="silu"), "needs 96 rows"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from fp8func import scaling, tree
-from fp8func.ops import Amaxes, CastSpec, Scales, Source, reference
+from fp8func.ops import Amaxes, CastSpec, Scales, Source, activations, reference
 from fp8func.recipe import ROW, Rule
 
 GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
@@ -41,15 +41,27 @@ PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
     "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
     "rms_norm_again": CastSpec(GIVEN, False, True, producer="rms_norm_again"),
-    "swiglu": CastSpec(GUARDED, True, False, "state", producer="gated", activation="silu"),
-    "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="gated_grad", activation="silu", hidden="e4m3"),
-    "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="gated_grad", activation="silu", hidden="e4m3"),
+    "swiglu": CastSpec(GUARDED, True, False, "state", producer="merged", activation="silu"),
+    "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="merged_grad", activation="silu", hidden="e4m3"),
+    "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="merged_grad", activation="silu", hidden="e4m3"),
     "centred": CastSpec(GUARDED, True, True, "amax", producer="centred"),
     "centred-squares": CastSpec(SQUARES, True, True, producer="centred"),
     "softmax": CastSpec(GIVEN._replace(format="e5m2"), True, True, producer="softmax"),
     "softmax-rowwise": CastSpec(ROWWISE, True, True, producer="softmax", eps=1e-4, cap=3.0),
     "softmax-lines": CastSpec(LINES, True, True, producer="softmax"),
+    "rms_norm-rowwise": CastSpec(ROWWISE, True, False, producer="rms_norm", eps=1e-6),
+    "rms_norm-measure": CastSpec(DYNAMIC, producer="rms_norm", eps=1e-6),
+    "rms_norm_again-lines": CastSpec(LINES, False, True, producer="rms_norm_again"),
+    "merged-rowwise": CastSpec(ROWWISE, True, False, producer="merged", activation="silu"),
+    "up_grad": CastSpec(GRADIENT, True, True, "probes", producer="activated", activation="silu"),
+    "gate_grad-rowwise": CastSpec(ROWWISE, True, True, producer="activated_grad", activation="silu"),
+    "gate_grad-lines": CastSpec(LINES, True, True, producer="activated_grad", activation="gelu"),
 }
+for name in activations.NAMES:  # "gelu" stands for those without `up`
+    PRODUCERS[name] = CastSpec(GUARDED, True, False, "amax", producer="activated", activation=name)
+    PRODUCERS[f"{name}_grad"] = CastSpec(
+        GRADIENT, True, True, "probes", producer="activated_grad", activation=name, hidden="e4m3"
+    )
 # How the predicted scale relates to the right one; 0 is a fresh state.
 PREDICTIONS = {"hit": 2.0, "would clip": 2.0**-4, "would underflow": 2.0**12, "fresh": 0.0}
 JUNK = (torch.nan, torch.inf, -torch.inf, -3.0, 0.0, 1e-42, 3e38)
@@ -82,8 +94,11 @@ def arguments(x, spec, prediction=2.0):
         source["gain"] = torch.randn(columns, dtype=x.dtype, **options)
     if spec.producer == "rms_norm_again":
         source["rstd"] = torch.rand(rows, 1, **options)
-    if spec.producer == "gated_grad":
-        source["grad"] = torch.randn(rows, columns // 2, dtype=x.dtype, **options)
+    if spec.producer.startswith("activated") and spec.activation != "gelu":
+        source["up"] = torch.randn_like(x)
+    if spec.producer.endswith("_grad"):
+        source["grad"] = torch.randn(rows, columns // (1 + spec.producer.startswith("m")), dtype=x.dtype, **options)
+    if spec.hidden:
         source["hidden_scale"] = torch.tensor(2.0**-5, **options)
     if spec.producer == "centred":
         source["centre"] = torch.randn(columns, **options)

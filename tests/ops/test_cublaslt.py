@@ -55,6 +55,7 @@ def test_torch_gives_the_same_bits_where_the_library_is_missing(monkeypatch, fas
     call, spec = operands(2048, 4096, 2048, bias_dtype=torch.bfloat16), SPEC._replace(fast_accum=fast)
     direct = matmul(*call, spec)
     monkeypatch.setattr(cublaslt, "_library", lambda: None)
+    monkeypatch.setattr(ops.gemm, "_bound", {})
     assert cublaslt.bind(*call, 2048, torch.bfloat16, fast) is None
     assert_identical(matmul(*call, spec), direct)
 

@@ -55,7 +55,7 @@ def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, 
 
 @triton.jit(do_not_specialize=["rows", "tiles", "scale_size", "scale_t_size"])
 def cast_blocks(
-    source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value,
+    source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value, byproduct: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, scale_size: Value, scale_t_size: Value,
     SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
@@ -94,7 +94,7 @@ def cast_blocks(
         if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
             if STRIPS == 0 or part < STRIPS:
                 some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
-                plain = PRODUCE(source, None, some, c, m, FORWARD, BACKWARD)[0]
+                plain = PRODUCE(source, byproduct, some, c, m, FORWARD, BACKWARD)[0]
                 inverse = _line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
                 store(data, to_float8(plain, inverse, data), some, c, padded_rows, padded_columns)
         if data_t is not None:

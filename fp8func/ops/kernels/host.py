@@ -72,10 +72,12 @@ def _tensorwise(spec: CastSpec, shape: torch.Size, stride: int, history_len: int
         if spec.columns
         else "rows"
     )
-    grid, overlap = _Grid(spec, shape, stride, PRODUCERS[spec.producer].tile or TILES[name]), gpu.major >= 9
+    # The activation's flat tile would make short rows of a transpose.
+    own = None if spec.columns and spec.producer in ("activated", "merged") else PRODUCERS[spec.producer].tile
+    grid, overlap = _Grid(spec, shape, stride, own or TILES[name]), gpu.major >= 9
     count = min(grid.tiles, 64 * gpu.multi_processor_count) if dynamic else grid.tiles
     # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
-    waits = rule.kind == "delayed" and PRODUCERS[spec.producer].writes == 1
+    waits = rule.kind == "delayed" and not spec.producer.endswith("_grad")
     first = grid.launch(
         tensorwise.first_pass, count, static_amax=rule.amax, KIND=rule.kind, WAITS=waits, OVERLAP=overlap
     )
@@ -92,7 +94,7 @@ def _tensorwise(spec: CastSpec, shape: torch.Size, stride: int, history_len: int
 
 def _blockwise(spec: CastSpec, shape: torch.Size, stride: int, buffers: dict[str, Buffer]) -> tuple[Any, ...]:
     block = spec.rule.block
-    two_passes = block == ROW and (spec.columns or shape[-1] > LONGEST_ROW)
+    two_passes = block == ROW and (spec.columns or shape[-1] // PRODUCERS[spec.producer].reads > LONGEST_ROW)
     tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
     grid = _Grid(spec, shape, stride, tile)
     size, size_t = (math.prod(buffers[name].shape[-2:]) if name in buffers else 0 for name in ("scale", "scale_t"))

@@ -1,14 +1,16 @@
 """Producers, by the names that specs give them. `base.Producer` says what one is."""
 
-from fp8func.ops.producers import centred, gated, plain, rms_norm, softmax
+from fp8func.ops.producers import activated, centred, plain, rms_norm, softmax
 from fp8func.ops.spec import Buffer, CastSpec, layout
 
 PRODUCERS = {
     "plain": plain.PLAIN,
     "rms_norm": rms_norm.FIRST,
     "rms_norm_again": rms_norm.AGAIN,
-    "gated": gated.FORWARD,
-    "gated_grad": gated.BACKWARD,
+    "activated": activated.FORWARD,
+    "activated_grad": activated.BACKWARD,
+    "merged": activated.MERGED,
+    "merged_grad": activated.MERGED_BACKWARD,
     "centred": centred.CENTRED,
     "softmax": softmax.GRADIENT,
 }
