@@ -14,6 +14,7 @@ from fp8func.functional import (
     swiglu_mlp,
     value_and_grad,
 )
+from fp8func.fusion import fuse
 from fp8func.nn import (
     Linear,
     RMSNormLinear,
@@ -59,6 +60,7 @@ __all__ = [
     "diagnostics",
     "distributed",
     "functional_call",
+    "fuse",
     "get_state",
     "init_state",
     "linear",

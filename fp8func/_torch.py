@@ -6,7 +6,7 @@ A name that a later torch lacks breaks only what needs it, when it is used, and 
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -92,6 +92,11 @@ def is_faked() -> bool:
     return _dispatch_modes() > 0 and _is_fake_mode() is not None
 
 
+def is_traced() -> bool:
+    """Whether the compiler, an export, a transform or forward mode is at work."""
+    return torch.compiler.is_compiling() or in_transform() or is_faked() or _forward_ad._current_level >= 0
+
+
 def has_memory(tensor: Any) -> bool:
     """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
     return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and tensor.data_ptr() != 0
@@ -141,10 +146,39 @@ def in_vmap() -> bool:
 is_legacy_batched: Callable[[Tensor], bool] = private("_C._functorch.is_legacy_batchedtensor", _FUNC, lambda _: False)
 
 
+_has_global_hooks = private("nn.modules.module:_has_any_global_hook", "a fused module")
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its forward method."""
     forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
-    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0 or bool(_has_global_hooks())
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether anything waits for this tensor's gradient."""
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    """Counters that writes in place advance."""
+    return tuple([tensor._version for tensor in tensors])
+
+
+def uncompiled(function: Any) -> Any:
+    """The function that `torch.compile` was given. `__wrapped__` would also skip a user's decorator."""
+    compiled = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
+    return function._torchdynamo_orig_callable if compiled else function
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with a child that has two names under both, and with those that are None."""
+    return module._modules
+
+
+def set_members(module: torch.nn.Module, modules: dict[str, Any], parameters: dict[str, Any]) -> None:
+    """Replace a module's children and parameters, with no check and no hook."""
+    vars(module).update(_modules=modules, _parameters=parameters)
 
 
 _norm_backward = private("ops.aten._fused_rms_norm_backward.default", "a fused norm's backward pass")
@@ -181,6 +215,11 @@ def will_run(node: Any) -> bool:
 def has_saved_tensor_hooks() -> bool:
     """Whether activation checkpointing or offloading is intercepting saved tensors."""
     return _top_hooks(True) is not None
+
+
+def saved_tensor_hook() -> int | None:
+    """An identity for the innermost such interception."""
+    return None if (hooks := _top_hooks(True)) is None else id(hooks[0])
 
 
 @contextmanager
@@ -223,9 +262,9 @@ _set_versions = private("_C._autograd._unsafe_set_version_counter", "update_mode
 @contextmanager
 def keep_versions(tensors: tuple[Tensor, ...]) -> Iterator[None]:
     """Hide writes from autograd's check for saved tensors that changed."""
-    versions = tuple(map(operator.attrgetter("_version"), tensors))
+    before = versions(tensors)
     yield
-    _set_versions(tensors, versions)
+    _set_versions(tensors, before)
 
 
 def zero_all_(tensors: list[Tensor]) -> None:
@@ -325,3 +364,4 @@ def group_ranks(name: Any) -> list[int]:
 # that. torch.utils.checkpoint, which it treats likewise, does nothing under torch.func.
 wrap_traced = private("_higher_order_ops.wrap:dynamo_bypassing_wrapper", "remat in a compiled transform")
 DispatchMode: Any = private("utils._python_dispatch:TorchDispatchMode", "", object)
+without_dispatch_modes = private("utils._python_dispatch:_disable_current_modes", "fuse")

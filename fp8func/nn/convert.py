@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, float8_layers
+from fp8func.nn.patch import unfuse
 from fp8func.recipe import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -218,12 +219,14 @@ def _has_inference_layer(model: nn.Module) -> bool:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, and return the model."""
+    """Undo `convert` and `fuse`, in place, and return the model."""
     layers = dict(float8_layers(model))
     if _has_inference_layer(model):
         raise ValueError("revert cannot bring back the weights that to_inference dropped; load the model again")
     for name, layer in layers.items():
         _require_own_class("revert", name, layer)
+    for module in model.modules():
+        unfuse(module)
     for layer in layers.values():
         strip(layer)
     _set_fast_paths(model)

@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8func import _torch
 from fp8func.functional import checks
 from fp8func.functional.call import Call
-from fp8func.nn.linear import Float8Layer, run_modules
+from fp8func.nn.projection import can_join, is_untouched, run_together
 
 
 def _check(norm: Any, **linears: Any) -> None:
@@ -24,17 +23,14 @@ def _is_sharded(module: Any) -> bool:
 
 def _fuses(norm: Any, *linears: Any) -> bool:
     """Whether skipping the children's own calls loses nothing: no hook, adapter, subclass or sharding."""
-    if norm is not None and (type(norm) is not nn.RMSNorm or norm.weight is None):
+    if norm is not None and not (type(norm) is nn.RMSNorm and norm.weight is not None and is_untouched(norm)):
         return False
-    children = linears if norm is None else (norm, *linears)
-    untouched = not any(_torch.has_hooks(child) or "forward" in vars(child) or _is_sharded(child) for child in children)
-    return untouched and all(isinstance(x, Float8Layer) and type(x).forward is Float8Layer.forward for x in linears)
+    return all(can_join(linear, linears[0]) for linear in linears)
 
 
 def _run(x: Tensor, norm: Any, *linears: Any) -> Tensor:
-    layers = tuple([linear.fp8_layer(linear.weight, linear.bias) for linear in linears])
     gain, eps = (None, 0.0) if norm is None else (norm.weight, checks.eps(norm.eps, x))
-    return run_modules(linears, Call(x, layers, gain, eps, "silu" if len(linears) > 1 else "", len(linears) > 1))[0]
+    return run_together(linears, Call(x, (), gain, eps, "silu" if len(linears) > 1 else "", len(linears) > 1))[0]
 
 
 class RMSNormLinear(nn.Module):

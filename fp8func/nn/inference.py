@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from fp8func import scaling
 from fp8func.formats import FORMATS
-from fp8func.functional.call import Call, Layer, Predictions
+from fp8func.functional.call import Layer, Predictions
 from fp8func.functional.quantize import quantize_weight
-from fp8func.functional.run import run
 from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
 from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
 from fp8func.nn.linear import Float8Layer
+from fp8func.nn.projection import Projection
 from fp8func.ops import Float8, Operand, Scales, Source
 from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import Recipe
@@ -26,12 +26,10 @@ def _layout(shape: Sequence[int], recipe: Recipe) -> list[int]:
     return [*shape, FORMATS[rule.format].code, *rule.block]
 
 
-class InferenceLayer(nn.Module):
+class InferenceLayer(Projection):
     """A converted layer after `to_inference`. Gradients still reach its input and its bias."""
 
-    recipe: Recipe
     bias: Any
-    fp8_transposed: bool
     fp8_shape: tuple[int, int]
     fp8_like: Tensor  # one zero, which follows the model's dtype as the weight would have
     fp8_weight_data: Tensor  # as uint8, which every file format takes and no cast touches
@@ -98,7 +96,7 @@ class InferenceLayer(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         return no_weight() if name == "weight" else super().register_parameter(name, param)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def fp8_own(self) -> Layer:
         buffers: dict[str, Any] = self._buffers
         recipe, rows = self.recipe, Float8(self._fp8_data(), buffers["fp8_weight_scales"])
         # Only these derivatives read the weight itself; the others need no more than its shape and dtype.
@@ -108,7 +106,7 @@ class InferenceLayer(nn.Module):
         if scale is not None and known is not None and scale.device == known.device == weight.device:
             x = Scales(None, scale.float(), known.bool())
         cast, state = Operand(rows, None, rows.scale, source=Source(weight)), Predictions(x, NO_SCALES, NO_SCALES)
-        return run(Call(input, (Layer(weight, self.bias, None, state, cast, recipe.key, True, False),)))[0][0]
+        return Layer(weight, self.bias, None, state, cast, recipe.key, True, False)
 
     def extra_repr(self) -> str:
         return f"in_features={self.fp8_shape[1]}, out_features={self.fp8_shape[0]}, recipe={self.recipe!r}"

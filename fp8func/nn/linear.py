@@ -1,6 +1,6 @@
 """Layers that keep a `LinearState` in buffers and call `linear`. docs/modules.md has the user's view."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,31 +8,30 @@ from torch import Tensor, nn
 
 from fp8func import _torch
 from fp8func.functional.call import Call, Layer, Predictions
-from fp8func.functional.linear import apply, layer_of
+from fp8func.functional.linear import layer_of
 from fp8func.functional.quantize import QuantizedWeight, as_weight
-from fp8func.functional.run import run, run_known
 from fp8func.nn.buffers import LEAF_NAMES, PROBES, Stateful, local
+from fp8func.nn.projection import Projection, run_modules
 from fp8func.nn.tensor_parallel import parallel_linear
-from fp8func.ops import Scales, need
+from fp8func.ops import Scales
 from fp8func.recipe import Recipe, as_recipe
 from fp8func.state.types import init_state
 
 (_, _X_SCALE, _X_KNOWN), (_, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES
 
 
-class Float8Layer(Stateful):
+class Float8Layer(Stateful, Projection):
     """What every float8 layer adds to the class that it was converted from."""
 
     weight: Any
     bias: Any
-    fp8_transposed = False  # the weight is (in, out), as in transformers' Conv1D
 
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         """The weight as `linear` takes it."""
         return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
-        """This layer's share of a call, with these as its parameters and the buffers just as they are."""
+        """`fp8_own`, with these as the parameters."""
         w, get = self.fp8_weight(weight), self._buffers.get  # a tenth of the cost of getattr
         state = Predictions(
             Scales(None, get(_X_SCALE), get(_X_KNOWN)),
@@ -43,8 +42,10 @@ class Float8Layer(Stateful):
             return Layer(w.source, bias, get(PROBES), state, w.operand(self.recipe), self.recipe.key, True, True)
         return Layer(w, bias, get(PROBES), state, None, self.recipe.key, True, True)
 
+    def fp8_own(self) -> Layer:
+        return self.fp8_layer(self.weight, self.bias)
+
     def fp8_checked(self, layer: Layer, records_now: bool) -> Layer:
-        """`layer` with sound buffers. With `records_now`, its forward pass gives a renewed state."""
         device = layer.weight.device
         if not (_torch.in_transform() or layer.weight.is_meta):
             self.fp8_mend(device)
@@ -62,53 +63,14 @@ class Float8Layer(Stateful):
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]
 
-    def forward(self, input: Tensor) -> Tensor:
+    def fp8_alone(self, x: Tensor) -> Tensor:
         weight = self.weight
         if hasattr(weight, "placements"):
-            return parallel_linear(self.fp8_apply, input, weight, self.bias)
-        return self.fp8_apply(input, weight, self.bias)
+            return parallel_linear(self.fp8_apply, x, weight, self.bias)
+        return self.fp8_apply(x, weight, self.bias)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), f"recipe={self.recipe!r}")))
-
-
-def _without_backward(modules: Sequence[Float8Layer], call: Call) -> list[bool]:
-    """Which layers are frozen in a step of training, with nothing before them that trains.
-
-    No backward pass will bring their amaxes. Evaluation, which is `no_grad` in `eval` mode, must record nothing.
-    """
-    grad, flags = torch.is_grad_enabled(), []
-    flows = grad and (getattr(call.x, "requires_grad", True) or (call.gain is not None and call.gain.requires_grad))
-    trained = False
-    for module, layer in zip(modules, call.layers, strict=True):
-        trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
-        follows = trained and bool(call.activation) and layer is call.layers[-1]
-        flags.append(layer.probe is not None and not (flows or trains or follows) and (grad or module.training))
-        trained = trained or (grad and trains)
-    return flags
-
-
-def run_modules(modules: Sequence[Float8Layer], call: Call) -> Sequence[Tensor]:
-    """The outputs of a call whose layers are these modules' `fp8_layer`s."""
-    if modules[0].fp8_slot is not None:  # inside `functional_call`
-        slots: list[Any] = [module.fp8_slot for module in modules]
-        layers = tuple([layer_of(layer.weight, layer.bias, slots[i][0], True) for i, layer in enumerate(call.layers)])
-        outputs, states = apply(call._replace(layers=layers), [slot[0] for slot in slots])
-        for slot, state in zip(slots, states, strict=True):
-            slot[0] = state
-        return outputs
-    flags = _without_backward(modules, call)
-    if True not in flags and (known := run_known(call)) is not None:
-        return known[0]
-    if _torch.in_transform() or _torch.is_exporting() or call.layers[0].weight.is_meta:
-        flags = [False] * len(flags)
-    layers = tuple(modules[i].fp8_checked(layer, flags[i]) for i, layer in enumerate(call.layers))
-    outputs, renewed = run(call._replace(layers=layers))
-    for layer, new in zip(layers, renewed, strict=True):
-        for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
-            if after is not None:  # only the history, which no cast reads: the scales wait for the update
-                need(before.history).copy_(need(after.history))
-    return outputs
 
 
 class Linear(Float8Layer, nn.Linear):

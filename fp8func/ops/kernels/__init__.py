@@ -2,3 +2,4 @@
 
 from fp8func.ops.kernels.gemm import batched_matmul
 from fp8func.ops.kernels.host import bind_cast, cast, produce, softmax_sums, transpose
+from fp8func.ops.kernels.rotary import rotate

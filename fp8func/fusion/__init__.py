@@ -1,0 +1,64 @@
+"""`fuse`: find a converted model's norms, shared inputs, MLPs and loss, and run them through the fused functions.
+
+Each is found by its structure and by what its own forward method does to a probe. It gets a `Patch`, which checks
+on every call that nothing has changed since, and otherwise calls that method.
+"""
+
+from typing import TypeVar
+
+from torch import nn
+
+from fp8func.fusion.block import FusedBlock, find_readers, projection_in
+from fp8func.fusion.head import find_loss
+from fp8func.fusion.mlp import find_mlp
+from fp8func.fusion.norm import FusedNorm, find_formula
+from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
+from fp8func.nn.patch import Patch, is_free, unfuse
+from fp8func.nn.projection import Projection
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Patch | None:
+    """A module's patch. Its children have theirs, and its norms learn here who reads them."""
+    children = list(module.children())
+    if not children:
+        return None if (formula := find_formula(module)) is None else FusedNorm(module, formula)
+    norms = [patch for child in children if isinstance(patch := patches.get(child), FusedNorm)]
+    if (head := find_loss(module)) is not None:
+        return head if loss else None
+    layers = [child for child in children if projection_in(child) is not None]
+    readers, mlp = find_readers(module) if len(layers) + len(norms) > 1 else {}, find_mlp(module)
+    for norm in norms:
+        norm.readers = readers.get(norm.module, ())
+        norm.hands_over = bool(mlp or norm.readers) or any(isinstance(patches.get(c), FusedBlock) for c in children)
+    return FusedBlock(module, readers.get(module, ()), mlp) if mlp or module in readers else None
+
+
+def _walk(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> None:
+    if module in patches or isinstance(module, Projection | RMSNormLinear | SwiGLUMLP):
+        return
+    for child in module.children():
+        _walk(child, patches, loss)
+    patch = _find(module, patches, loss) if is_free(module) else None
+    unfuse(module)
+    if patch is not None:
+        patches[module] = patch
+        patch.install()
+
+
+def fuse(model: Model, *, loss: bool = True) -> Model:
+    """Run a converted model's norms, shared inputs and MLPs through the fused functions, in place, and return it.
+
+    With `loss`, a language model's head and loss go through `linear_cross_entropy`: in the head's recipe, or in high
+    precision if it is not converted. Classes, parameters and hooks stay as they are, and `revert` undoes it.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse takes a torch.nn.Module, got {type(model).__name__}")
+    if not isinstance(loss, bool):
+        raise TypeError(f"loss must be True or False, got {loss!r}")
+    if not (layers := [module for module in model.modules() if isinstance(module, Projection)]):
+        raise ValueError("fuse found no float8 layer in this model; call fp8func.convert(model) first")
+    # The fused loss has no second derivative.
+    _walk(model, {}, loss and not any(layer.recipe.higher_order for layer in layers))
+    return model

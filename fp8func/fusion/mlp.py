@@ -1,0 +1,115 @@
+"""Modules that are an MLP: one or two projections, an activation, and another projection."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch
+from fp8func.fusion import probe
+from fp8func.nn.handover import origin
+from fp8func.nn.projection import Projection, can_join, is_untouched, run_together
+from fp8func.ops import Source, activations
+from fp8func.ops.producers.activated import activate, split
+
+
+class _Trial:
+    """One run of a module whose layers give set values. Its other children are sorted by what they are called on."""
+
+    def __init__(self, module: nn.Module, training: bool, dtype: torch.dtype, width: int, count: int) -> None:
+        self.training, self.dtype, self.count = training, dtype, count
+        self.before: list[nn.Module] = []
+        self.layers: list[Any] = []
+        self.between: list[nn.Module] = []
+        self.after: list[nn.Module] = []
+        self.given: list[Tensor] = []  # by the layers
+        self.latest = self._fresh(width)  # the one tensor that may go on outside the activation
+        with probe.OnlySmooth():
+            output = probe.stand_in(module, training, self._calls)(self.latest)
+        self._take(output)
+        probe.require(len(set(self.layers)) == len(self.layers) == count and self.hidden.dtype == dtype)
+
+    def _fresh(self, width: int) -> Tensor:
+        with _torch.without_dispatch_modes():
+            values = probe.sample(2, 1 + 256 // width, width, seed=len(self.given)).to(self.dtype)
+            self.unchanged = values.clone()
+        return values
+
+    def _take(self, x: Tensor) -> None:
+        with _torch.without_dispatch_modes():
+            probe.require(x is self.latest and torch.equal(x, self.unchanged))
+
+    def _calls(self, child: nn.Module) -> Any:
+        return lambda x: self._project(child, x) if isinstance(child, Projection) else self._other(child, x)
+
+    def _project(self, layer: Projection, x: Tensor) -> Tensor:
+        probe.require(torch.is_grad_enabled())
+        self.layers.append(layer)
+        if len(self.layers) == self.count:
+            self.hidden, self.latest = x, self._fresh(layer.fp8_features[0])
+            return self.latest
+        self._take(x)
+        with _torch.without_dispatch_modes():
+            values = probe.sample(2, 16, layer.fp8_features[0], seed=1 + len(self.given))
+            self.given.append(values.to(self.dtype).requires_grad_())
+            return self.given[-1].clone()
+
+    def _other(self, child: nn.Module, x: Tensor) -> Tensor:
+        if not self.layers or len(self.layers) == self.count:
+            self._take(x)
+            probe.require(torch.is_grad_enabled())
+            (self.after if self.layers else self.before).append(child)
+            self.latest = self._fresh(x.shape[-1])
+            return self.latest
+        probe.require(x is not self.latest and not probe.has_tensors(child) and is_untouched(child))
+        self.between.append(child)
+        return probe.stand_in(child, self.training, self._calls)(x)
+
+
+class MLP:
+    """The children before the first layer and after the last are called as ever. The rest run as one fused call."""
+
+    def __init__(self, module: nn.Module, trial: _Trial, order: tuple[int, ...], activation: str) -> None:
+        self.before, self.after, self.activation = tuple(trial.before), tuple(trial.after), activation
+        self.layers = (*[trial.layers[i] for i in order], trial.layers[-1])
+        self.merged = len(order) == 1 and trial.given[0].shape != trial.hidden.shape
+        self.between = tuple((child, type(child).forward) for child in trial.between)
+        self.settings = tuple(probe.Settings(each) for each in (module, *trial.between))
+
+    def holds(self) -> bool:
+        return (
+            all(can_join(layer, self.layers[0]) for layer in self.layers)
+            and all(is_untouched(child) and type(child).forward is forward for child, forward in self.between)
+            and all(settings.hold() for settings in self.settings)
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for child in self.before:
+            x = child(x)
+        (x,) = run_together(self.layers, origin(x)._replace(activation=self.activation, merged=self.merged))
+        for child in self.after:
+            x = child(x)
+        return x
+
+
+def _explains(trial: _Trial, order: tuple[int, ...], activation: str) -> bool:
+    gate, *up = (trial.given[i] for i in order)
+    source = split(Source(gate, up=up[0] if up else None), not up and gate.shape != trial.hidden.shape)
+    size = source.x.abs().clamp(min=source.x.square() * (activation == "relu2"))
+    expected, size = activate(source, activation), size if source.up is None else size * source.up
+    return probe.agrees(trial.hidden, expected, size) and probe.same_gradients(trial.hidden, expected, trial.given)
+
+
+def find_mlp(module: nn.Module) -> MLP | None:
+    layers = [child for child in module.children() if isinstance(child, Projection)]
+    if len(layers) not in (2, 3) or probe.has_tensors(module, recurse=False):
+        return None
+    with probe.attempt():
+        ways = itertools.product(probe.DTYPES, (True, False))
+        trials = [_Trial(module, training, dtype, layers[0].fp8_features[1], len(layers)) for dtype, training in ways]
+        probe.require(len({(*t.before, None, *t.layers, *t.between, None, *t.after) for t in trials}) == 1)
+        for order, activation in itertools.product(itertools.permutations(range(len(layers) - 1)), activations.NAMES):
+            if all(_explains(trial, order, activation) for trial in trials[:2]):
+                return MLP(module, trials[0], order, activation)
+    return None

@@ -1,0 +1,127 @@
+"""Find out what a module computes, by running its own forward method on a stand-in.
+
+Values alone could miss a clamp or a branch that only rare ones reach, so the operators are watched too.
+"""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Those that neither draw random numbers, nor compare values, nor hand them to Python.
+_SMOOTH = {
+    "add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "erf", "tanh", "sigmoid",
+    "silu", "gelu", "relu", "mean", "sum", "linalg_vector_norm", "fused_rms_norm", "to_copy", "clone", "cat", "alias",
+    "detach", "view", "unsafe_view", "unsqueeze", "expand", "slice", "split", "split_with_sizes",
+}  # fmt: skip
+
+
+class Mismatch(Exception):
+    """The module is not what it was taken for."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Mismatch
+
+
+class OnlySmooth(_torch.DispatchMode):
+    """Raises at any other operator."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require(func.overloadpacket.__name__.strip("_") in _SMOOTH)
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def attempt() -> Iterator[None]:
+    """A trial on the CPU, which leaves no trace. Whatever it raises, the module just does not match."""
+    with (
+        torch.random.fork_rng([]),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.suppress(Exception),
+    ):
+        yield
+
+
+def sample(*shape: int, seed: int = 0, each: int | None = None) -> Tensor:
+    """Values from tiny to huge. The first `each` axes vary in magnitude; by default, all."""
+    generator, sizes = torch.Generator().manual_seed(seed), [*shape[:each], *[1] * len(shape)][: len(shape)]
+    values = torch.randn(shape, generator=generator) + 0.3
+    return values * 10 ** (torch.rand(sizes, generator=generator) * 8 - 4)
+
+
+def agrees(actual: Any, expected: Tensor, size: Tensor) -> bool:
+    """Whether two float32 results differ by no more than the rounding of terms of this size."""
+    alike = isinstance(actual, Tensor) and actual.shape == expected.shape and actual.dtype == expected.dtype
+    return alike and bool(((actual - expected).abs() <= 1e-5 * size.abs()).all())
+
+
+def same_gradients(actual: Tensor, expected: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """A `detach` or a custom backward pass changes no value."""
+    cotangent = sample(*actual.shape, seed=9, each=0)
+    grads = [torch.autograd.grad(y, inputs, cotangent, retain_graph=True) for y in (actual, expected)]
+    return all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(*grads, strict=True))
+
+
+class Stub(nn.Module):
+    """A child with another's attributes, and a function for its forward method."""
+
+    def __init__(self, child: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self).update(fp8_child=child, forward=function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.fp8_child, name)
+
+
+def stand_in(module: nn.Module, training: bool, calls: Callable[[nn.Module], Callable[..., Any]], **own: Any) -> Any:
+    """The class's forward method, bound to a copy of the module whose children run `calls(child)`."""
+    twin = object.__new__(type(module))
+    vars(twin).update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()})
+    children = {name: child and Stub(child, calls(child)) for name, child in _torch.children(module).items()}
+    _torch.set_members(twin, children, _torch.own_tensors(module)[0] | own)
+    twin.training = training
+    return type(module).forward.__get__(twin)  # type: ignore[attr-defined]
+
+
+def has_tensors(module: nn.Module, recurse: bool = True) -> bool:
+    return bool([*module.parameters(recurse), *module.buffers(recurse)])
+
+
+class Settings:
+    """A module's children and plain attributes, as they were when it was examined."""
+
+    def __init__(self, module: nn.Module) -> None:
+        plain = bool | int | float | str | None
+        self.module, self.children = module, tuple(_torch.children(module).values())
+        public = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
+        self.values = tuple((name, value) for name, value in public.items() if isinstance(value, plain))
+        self.functions = tuple((name, value) for name, value in public.items() if callable(value))
+
+    def hold(self) -> bool:
+        module, children = self.module, tuple(_torch.children(self.module).values())
+        if len(children) != len(self.children) or any(a is not b for a, b in zip(children, self.children, strict=True)):
+            return False
+        return all(getattr(module, name, None) == value for name, value in self.values + self.functions)
+
+
+def is_tokens(x: Any) -> bool:
+    """Whether this is an input for which the examined formulas stand."""
+    return isinstance(x, Tensor) and x.dtype in DTYPES and x.ndim > 0 and not (x.is_nested or hasattr(x, "placements"))
+
+
+def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call's one argument, or None if it has others."""
+    return args[0] if len(args) == 1 and not kwargs else None

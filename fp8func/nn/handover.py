@@ -1,0 +1,60 @@
+"""A note that rides on a tensor, and tells the layers that read it how it was made and which others will read it.
+
+`fuse` leaves such notes, only on tensors that it has just made. They change no result, and a layer that finds none,
+or a stale one, computes from the tensor itself.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch
+from fp8func.functional import checks
+from fp8func.functional.call import Call
+
+
+class Handover:
+    def __init__(self, call: Call, readers: tuple[Any, ...]) -> None:
+        self.call = call  # without layers: the tensor's values, or the norm that gives them
+        self.readers = readers
+        self.outputs: list[tuple[nn.Module, Tensor]] | None = None  # those that their layers have yet to collect
+
+
+def _circumstances(y: Tensor, *sources: Tensor | None) -> Any:
+    """What must not change between a note and its use. A checkpointed region is replayed without outer notes."""
+    tensors = [y, *(source for source in sources if source is not None)]
+    if any(tensor.is_inference() for tensor in tensors) or _torch.is_watched(y):
+        return None
+    return _torch.versions(tensors), torch.is_grad_enabled(), checks.autocast_dtype(y), _torch.saved_tensor_hook()
+
+
+# Dynamo can read none of the circumstances. It runs these two on its fake tensors, and can read their results' sizes.
+@torch.compiler.allow_in_graph
+def _stamp(y: Any, *sources: Tensor | None) -> Tensor:
+    y.fp8_stamp = _circumstances(y, *sources)
+    return torch.empty(0)
+
+
+@torch.compiler.allow_in_graph
+def _check(y: Tensor, *sources: Tensor | None) -> Tensor:
+    stamp = getattr(y, "fp8_stamp", None)
+    return torch.empty(int(stamp is not None and stamp == _circumstances(y, *sources)))
+
+
+def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
+    """`y`, with a note that it is what `call` would give its first layers."""
+    _stamp(y, call.x, call.gain)
+    y.fp8_handover = Handover(call, readers)
+    return y
+
+
+def handover_of(y: Tensor) -> Handover | None:
+    note = getattr(y, "fp8_handover", None)
+    return note if note is not None and _check(y, note.call.x, note.call.gain).shape[0] else None
+
+
+def origin(y: Tensor) -> Call:
+    """The start of a call that reads `y`."""
+    note = handover_of(y)
+    return Call(y, ()) if note is None else note.call

@@ -1,0 +1,115 @@
+"""What trainable and frozen float8 layers have in common, and how several of them run as one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import _torch
+from fp8func.functional.call import Call, Layer
+from fp8func.functional.linear import apply, layer_of
+from fp8func.functional.run import run, run_known
+from fp8func.nn.handover import Handover, handover_of
+from fp8func.ops import need
+from fp8func.recipe import Recipe
+
+
+class Projection(nn.Module):
+    """A module that stands for one `Layer`."""
+
+    recipe: Recipe
+    fp8_transposed = False  # the weight is (in, out), as in transformers' Conv1D
+    fp8_slot: Any = None
+
+    @property
+    def fp8_features(self) -> tuple[int, int]:
+        """How many it gives, and how many it takes."""
+        own: Any = self
+        return (own.nf, own.nx) if self.fp8_transposed else (own.out_features, own.in_features)
+
+    def fp8_own(self) -> Layer:
+        """This layer's share of a call, with its parameters and buffers just as they are."""
+        raise NotImplementedError
+
+    def fp8_checked(self, layer: Layer, records_now: bool) -> Layer:
+        """`layer` with sound buffers. With `records_now`, its forward pass gives a renewed state."""
+        return layer
+
+    def fp8_alone(self, x: Tensor) -> Tensor:
+        return run_together((self,), Call(x, ()))[0]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if hasattr(input, "fp8_handover") and (output := _shared_output(self, handover_of(input))) is not None:
+            return output
+        return self.fp8_alone(input)
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling a module runs its class's forward method alone, on a weight that is not sharded."""
+    sharded = hasattr(_torch.own_tensors(module)[0].get("weight"), "placements")
+    return not (_torch.has_hooks(module) or "forward" in vars(module) or sharded)
+
+
+def can_join(layer: Any, first: Any) -> bool:
+    """Whether a layer can run in one call with `first`, without being called itself, and nothing is lost."""
+    if not (isinstance(layer, Projection) and type(layer).forward is Projection.forward and is_untouched(layer)):
+        return False
+    return (layer.fp8_slot is None) == (first.fp8_slot is None)
+
+
+def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
+    """The first of a tensor's readers runs them all, and each collects its own output."""
+    if note is None:
+        return None
+    if note.outputs is None and any(reader is layer for reader in note.readers) and can_join(layer, layer):
+        group = [reader for reader in note.readers if can_join(reader, layer)]
+        note.outputs = list(zip(group, run_together(group, note.call), strict=True))
+    for i, (reader, _) in enumerate(note.outputs or ()):
+        if reader is layer:
+            return need(note.outputs).pop(i)[1]
+    return None
+
+
+def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:
+    """Which layers are frozen in a step of training, with nothing before them that trains.
+
+    No backward pass will bring their amaxes. Evaluation, which is `no_grad` in `eval` mode, must record nothing.
+    """
+    grad, flags = torch.is_grad_enabled(), []
+    flows = grad and (getattr(call.x, "requires_grad", True) or (call.gain is not None and call.gain.requires_grad))
+    trained = False
+    for module, layer in zip(modules, call.layers, strict=True):
+        trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+        follows = trained and bool(call.activation) and layer is call.layers[-1]
+        flags.append(layer.probe is not None and not (flows or trains or follows) and (grad or module.training))
+        trained = trained or (grad and trains)
+    return flags
+
+
+def run_together(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
+    """The outputs of a call with these modules as its layers."""
+    return run_modules(modules, Call(call.x, tuple([module.fp8_own() for module in modules]), *call[2:]))
+
+
+def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
+    """The outputs of a call whose layers stand for these modules."""
+    if modules[0].fp8_slot is not None:  # inside `functional_call`
+        slots = [module.fp8_slot for module in modules]
+        layers = tuple([layer_of(layer.weight, layer.bias, slots[i][0], True) for i, layer in enumerate(call.layers)])
+        outputs, states = apply(call._replace(layers=layers), [slot[0] for slot in slots])
+        for slot, state in zip(slots, states, strict=True):
+            slot[0] = state
+        return outputs
+    flags = _without_backward(modules, call)
+    if True not in flags and (known := run_known(call)) is not None:
+        return known[0]
+    if _torch.in_transform() or _torch.is_exporting() or call.layers[0].weight.is_meta:
+        flags = [False] * len(flags)
+    layers = tuple(modules[i].fp8_checked(layer, flags[i]) for i, layer in enumerate(call.layers))
+    outputs, renewed = run(call._replace(layers=layers))
+    for layer, new in zip(layers, renewed, strict=True):
+        for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
+            if after is not None:  # only the history, which no cast reads: the scales wait for the update
+                need(before.history).copy_(need(after.history))
+    return outputs

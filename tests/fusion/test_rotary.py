@@ -1,0 +1,63 @@
+"""The rotary kernel, and how attention comes to call it."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8func.fusion.rotary import with_fast_rotary
+from fp8func.ops import rotary
+from tests.fusion.models import batch, build, pair
+from tests.helpers import assert_identical
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "batches, heads, length, width, tables", [(2, 3, 37, 64, 1), (3, 1, 1, 80, 3), (2, 8, 256, 128, 2)]
+)
+def test_the_kernel_gives_transformers_bits(dtype, batches, heads, length, width, tables):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    merged = torch.randn(batches, length, 2 * heads, width, dtype=dtype, device="cuda", requires_grad=True)
+    x, grad = merged[:, :, heads:].transpose(1, 2), torch.randn_like(merged[:, :, heads:]).transpose(1, 2).contiguous()
+    for wide in {dtype, torch.float32}:
+        cos, sin = torch.randn(2, tables, length, width, dtype=wide, device="cuda")
+        assert rotary.suits(x, cos, sin)
+        ours, theirs = rotary.rotate(x, cos, sin), apply_rotary_pos_emb(x, x, cos, sin)[0]
+        assert_identical(ours, theirs)
+        expected = torch.autograd.grad(theirs, x, grad.to(wide))
+        assert_identical(torch.autograd.grad(ours, x, grad.to(wide), retain_graph=True), expected)
+        differentiable = torch.autograd.grad(ours, x, grad.to(wide), create_graph=True)
+        torch.testing.assert_close(differentiable, expected, rtol=0.02, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "kind, fast",
+    [("llama", True), ("qwen3", True), ("gemma2", True), ("phi3", True), ("cohere", False), ("glm4", False)],
+)
+def test_attention_runs_its_own_code_with_only_the_usual_rotation_replaced(kind, fast):
+    model = build(kind)
+    expected, attention = model(**batch()).logits, model.model.layers[0].self_attn
+    attention.forward = with_fast_rotary(type(attention).forward).__get__(attention)
+    with mock.patch.multiple(rotary, suits=lambda *_: True, rotate=mock.Mock(wraps=rotary.reference)):
+        assert_identical(model(**batch()).logits, expected)
+        assert rotary.rotate.call_count == 2 * fast
+
+
+def test_a_global_that_is_replaced_later_takes_effect(device, monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    attention = build("llama").to(device).model.layers[0].self_attn
+    forward, tables = with_fast_rotary(type(attention).forward), torch.randn(2, 1, 4, 16, device=device).unbind()
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", mock.Mock(side_effect=KeyError("replaced")))
+    with pytest.raises(KeyError, match="replaced"):
+        forward(attention, torch.randn(1, 4, 32, device=device), tables, None)
+
+
+@pytest.mark.gpu
+def test_a_fused_model_uses_the_kernel():
+    fused = pair(build("llama").cuda().bfloat16())[1]
+    with mock.patch.object(rotary, "rotate", mock.Mock(wraps=rotary.rotate)):
+        fused(**batch(device="cuda")).loss.backward()
+        assert rotary.rotate.call_count == 4
