@@ -87,6 +87,17 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@torch.compiler.assume_constant_result
+def _in_subgraph() -> bool:
+    """While Dynamo traces: whether this is the body of `cond`, `scan` or a checkpoint, which must mutate nothing."""
+    translator = private("_dynamo.symbolic_convert:InstructionTranslator", "compiling a frozen layer")
+    return translator.current_tx().output.current_tracer.parent is not None
+
+
+def forbids_mutation() -> bool:
+    return in_transform() or is_exporting() or (torch.compiler.is_dynamo_compiling() and _in_subgraph())
+
+
 def is_faked() -> bool:
     """Whether new tensors would be fake ones, as while a model is exported or its memory estimated."""
     return _dispatch_modes() > 0 and _is_fake_mode() is not None
@@ -333,11 +344,17 @@ no_torch_function: Any = private("_C._disabled_torch_function_impl", _WRAPPERS)
 wrapper_subclass: Any = private("Tensor._make_wrapper_subclass", _WRAPPERS)
 
 
-def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """What a call writes to. Only an operator's schema tells."""
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults that are not None. Only an operator's schema tells."""
     schema = operator._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    return [given.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
+    defaults = {argument.name: argument.default_value for argument in schema if argument.default_value is not None}
+    return defaults | dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """What a call writes to."""
+    given = named_arguments(operator, args, kwargs)
+    return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

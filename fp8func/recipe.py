@@ -170,6 +170,13 @@ def resolve(key: str) -> Resolved:
     return Resolved._make([*map(Rule._make, rules), *options])
 
 
+def upgraded(key: str) -> str:
+    """A `Recipe.key` from a pickle, in which rules may lack `via_bfloat16`."""
+    (x, w, g), *options = ast.literal_eval(key)
+    rules = Rule(*x), Rule(*w)._replace(via_bfloat16=True), Rule(*g)
+    return repr((tuple(map(tuple, rules)), *options))
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Recipe:
     """The scaling of a layer's three operands, and the options of its three GEMMs.

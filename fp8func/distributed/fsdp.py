@@ -14,6 +14,7 @@ from fp8func.distributed.tensors import ShardedWeight
 from fp8func.nn.buffers import local
 from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.nn.tensor_parallel import from_local
+from fp8func.recipe import upgraded
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -62,6 +63,9 @@ class Gather:
     def __getstate__(self) -> dict[str, Any]:
         """A copy agrees anew; an event cannot be copied."""
         return {"key": self.key, "precompute": self.precompute}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.key, self.precompute = upgraded(state["key"]), state["precompute"]
 
 
 @torch.compiler.assume_constant_result

@@ -121,7 +121,8 @@ class _Head:
         rule, centred = self.rules[operand], source.centre is not None
         if not (rows or columns):
             return Operand()
-        rule = rule._replace(via_bfloat16=rule.via_bfloat16 and not centred)
+        if centred:  # these are other values than a static amax was meant for
+            rule = rule._replace(via_bfloat16=False, kind="dynamic" if rule.kind == "static" else rule.kind)
         predicted = rule.kind == "delayed" and scales.scale is not None
         report, producer = "amax" if predicted else "", "centred" if centred else "plain"
         spec = CastSpec(rule, rows, columns, report, self.recipe.emulate, producer)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8func import scaling
+from fp8func import _torch, scaling
 from fp8func.functional.call import Call, Gradients, Layer, Options, Renewed, Trainable
 from fp8func.functional.chunks import HeadResult, HeadSpec, blank_result, run_chunks
 from fp8func.functional.steps import record
@@ -44,15 +44,23 @@ class Kept(NamedTuple):
     call: Call | None
 
 
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """On a GPU, torch would round a factor without axes to the gradient's dtype first."""
+    if _torch.is_plain(grad, factor):  # without a float32 copy
+        return torch.mul(grad, factor[None], out=torch.empty_like(grad, dtype=dtype))
+    return (grad * factor[None]).to(dtype)
+
+
 class Head:
     def __init__(self, options: Options, operators: Operators) -> None:
         self.options, self.operators, self.differentiable = options, operators, options.differentiable
         self.own, self.loss = options.layers[0], need(options.loss)
         self.recipe = resolve(self.own.recipe)
+        self.dequantizes = self.own.precast and not {"output", "grad_input"} & set(self.recipe.high_precision)
         dtype = torch.float32 if options.dtype == torch.float64 else options.dtype
         self.forward_spec = HeadSpec(
             self.own.recipe, str(dtype).removeprefix("torch."), options.autocast, self.loss.ignore_index,
-            self.loss.smoothing, self.loss.cap, self.own.precast, False, False, False,
+            self.loss.smoothing, self.loss.cap, self.dequantizes, False, False, False,
         )  # fmt: skip
         wanted = {
             "grad_input": options.grad_input,
@@ -62,29 +70,28 @@ class Head:
         self.spec = self.forward_spec._replace(**wanted)  # type: ignore[arg-type]
 
     def _weight(self, layer: Layer) -> Tensor:
-        if layer.cast is None or "output" in self.recipe.high_precision:
+        if layer.cast is None or not self.dequantizes:
             return layer.weight
         (data, scale), (rows, columns), block = need(layer.cast.rows), layer.weight.shape, self.recipe.weight.block
         if block == TENSOR:  # without a float32 copy
-            return data[:rows, :columns].to(layer.weight.dtype).mul_(scale)
+            return data[:rows, :columns].to(layer.weight.dtype).mul_(scale.view(1, 1))
         return scaling.dequantize(data, scale, block)[:rows, :columns].to(layer.weight.dtype)
 
     def _run(self, spec: HeadSpec, call: Call, cotangent: Tensor | None) -> HeadResult:
         layer = call.layers[0]
         tensors, state = (call.x, self._weight(layer), layer.bias, call.target, cotangent), layer.state
-        return HeadResult(*_cross_entropy(repr(tuple(spec)), *tensors, *state.input[1:], *state.weight[1:]))
+        # The state knows the centred weight only if forward passes cast it.
+        known = self.loss.summed or "output" not in self.recipe.high_precision
+        w_scales = state.weight if known and self.dequantizes == self.own.precast else Scales()
+        return HeadResult(*_cross_entropy(repr(tuple(spec)), *tensors, *state.input[1:], *w_scales[1:]))
 
     def _renewed(self, call: Call, result: HeadResult) -> Renewed:
         """An operand that only the backward pass will cast is measured now, while the state can still take it."""
         recipe, layer, x, w = self.recipe, call.layers[0], result.amaxes[0], result.amaxes[1]
-        if not self.loss.summed and self.own.grad_weight and "grad_weight" not in recipe.high_precision:
+        if not (self.loss.summed and self.own.grad_weight) and "grad_weight" not in recipe.high_precision:
             x = call.x
-        if (
-            not self.loss.summed
-            and self.options.grad_input
-            and recipe.high_precision in (("output",), ("output", "grad_weight"))
-        ):
-            w = layer.weight
+        if not self.loss.summed and "output" in recipe.high_precision and "grad_input" not in recipe.high_precision:
+            w = layer.weight if self.options.grad_input else w
         weight = None if self.own.precast else record(w, recipe.weight, layer.state.weight, recipe.emulate)
         return Renewed(record(x, recipe.input, layer.state.input, recipe.emulate), weight)
 
@@ -104,7 +111,7 @@ class Head:
             result, factor = kept.result, cotangent[0]
 
         def finish(wanted: bool, grad: Tensor, dtype: torch.dtype) -> Tensor | None:
-            return (grad if factor is None else grad * factor).to(dtype) if wanted else None
+            return (grad.to(dtype) if factor is None else _scaled(grad, factor, dtype)) if wanted else None
 
         own, seen = self.own, None
         if own.probed:

@@ -84,6 +84,12 @@ class QuantizedWeight:
     def __repr__(self) -> str:
         return f"QuantizedWeight(shape={tuple(self.source.shape)}, {self.recipe.weight!r})"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "data" in state:  # a pickle that holds the layouts as four tensors
+            rows, columns = (Float8(state.pop("data" + end), state.pop("scale" + end)) for end in ("", "_t"))
+            state |= {"rows": rows, "columns": None if columns.data is None else columns}
+        vars(self).update(state)
+
     def operand(self, recipe: Recipe) -> Operand:
         """The cast, for a layer with this recipe."""
         if self.recipe.key != recipe.key:

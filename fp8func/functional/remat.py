@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8func import _torch, ops
 from fp8func.ops import need
+from fp8func.state.foreign import flatten_any
 from fp8func.state.types import ProbedState, ScaleState
 
 _RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
@@ -23,13 +24,23 @@ class _SameDraws(_torch.DispatchMode):
         self.drawn, self.again = drawn, iter(drawn) if drawn else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        named = _torch.named_arguments(func, args, kwargs or {})
+        if torch.Tag.nondeterministic_seeded not in func.tags or named.get("dropout_p", 1) == 0:
             return func(*args, **kwargs or {})
+        written = [each for each in _torch.written_arguments(func, args, kwargs or {}) if each is not None]
         if self.again is not None:
-            out = _torch.pytree.tree_map_only(Tensor, torch.clone, next(self.again))
-            return args[0].copy_(out) if _torch.written_arguments(func, args, {}) else out
-        out = func(*args, **kwargs or {})
-        self.drawn.append(_torch.pytree.tree_map_only(Tensor, torch.clone, out))
+            out, values = next(self.again)
+            for target, value in zip(written, values, strict=True):
+                target.copy_(value)
+            return written[0] if out is None else _torch.pytree.tree_map_only(Tensor, torch.clone, out)
+        # Attention would leave out what only a backward pass needs, since the first run has none.
+        out = (
+            func(**named | {"compute_log_sumexp": True})
+            if "compute_log_sumexp" in named
+            else func(*args, **kwargs or {})
+        )
+        drawn = None if written and out is written[0] else out, written
+        self.drawn.append(_torch.pytree.tree_map_only(Tensor, torch.clone, drawn))
         return out
 
 
@@ -40,7 +51,7 @@ class _Replay:
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, traced: bool) -> None:
         self.fn, self.traced, self.drawn = fn, traced, []  # type: ignore[var-annotated]
-        self.leaves, self.structure = _torch.pytree.tree_flatten((args, kwargs))
+        self.leaves, self.rebuild = flatten_any((args, kwargs))
         tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         self.tracked = [i for i, tensor in enumerate(tensors) if _torch.is_tracked(tensor)]
@@ -66,7 +77,7 @@ class _Replay:
         return tensors
 
     def __call__(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = _torch.pytree.tree_unflatten(_replaced(self.leaves, self.places, tensors), self.structure)
+        args, kwargs = self.rebuild(_replaced(self.leaves, self.places, tensors))
         with _SameDraws(self.drawn) if self.traced else contextlib.nullcontext():
             return self.fn(*args, **kwargs)
 

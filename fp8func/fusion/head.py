@@ -43,7 +43,7 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
     """The head as it is now, and how to run its loss."""
     if not isinstance(head, Projection):
         return layer_of(head.weight, head.bias, _EXACT, True), lambda call: run(call)[0][0]
-    layer = head.fp8_checked(head.fp8_own(), False)
+    layer = head.fp8_checked(head.fp8_own())
     return layer if head.fp8_slot is None else layer._replace(probe=None), lambda call: run_modules((head,), call)[0]
 
 

@@ -149,8 +149,9 @@ def _warn_of_experts(model: nn.Module) -> None:
         parameter
         for path, module in model.named_modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if not nn.parameter.is_lazy(parameter) and parameter.ndim == 3 and "Conv" not in type(module).__name__
-        if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in ("expert", "moe"))
+        if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__)
+        if (words := {2: ("experts",), 3: ("expert", "moe")}.get(parameter.ndim))
+        if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words)
     }
     if stacked:
         total = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))

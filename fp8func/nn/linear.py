@@ -17,7 +17,7 @@ from fp8func.ops import Scales
 from fp8func.recipe import Recipe, as_recipe
 from fp8func.state.types import init_state
 
-(_, _X_SCALE, _X_KNOWN), (_, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES
+(_X_HISTORY, _X_SCALE, _X_KNOWN), (_W_HISTORY, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES
 
 
 class Float8Layer(Stateful, Projection):
@@ -45,20 +45,26 @@ class Float8Layer(Stateful, Projection):
     def fp8_own(self) -> Layer:
         return self.fp8_layer(self.weight, self.bias)
 
-    def fp8_checked(self, layer: Layer, records_now: bool) -> Layer:
+    def fp8_checked(self, layer: Layer) -> Layer:
         device = layer.weight.device
         if not (_torch.in_transform() or layer.weight.is_meta):
             self.fp8_mend(device)
         readable = self.fp8_is_readable(device)
         state = self.fp8_state() if readable else init_state(self.recipe, device=device)  # until the next update
         predictions = layer_of(layer.weight, None, state, True).state
-        if records_now:
-            return layer._replace(probe=None, state=predictions, module=False)
         probes = self._buffers[PROBES] if readable else None
         if probes is not None:
             probes = local(probes).detach() if _torch.in_transform() else local(probes)
         predictions = Predictions(*[Scales(None, each.scale, each.initialized) for each in predictions])
         return layer._replace(probe=probes, state=predictions)
+
+    def fp8_recording(self, layer: Layer) -> Layer:
+        x, w, g = layer.state
+        histories = [self._buffers.get(name) for name in (_X_HISTORY, _W_HISTORY)]
+        if layer.probe is None or (not torch.compiler.is_compiling() and layer.probe.is_inference()):
+            return layer  # `fp8_checked` will mend the buffers, or has found that it cannot
+        x, w = (Scales(h if h is None else local(h), *own[1:]) for h, own in zip(histories, (x, w), strict=True))
+        return layer._replace(probe=None, state=Predictions(x, w, g), module=False)
 
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]
@@ -74,9 +80,10 @@ class Float8Layer(Stateful, Projection):
 
 
 class Linear(Float8Layer, nn.Linear):
-    """An `nn.Linear` that computes in float8. Its forward pass mutates nothing.
+    """An `nn.Linear` that computes in float8. Its forward pass changes no scale.
 
-    The amaxes arrive with the backward pass, and `update_model` turns them into the next step's scales.
+    The amaxes arrive with the backward pass, and `update_model` turns them into the next step's scales. A frozen
+    layer that will have no backward pass writes them into its history at once.
     """
 
     def __init__(

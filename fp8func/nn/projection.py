@@ -32,8 +32,12 @@ class Projection(nn.Module):
         """This layer's share of a call, with its parameters and buffers just as they are."""
         raise NotImplementedError
 
-    def fp8_checked(self, layer: Layer, records_now: bool) -> Layer:
-        """`layer` with sound buffers. With `records_now`, its forward pass gives a renewed state."""
+    def fp8_checked(self, layer: Layer) -> Layer:
+        """`layer` with sound buffers."""
+        return layer
+
+    def fp8_recording(self, layer: Layer) -> Layer:
+        """`layer` in the form whose forward pass gives a renewed state."""
         return layer
 
     def fp8_alone(self, x: Tensor) -> Tensor:
@@ -104,11 +108,19 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
     flags = _without_backward(modules, call)
     if True not in flags and (known := run_known(call)) is not None:
         return known[0]
-    if _torch.in_transform() or _torch.is_exporting() or call.layers[0].weight.is_meta:
+    if True in flags and (call.layers[0].weight.is_meta or _torch.forbids_mutation()):
         flags = [False] * len(flags)
-    layers = tuple(modules[i].fp8_checked(layer, flags[i]) for i, layer in enumerate(call.layers))
-    outputs, renewed = run(call._replace(layers=layers))
-    for layer, new in zip(layers, renewed, strict=True):
+
+    def recording(layers: Sequence[Layer]) -> Call:
+        return call._replace(
+            layers=tuple([modules[i].fp8_recording(x) if flags[i] else x for i, x in enumerate(layers)])
+        )
+
+    if True not in flags or (outcome := run_known(final := recording(call.layers))) is None:
+        final = recording([module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)])
+        outcome = run(final)
+    outputs, renewed = outcome
+    for layer, new in zip(final.layers, renewed, strict=True):
         for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
             if after is not None:  # only the history, which no cast reads: the scales wait for the update
                 need(before.history).copy_(need(after.history))

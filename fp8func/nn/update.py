@@ -72,8 +72,12 @@ class Stacks:
         return same and learning and list(map(Tensor.data_ptr, buffers)) == self.addresses
 
     def recorded(self) -> list[Group]:
-        """The groups, after what the backward passes have reported. A probe's own zeros stand in where none has run."""
-        pending: list[Any] = [p if p is None else local(p.detach() if p.grad is None else p.grad) for p in self.probes]
+        """The groups, after what the backward passes have reported."""
+        idle = {p.device: p for p in self.probes if p is not None and p.grad is None}
+        zeros = {device: torch.zeros_like(local(p.detach())) for device, p in idle.items()}
+        pending: list[Any] = [
+            p if p is None else zeros[p.device] if p.grad is None else local(p.grad) for p in self.probes
+        ]
         groups = []
         for (rule, places, leaves), picks in zip(self.found, self.picks, strict=True):
             if picks is None:

@@ -29,7 +29,7 @@ def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
     """`total += a @ b`, or `total = a @ b` if it is `fresh`. The product is not rounded to the operands' dtype."""
-    if total.dtype != a.dtype and not (total.is_cuda and total.dtype == torch.float32):
+    if total.dtype != a.dtype and not (support.has_triton(total.device) and total.dtype == torch.float32):
         a, b = a.to(total.dtype), b.to(total.dtype)
     wider = {} if total.dtype == a.dtype else {"out_dtype": total.dtype}
     torch.addmm(total, a, b, beta=0 if fresh else 1, out=total, **wider)  # type: ignore[call-overload]

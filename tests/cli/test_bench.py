@@ -14,6 +14,7 @@ from fp8func.cli.main import main
 QUICK = ["--tiny", "--lap", "0.001", "--rounds", "1"]
 # One figure of each suite that exists only if its entries built, gave right results and were timed.
 EXPECTED = {
+    "model": [("llama-1b", name) for name in ("converted-compiled", "fused-eager", "fused-compiled-head")],
     "head": [("64x32", "exact-logits over bf16-compiled")],
     "linear": [("geomean", f"fp8func over {peer}") for peer in ("bf16", "torchao-compiled", "torchao-eager")],
     "cast": [("128x64", "cast-graphed, of copy's bandwidth")],
@@ -130,7 +131,7 @@ def test_without_torchao_it_says_how_to_get_it(bench, monkeypatch, capsys):
     [
         ("", "needs a GPU"),
         ("--device cpu", "add --tiny"),
-        ("linaer", "choose from linear"),
+        ("linaer", "choose from model, linear"),
         ("--lap 0", "--lap must be above 0"),
         ("--lap nan", "--lap must be above 0"),
         ("--rounds 0", "--rounds at least 1"),

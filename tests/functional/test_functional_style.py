@@ -226,3 +226,39 @@ def test_compiled_remat_replays_dropout(tracked):
         torch.manual_seed(0)
         results.append(compiled(lambda *args, wrap=wrap: fp8func.value_and_grad(deep_loss)(*args, wrap, 0.5))(*args))
     assert_identical(*results)
+
+
+def test_compiled_remat_replays_an_operator_that_writes_its_noise():
+    def loss_fn(w, state):
+        y = fp8func.remat(lambda w: F.rrelu(w * 1, training=True))(w)
+        return y.sum(), (state, y)
+
+    w = torch.randn(8, 8)
+    (_, (_, y)), grad = compiled(fp8func.value_and_grad(loss_fn, has_aux=True))(w, fp8func.init_state())
+    assert_within([grad], [y / w], 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_compiled_remat_of_attention(backend, dropout):
+    """Attention is linear in its values, so whatever was dropped, `sum(v * grad)` is the sum of the outputs."""
+
+    def loss_fn(v, state):
+        return fp8func.remat(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=dropout))(
+            q, v
+        ).float().sum(), state
+
+    q, v = torch.rand(2, 2, 2, 128, 64, device="cuda", dtype=torch.bfloat16)
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+        (loss, _), grad = compiled(fp8func.value_and_grad(loss_fn))(v, fp8func.init_state(device="cuda"))
+    assert_within([(v.float() * grad).sum()], [loss], 2e-3)
+
+
+def test_remat_takes_any_pytree():
+    def loss_fn(params, state):
+        y, state = fp8func.linear(torch.ones(2, 4), params.inner, state)
+        return y.sum(), state
+
+    args = KnownToOptree(torch.randn(4, 4)), fp8func.init_state()
+    assert_identical(*(fp8func.value_and_grad(fn)(*args)[1].inner for fn in (loss_fn, fp8func.remat(loss_fn))))

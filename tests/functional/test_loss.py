@@ -330,3 +330,41 @@ def test_more_than_2_to_the_31_logits(monkeypatch):
     parts = [reference(a, w, bias, b, reduction="sum") for a, b in zip(x.split(256), target.split(256), strict=True)]
     loss, grad_x, grad_w, grad_bias = zip(*parts, strict=True)
     assert_within(actual, (sum(loss), torch.cat(grad_x), sum(grad_w), sum(grad_bias)), 0.04)
+
+
+def test_a_static_amax_that_fits_the_input_never_clips():
+    x, w, bias, target = problem()
+    x[..., 0], x[:, ::16, 0] = 30, -30
+    args, recipe = (x, w * 0.3, bias, target), Recipe(input=Static(amax=32.0))
+    assert (ours(*args, recipe, reduction="none")[0] - reference(*args, reduction="none")[0]).abs().max() < 0.6
+
+
+@pytest.mark.parametrize("exact", ["output", "grad_input"])
+def test_a_weight_cast_once_is_not_used_for_exact_gemms(exact):
+    def function(x, w, target, state, bias):
+        cast, state = fp8func.quantize_weight(w, state)
+        return fp8func.linear_cross_entropy(x, cast, target, state, bias=bias)
+
+    x, w, bias, target = problem()
+    args = x, w + 1, bias, target
+    assert error(ours(*args, Recipe(high_precision=(exact,)), function)[1], reference(*args)[1]) < 0.03
+
+
+def test_an_unguarded_state_does_not_scale_the_centred_weight_by_the_whole_one():
+    x, w, _, target = problem()
+    w, recipe = w / 3000 + 1, Recipe(weight=Delayed(guard=False), high_precision=("output",))
+    x, state = x.requires_grad_(), fp8func.init_state(recipe)
+    for _ in range(2):
+        loss, state = fp8func.linear_cross_entropy(x, w, target, state, reduction="none")
+        state = fp8func.update_state(state)
+    exact = F.cross_entropy(F.linear(x.double(), w.double()).flatten(0, 1), target.flatten(), reduction="sum")
+    assert error(*torch.autograd.grad(loss.sum(), x), *torch.autograd.grad(exact, x)) < 0.02
+
+
+def test_a_mean_over_any_count_is_not_biased_in_bfloat16(device):
+    """1 / 251 is 0.34% from the nearest bfloat16."""
+    x, w, bias, target = problem(device, torch.bfloat16, (251,), ignored=0)
+    loss, state = fp8func.linear_cross_entropy, fp8func.init_state(PLAIN, device=device)
+    losses = [loss(x, w.requires_grad_(), target, state, bias=bias, reduction=each)[0] for each in ("mean", "sum")]
+    mean, total = (torch.autograd.grad(each, w)[0].double() for each in losses)
+    assert ((mean * total).sum() / total.square().sum()).item() * 251 == pytest.approx(1, abs=1e-3)

@@ -1,5 +1,7 @@
 """A small update of a wider copy of a bfloat16 checkpoint must not become a large one in float8."""
 
+import ast
+import copy
 import pickle
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import fp8func
 from fp8func import Recipe, Static
+from fp8func.distributed.fsdp import Gather
 from tests import oracles
 from tests.functional.layer import CLASSIC, PRESETS
 from tests.helpers import assert_identical
@@ -70,3 +73,15 @@ def test_a_pickled_recipe_takes_this_releases_rules():
     old = Recipe()
     vars(old).update(rules=(), key="")
     assert pickle.loads(pickle.dumps(old)).key == Recipe().key
+
+
+def test_pickles_of_earlier_releases():
+    x, w = torch.randn(2, 16, 16)
+    cast, state = fp8func.quantize_weight(w, fp8func.init_state())
+    old = object.__new__(type(cast))
+    vars(old).update(zip(("data", "scale", "data_t", "scale_t"), (*cast.rows, *cast.columns), strict=True))
+    vars(old).update(source=w, amax=None, recipe=cast.recipe)
+    assert torch.equal(fp8func.linear(x, copy.deepcopy(old), state)[0], fp8func.linear(x, w, state)[0])
+    rules, *options = ast.literal_eval(Recipe().key)
+    gather = Gather(repr((tuple(rule[:7] for rule in rules), *options)), False)
+    assert pickle.loads(pickle.dumps(gather)).key == Recipe().key

@@ -190,3 +190,16 @@ def test_experts_that_stay_out_are_named_with_their_share():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         fp8func.convert(nn.ModuleDict({"expert": nn.Conv1d(2, 2, 3), "rest": llama()}))
+
+
+def test_junk_in_the_probes_themselves_is_never_read():
+    model = converted()
+    model[0].fp8_probes.data.normal_(std=1e30)
+    fp8func.update_model(model)
+    assert not any(leaf.any() for leaf in fp8func.tree.leaves(fp8func.get_state(model)))
+
+
+def test_experts_stacked_along_one_axis_are_named_too():
+    model = nn.ModuleDict({"experts": nn.ParameterList([torch.ones(12, 4)]), "other": nn.Linear(4, 4, bias=False)})
+    with pytest.warns(UserWarning, match="experts.* 75% "):
+        fp8func.convert(model)

@@ -157,3 +157,13 @@ def test_jagged_input_through_compiled_and_fused_layers():
     model, x = fused(), torch.nested.nested_tensor(list(batch().split([5, 11])), layout=torch.jagged)
     compiled = torch.compile(model, backend="aot_eager")
     assert_identical([model(x).values(), compiled(x).values()], [model(batch())] * 2)
+
+
+def test_a_frozen_layer_inside_cond():
+    model, x = converted().requires_grad_(False), batch().abs()
+    branched = torch.compile(
+        lambda x: torch.cond(x.sum() > 0, lambda x: model(x), lambda x: x + 1, (x,)),
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    assert_identical(branched(x), model(x))

@@ -18,6 +18,7 @@ from fp8func.cli.errors import UsageError
 
 # A suite is a generator of figures, whose docstring is the title of its table.
 SUITES = {
+    "model": "model.model",
     "linear": "layer.linear",
     "cast": "layer.cast",
     "recipes": "recipes.recipes",
@@ -31,7 +32,7 @@ SUITES = {
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("block", "head")
+PROFILED = ("model", "block", "head")
 ON_REQUEST = ("update-compiled",)  # compiles for minutes
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import itertools
 import math
 import operator
 import statistics
@@ -124,9 +125,18 @@ class Bench:
             headline = str(error).partition("\n")[0]
             self.failures.append(f"{what}: {type(error).__name__}: {headline}")
 
-    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    @property
+    def compiler_options(self) -> dict[str, Any]:
         """With `fullgraph`, a graph break or too many recompilations is an error, not a slower peer."""
-        return torch.compile(fn, fullgraph=True, dynamic=False, backend="inductor" if self.on_gpu else "aot_eager")
+        return {"fullgraph": True, "dynamic": False, "backend": "inductor" if self.on_gpu else "aot_eager"}
+
+    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(fn, **self.compiler_options)
+
+    def free(self) -> None:
+        """Compiled code and reference cycles keep a finished case's tensors alive."""
+        torch.compiler.reset()
+        gc.collect()
 
     def graphed(self, entry: Entry) -> Entry:
         """The entry replayed from a CUDA graph, which takes the host out of its time."""
@@ -163,6 +173,18 @@ class Bench:
         spent = operator.attrgetter("self_device_time_total" if self.on_gpu else "self_cpu_time_total")
         events = sorted(filter(spent, profiler.key_averages()), key=spent, reverse=True)
         return {f"{event.count / steps:g} x {event.key}": spent(event) / steps / 1e3 for event in events}
+
+    def idle(self, step: Step) -> float:
+        """Seconds a step in which no kernel runs, in steady state. Tracing the launches adds a little to them."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            for _ in range(3):
+                step()
+            self.clock()
+        events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        spans = sorted((event.time_range.start, event.time_range.end) for event in events)
+        spans = spans[len(spans) // 3 - 1 :]  # the first step starts with an empty queue
+        ends = itertools.accumulate((end for _, end in spans), max)
+        return sum(max(0, start - end) for (start, _), end in zip(spans[1:], ends, strict=False)) / 2e6
 
     def clock(self) -> float:
         if self.on_gpu:
