@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fp8func import _torch
-from fp8func.ops import Float8, exact, kernels
+from fp8func.ops import Float8, exact, kernels, rotary
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical
 from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
@@ -40,6 +40,8 @@ def compile_all():
             source = arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec)[0]
             kernels.softmax_sums(spec, source), kernels.produce(spec, source, torch.bfloat16)
         kernels.transpose(data[0])
+        x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
+        kernels.rotate(x, table, table, x, True)
         kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
     return built.values()
 
@@ -67,6 +69,9 @@ def interpret_all():
         torch.testing.assert_close(
             kernels.produce(spec, source, torch.float32), exact.produce(spec, source, torch.float32)
         )
+    x, (cos, sin) = torch.randn(2, 37, 3, 20).transpose(1, 2).requires_grad_(), torch.randn(2, 2, 37, 20)
+    ours, theirs, grad = rotary.rotate(x, cos, sin), rotary.reference(x, cos, sin), torch.randn(x.shape)
+    assert_identical(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))
 
 
 def pretend_gpu(major):

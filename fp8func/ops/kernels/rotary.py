@@ -9,7 +9,7 @@ from fp8func.ops.tiles import Value, rounded
 
 
 @triton.jit
-def _places(strides: tuple, batch: Value, head: Value, position: Value, c: Value) -> Value:
+def _places(strides: Value, batch: Value, head: Value, position: Value, c: Value) -> Value:
     return (batch * strides[0] + head * strides[1] + position * strides[2])[:, None] + c[None, :] * strides[3]
 
 
@@ -20,7 +20,7 @@ def _halves(at: Value, half: Value, mask: Value) -> tuple:
 
 @triton.jit(do_not_specialize=["rows", "length"])
 def _rotate(
-    x: Value, cos: Value, sin: Value, out: Value, x_strides: tuple, table_strides: tuple, out_strides: tuple,
+    x: Value, cos: Value, sin: Value, out: Value, x_strides: Value, table_strides: Value, out_strides: Value,
     rows: Value, length: Value, HEADS: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
