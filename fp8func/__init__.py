@@ -4,6 +4,7 @@ from fp8func import diagnostics, distributed
 from fp8func.functional import (
     QuantizedTensor,
     QuantizedWeight,
+    grouped_linear,
     linear,
     linear_cross_entropy,
     mlp,
@@ -11,6 +12,7 @@ from fp8func.functional import (
     quantize_weight,
     remat,
     rms_norm_linear,
+    swiglu_experts,
     swiglu_mlp,
     value_and_grad,
 )
@@ -62,6 +64,7 @@ __all__ = [
     "functional_call",
     "fuse",
     "get_state",
+    "grouped_linear",
     "init_state",
     "linear",
     "linear_cross_entropy",
@@ -75,6 +78,7 @@ __all__ = [
     "rms_norm_linear",
     "set_state",
     "state_dict",
+    "swiglu_experts",
     "swiglu_mlp",
     "to_inference",
     "tree",

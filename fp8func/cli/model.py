@@ -4,6 +4,7 @@ Activations are `[position, batch, width]`. The embedding and the head stay in h
 any projection whose state is `()`: that is how the baseline runs the same code.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from fp8func.recipe import Recipe
 
 VOCABULARY = 256
 EPS = 1e-6
+TOP = 2
+_BALANCE = 0.01  # the weight of Switch Transformer's loss, which keeps all the experts in use
 Params = Any  # a pytree of tensors
 State = Any  # a pytree of layer states
 
@@ -25,6 +28,7 @@ class Shape:
     width: int  # a multiple of 16
     hidden: int
     layers: int
+    experts: int = 0  # in place of each MLP; a token takes `TOP` of them, which share the MLP's width
 
     @property
     def head_size(self) -> int:
@@ -42,24 +46,26 @@ def init_params(shape: Shape, seed: int, device: torch.device) -> Params:
     generator = torch.Generator(device).manual_seed(seed)
     width, residual_gain = shape.width, (2 * shape.layers) ** -0.5
 
-    def matrix(rows: int, columns: int, gain: float = 1.0) -> Tensor:
-        return torch.empty(rows, columns, device=device).normal_(0, gain * columns**-0.5, generator=generator)
+    def matrix(*sizes: int, gain: float = 1.0) -> Tensor:
+        return torch.empty(sizes, device=device).normal_(0, gain * sizes[-1] ** -0.5, generator=generator)
+
+    stack, hidden = ((shape.experts,), -(-shape.hidden // (16 * TOP)) * 16) if shape.experts else ((), shape.hidden)
 
     def block() -> Params:
         return {
             "attention_norm": torch.ones(width, device=device),
             "qkv": matrix(width + 2 * shape.kv_width, width),
-            "out": matrix(width, width, residual_gain),
+            "out": matrix(width, width, gain=residual_gain),
             "mlp_norm": torch.ones(width, device=device),
-            "gate_up": matrix(2 * shape.hidden, width),
-            "down": matrix(width, shape.hidden, residual_gain),
-        }
+            "gate_up": matrix(*stack, 2 * hidden, width),
+            "down": matrix(*stack, width, hidden, gain=residual_gain),
+        } | ({"router": matrix(shape.experts, width)} if shape.experts else {})
 
     return {
-        "embedding": matrix(VOCABULARY, width, width**0.5),
+        "embedding": matrix(VOCABULARY, width, gain=width**0.5),
         "blocks": [block() for _ in range(shape.layers)],
         "norm": torch.ones(width, device=device),
-        "head": matrix(VOCABULARY, width, 0.5),
+        "head": matrix(VOCABULARY, width, gain=0.5),
     }
 
 
@@ -100,6 +106,38 @@ def swiglu_mlp(x: Tensor, w_gate_up: Tensor, w_down: Tensor, state: Any, *, norm
     return F.linear(F.silu(gate) * up, w_down), state
 
 
+def _grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+    return F.grouped_mm(x, w, offs=offsets)
+
+
+def sorted_experts(
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    multiply: Callable[..., Tensor] = _grouped_mm,
+) -> Tensor:
+    """`swiglu_experts` as it is usually written, around torch's grouped GEMM."""
+    experts, order = index.flatten().sort()
+    offsets = (experts[:, None] <= torch.arange(w_down.shape[0], device=x.device)).sum(0, dtype=torch.int32)
+    gate, up = multiply(x[order // index.shape[1]], w_gate_up.mT, offsets).chunk(2, -1)
+    copies = multiply(F.silu(gate) * up, w_down.mT, offsets) * weights.flatten()[order, None]
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=x.device))
+    return copies[places].unflatten(0, index.shape).sum(1)
+
+
+def experts(params: Params, state: Any, x: Tensor) -> tuple[Tensor, Any, Tensor]:
+    """The output, the state, and the loss that balances the routing."""
+    tokens = F.rms_norm(x, x.shape[-1:], params["mlp_norm"], EPS).flatten(0, 1)
+    scores = F.linear(tokens, params["router"]).float().softmax(-1)
+    weights, index = scores.topk(TOP)
+    arguments = tokens, index, (weights / weights.sum(-1, keepdim=True)).to(x.dtype), params["gate_up"], params["down"]
+    y, state = (sorted_experts(*arguments), state) if state[0] == () else fp8func.swiglu_experts(*arguments, state)
+    shares = torch.zeros_like(scores).scatter_(1, index, 1 / TOP).mean(0)
+    return y.view(x.shape), state, _BALANCE * len(shares) * (shares * scores.mean(0)).sum()
+
+
 def attention(qkv: Tensor, rope: Tensor, width: int) -> Tensor:
     (context, batch, total), head_size = qkv.shape, rope.shape[-1]
     kv_width = (total - width) // 2
@@ -110,12 +148,16 @@ def attention(qkv: Tensor, rope: Tensor, width: int) -> Tensor:
     return mixed.permute(2, 0, 1, 3).reshape(context, batch, width)
 
 
-def block(params: Params, state: dict[str, Any], x: Tensor, rope: Tensor) -> tuple[Tensor, dict[str, Any]]:
+def block(params: Params, state: dict[str, Any], x: Tensor, rope: Tensor) -> tuple[Tensor, dict[str, Any], Any]:
+    """The output, the state, and an auxiliary loss."""
     projected, qkv = rms_norm_linear(x, params["attention_norm"], params["qkv"], state["qkv"])
     attended, out = linear(attention(projected, rope, x.shape[-1]), params["out"], state["out"])
     x = x + attended
+    if "router" in params:
+        y, mlp, balance = experts(params, state["mlp"], x)
+        return x + y, {"qkv": qkv, "out": out, "mlp": mlp}, balance
     y, mlp = swiglu_mlp(x, params["gate_up"], params["down"], state["mlp"], norm_weight=params["mlp_norm"])
-    return x + y, {"qkv": qkv, "out": out, "mlp": mlp}
+    return x + y, {"qkv": qkv, "out": out, "mlp": mlp}, None
 
 
 def loss_fn(params: Params, state: State, tokens: Tensor, rope: Tensor) -> tuple[Tensor, State]:
@@ -124,9 +166,10 @@ def loss_fn(params: Params, state: State, tokens: Tensor, rope: Tensor) -> tuple
     # With so few rows in the table, a matmul's backward is quicker than a lookup's, which sorts the tokens.
     one_hot = tokens[:-1, :, None] == torch.arange(VOCABULARY, device=tokens.device)
     x = one_hot.to(rope.dtype) @ params["embedding"]
-    new_state = []
+    new_state, balances = [], []
     for block_params, block_state in zip(params["blocks"], state, strict=True):
-        x, block_state = block(block_params, block_state, x, rope)
+        x, block_state, balance = block(block_params, block_state, x, rope)
+        balances += [] if balance is None else [balance - balance.detach()]  # only its gradient counts
         new_state.append(block_state)
     logits = F.linear(F.rms_norm(x, x.shape[-1:], params["norm"], EPS), params["head"])
-    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[1:].flatten()), new_state
+    return sum(balances, F.cross_entropy(logits.flatten(0, 1).float(), tokens[1:].flatten())), new_state

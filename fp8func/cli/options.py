@@ -11,7 +11,7 @@ import torch
 
 from fp8func.cli.errors import UsageError
 from fp8func.cli.loop import Plan
-from fp8func.cli.model import Shape
+from fp8func.cli.model import TOP, Shape
 from fp8func.recipe import OPERANDS, PRESETS, Delayed, Recipe, as_recipe
 
 _CLASSIC = Delayed(guard=False, margin=0, power_of_two=False)
@@ -45,6 +45,8 @@ def _number(kind: type, accepts: Callable[[float], bool], wanted: str) -> Callab
 count = _number(int, lambda n: 0 < n < 2**31, "a positive integer below 2**31")
 seed = _number(int, lambda n: 0 <= n < 2**32, "an integer from 0 to 2**32 - 1")
 _width = _number(int, lambda n: 0 < n < 2**31 and n % 16 == 0, "a positive multiple of 16")
+_experts = _number(int, lambda n: TOP <= n <= 1024, f"an integer from {TOP} to 1024")
+_EXPERTS = f"replace each MLP with N experts (8 if not given), of which a token takes {TOP}"
 _rate = _number(float, lambda x: 0 < x < math.inf, "a positive number")
 
 
@@ -57,6 +59,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, cpu: Sizes, gpu: Sizes) -
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--width", type=_width, help=f"the model's width {default('width')}")
     add("--hidden", type=count, help=f"the MLP's width {default('expansion', ' x --width')}")
+    add("--experts", type=_experts, nargs="?", const=8, default=0, metavar="N", help=_EXPERTS)
     add("--layers", type=count, help=f"transformer blocks {default('layers')}")
     add("--context", type=count, help=f"bytes in a sequence {default('context')}")
     add("--batch", type=count, help=f"sequences in a step {default('batch')}")
@@ -66,7 +69,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, cpu: Sizes, gpu: Sizes) -
 
 def make_plan(args: argparse.Namespace, sizes: Sizes) -> Plan:
     width = args.width or sizes.width
-    shape = Shape(width, args.hidden or round(sizes.expansion * width), args.layers or sizes.layers)
+    shape = Shape(width, args.hidden or round(sizes.expansion * width), args.layers or sizes.layers, args.experts)
     context, batch, steps = (
         args.context or sizes.context,
         args.batch or sizes.batch,

@@ -20,6 +20,7 @@ def device_name(device: torch.device) -> str:
 
 def describe_plan(plan: Plan, parameters: int) -> str:
     shape = f"width {plan.shape.width}, hidden {plan.shape.hidden}, layers {plan.shape.layers}"
+    shape += f", experts {plan.shape.experts}" if plan.shape.experts else ""
     return (
         f"Model:  {parameters:,} parameters ({shape})\n"
         f"Run:    {plan.steps} steps of {plan.batch} x {plan.context} tokens, {plan.tokens:,} in all"

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from fp8func.diagnostics.names import counted, label_of, named_states
 from fp8func.diagnostics.report import Report
 from fp8func.diagnostics.tap import tapped
 from fp8func.functional import linear, value_and_grad
+from fp8func.functional.call import Call
 from fp8func.functional.grad import graph_nodes
-from fp8func.nn.convert import candidates
+from fp8func.functional.linear import apply, layer_of
+from fp8func.nn.convert import candidates, is_linear
+from fp8func.nn.experts import STACKS, bias_of, run_experts, weight_names
 from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
 from fp8func.state.foreign import flatten_any
@@ -29,12 +33,14 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
     `recipes` is a list of recipes and presets' names, or a dict of them by label; by default, the presets. The
     model may be converted or not. It is left as it was, and so are its gradients and the random generators.
     """
-    labelled, (layers, skipped) = _labelled(recipes), _layers(model)
+    labelled, (modules, skipped) = _labelled(recipes), _layers(model)
     if not callable(run):
         raise TypeError(f"run must be a function from the model to its loss, got {type(run).__name__}")
+    layers = {name: _parts(name, module) for name, module in modules.items()}
     meters = {
         name: Meter(labelled, layer.fp8_state() if isinstance(layer, Float8Layer) else None)
-        for name, layer in layers.items()
+        for parts in layers.values()
+        for name, layer in parts.items()
     }
     with _isolated(model.parameters()), _preserved(model), contextlib.ExitStack() as stack:
         # A frozen encoder in evaluation would hand its layers nested tensors.
@@ -42,9 +48,10 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
         torch.backends.mha.set_fastpath_enabled(False)
         # Every layer's output depends on this, so its gradient visits them all, frozen or not, and no parameter.
         anchor = torch.zeros((), device="cpu", requires_grad=True)
-        for name, layer in layers.items():
-            tap = tapped(meters[name], Recipe.dynamic())
-            stack.enter_context(_redirected(layer, LinearState(None, None, None, tap), anchor))
+        for name, module in modules.items():
+            states = [LinearState(None, None, None, tapped(meters[part], Recipe.dynamic())) for part in layers[name]]
+            forward = _linear if is_linear(module) else _experts
+            stack.enter_context(_redirected(module, partial(forward, module, states, anchor)))
         _backward(run(model), anchor)
     return _report(meters, labelled, skipped)
 
@@ -88,7 +95,7 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
         raise ValueError("diagnose needs whole weights; call it after loading the model and before sharding it")
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("diagnose would initialize this model's lazy layers; run the model once first")
-    found = candidates(model)
+    found = candidates(model, experts=True)
     skipped = {name: reason for name, _, reason in found if reason}
     if len(skipped) == len(found):
         cause = "".join(f"\n  {name or 'the model'}: {reason}" for name, reason in skipped.items())
@@ -135,16 +142,40 @@ def _preserved(model: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
+def _parts(name: str, module: nn.Module) -> dict[str, nn.Module | None]:
+    """A module's layers under the names that they have once it is converted."""
+    if is_linear(module):
+        return {name: module}
+    return {f"{name}.{child}".lstrip("."): getattr(module, child, None) for child in STACKS}
+
+
+def _linear(layer: Any, states: list[LinearState], anchor: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    (x,) = (*args, *kwargs.values())  # nn.Linear and Conv1D name their argument differently
+    w = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
+    bias = w.new_zeros(len(w)) if layer.bias is None else layer.bias
+    return linear(x, w, states[0], bias=bias + anchor.to(bias))[0]
+
+
+def _experts(
+    module: Any,
+    states: list[LinearState],
+    anchor: Tensor,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    pairs = [(getattr(module, name), bias_of(module, name)) for name in weight_names(module)]
+    layers = [layer_of(w.mT if module.is_transposed else w, bias, states[0], True) for w, bias in pairs]
+
+    def run(which: slice, call: Call) -> Sequence[Tensor]:
+        return apply(call._replace(layers=tuple(layers[which])), states[which])[0]
+
+    x = hidden_states + anchor.to(hidden_states)
+    return run_experts(module, layers[0].weight, run, x, top_k_index, top_k_weights)
+
+
 @contextlib.contextmanager
-def _redirected(layer: Any, state: LinearState, anchor: Tensor) -> Iterator[None]:
-    """Make a layer call `linear` with this state."""
-
-    def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())  # nn.Linear and Conv1D name their argument differently
-        w = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
-        bias = w.new_zeros(len(w)) if layer.bias is None else layer.bias
-        return linear(x, w, state, bias=bias + anchor.to(bias))[0]
-
+def _redirected(layer: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
     replaced = vars(layer).get("forward")
     layer.forward = forward
     try:

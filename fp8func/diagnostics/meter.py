@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from fp8func import scaling
+from fp8func.ops import Route, Source, grouped
+from fp8func.ops.producers.gathered import gather
 from fp8func.recipe import GEMMS, OPERANDS, TENSOR, Recipe, Rule
 from fp8func.state.types import LinearState
 
@@ -70,20 +72,30 @@ class Meter:
         self._clear()
 
     def _clear(self) -> None:
-        self.shape = (0, 0, 0)  # tokens, in_features and out_features of the largest call
+        self.shape = (0, 0, 0)  # tokens (for each expert), in_features and out_features of the largest call
         self.differentiated = 0  # tokens that had a gradient
         self.amax: dict[str, float] = {}
         # By recipe, then by operand or GEMM, then by quantity.
         self.sums: dict[str, Any] = {label: defaultdict(lambda: defaultdict(float)) for label in self.recipes}
 
-    def add(self, x: Tensor, w: Tensor, g: Tensor | None) -> None:
+    def add_routed(self, route: Route, x: Tensor, w: Tensor, g: Tensor | None) -> None:
+        """Experts are measured in their slots, where the casts see them."""
+
+        def slotted(rows: Tensor) -> Tensor:
+            return gather(Source(rows, picks=route.picks(route.is_shared(rows))))
+
+        self.add(slotted(x), w, g if g is None else slotted(g), route)
+
+    def add(self, x: Tensor, w: Tensor, g: Tensor | None, route: Route | None = None) -> None:
         """Measure one call. Those without a gradient count only if none has one: `remat` makes both kinds."""
         if not (x.numel() and w.numel()) or (g is None and self.differentiated):
             return
         if g is not None and not self.differentiated:
             self._clear()
-        self.shape = max(self.shape, (*x.shape, w.shape[0]), key=math.prod)  # type: ignore[arg-type, assignment]
-        self.differentiated += 0 if g is None else len(g)
+        tokens, each = (len(x),) * 2 if route is None else (len(route.slots), route.slots.numel() // len(w))
+        self.shape = max(self.shape, (each, x.shape[1], w.shape[-2]), key=math.prod)
+        self.differentiated += 0 if g is None else tokens
+        self.multiply = torch.nn.functional.linear if route is None else grouped.operators(route).exact
         tensors = zip(OPERANDS, (x, w, g), strict=True)
         operands = {name: _Operand(tensor) for name, tensor in tensors if tensor is not None}
         for name, operand in operands.items():
@@ -91,7 +103,7 @@ class Meter:
         values = {name: operand.value for name, operand in operands.items()}
         with torch.autocast(x.device.type, enabled=False):
             exact = {
-                gemm: _product(gemm, *(values[name] for name in names))
+                gemm: self._product(gemm, *(values[name] for name in names))
                 for gemm, names in GEMMS.items()
                 if g is not None or gemm == "output"
             }
@@ -118,10 +130,14 @@ class Meter:
             sums[gemm]["signal"] += signals[gemm]
             if gemm in recipe.high_precision:
                 continue
-            error = _product(gemm, *map(cast, GEMMS[gemm], _TRANSPOSED[gemm])).sub_(product)
+            error = self._product(gemm, *map(cast, GEMMS[gemm], _TRANSPOSED[gemm])).sub_(product)
             sums[gemm]["noise"] += _energy(error)
             if gemm == "output" and "grad_output" in operands:
                 sums[gemm]["loss"] += _energy(error.mul_(operands["grad_output"].value).sum(-1))
+
+    def _product(self, gemm: str, a: Tensor, b: Tensor) -> Tensor:
+        first, second = _TRANSPOSED[gemm]
+        return self.multiply(a.T if first else a, b.mT if second else b)
 
     def _predicted(self, name: str, rule: Rule) -> tuple[Tensor | None, Tensor | None]:
         """The scale that the layer would try next, if it has one of its own under this very rule."""
@@ -152,8 +168,3 @@ class Meter:
             }
             row |= {f"{name}_{key}": value if name in self.amax else None for key, value in facts.items()}
         return row
-
-
-def _product(gemm: str, a: Tensor, b: Tensor) -> Tensor:
-    first, second = _TRANSPOSED[gemm]
-    return (a.T if first else a) @ (b if second else b.T)

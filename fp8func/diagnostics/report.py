@@ -7,6 +7,7 @@ from torch import nn
 
 from fp8func.diagnostics import plots, tables
 from fp8func.diagnostics.rows import MAX_ERROR, Row, largest_error, severity
+from fp8func.nn.experts import STACKS
 from fp8func.recipe import Recipe, as_recipe
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Report:
             raise ValueError(f"max_error must be a number of at least 0, got {max_error!r}")
         label = self._label(recipe)
         kept = {row["layer"] for row in self.rows if row["recipe"] == label and largest_error(row) <= max_error}
-        return lambda module, name: name in kept
+        return lambda module, name: name in kept or all(f"{name}.{child}".lstrip(".") in kept for child in STACKS)
 
     def plot(self) -> "Figure":
         """Every layer's cost and error in the model's order, and the costliest layers by name."""

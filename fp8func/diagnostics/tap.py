@@ -5,7 +5,8 @@ functions. Each of those hands its call to the recipe's `observer`, if it has on
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,23 +21,25 @@ from fp8func.functional.run import compose, run
 from fp8func.recipe import GEMMS, Recipe
 from fp8func.state.types import LinearState
 
+Add = Callable[[Tensor, Tensor, Tensor | None], None]
+
 
 class _Measure(torch.autograd.Function):
     """A Function only because its `forward` gets plain tensors under any transform."""
 
     @staticmethod
-    def forward(meter: Meter, x: Tensor, w: Tensor, g: Tensor | None) -> None:
-        meter.add(x, w, g)
+    def forward(add: Add, x: Tensor, w: Tensor, g: Tensor | None) -> None:
+        add(x, w, g)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         pass
 
     @staticmethod
-    def vmap(info: Any, dims: Any, meter: Meter, *tensors: Any) -> tuple[None, None]:
+    def vmap(info: Any, dims: Any, add: Add, *tensors: Any) -> tuple[None, None]:
         for i in range(info.batch_size):
             pairs = zip(tensors, dims[1:], strict=True)
-            _Measure.apply(meter, *(t if dim is None else t.select(dim, i) for t, dim in pairs))
+            _Measure.apply(add, *(t if dim is None else t.select(dim, i) for t, dim in pairs))
         return None, None
 
 
@@ -46,26 +49,26 @@ class _Watch(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(meter: Meter, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+    def forward(add: Add, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
         return y.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.meter, x, w, _ = inputs
+        ctx.add, x, w, _ = inputs
         ctx.save_for_backward(x, w)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        _Measure.apply(ctx.meter, *ctx.saved_tensors, as_tokens(g.detach()))
+        _Measure.apply(ctx.add, *ctx.saved_tensors, as_tokens(g.detach()))
         return None, None, None, g
 
 
-def watch(meter: Meter, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+def watch(add: Add, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
     """`y`, the output of a layer, which is measured when its gradient arrives; or at once, if there will be none."""
     x, w = as_tokens(x.detach()), w.detach()
     if torch.is_grad_enabled() and _torch.is_tracked(y):
-        return _Watch.apply(meter, x, w, y)
-    _Measure.apply(meter, x, w, None)
+        return _Watch.apply(add, x, w, y)
+    _Measure.apply(add, x, w, None)
     return y
 
 
@@ -78,8 +81,10 @@ class _Tapped(Recipe):
         recipes: Any = (state.recipe for state in states)
 
         def one(x: Tensor, layer: Layer) -> tuple[Tensor, Renewed]:
-            (y,), (renewed,) = run(Call(x, (layer,)))
-            return watch(next(recipes).meter, x, layer.weight, y), renewed
+            (y,), (renewed,) = run(Call(x, (layer,), route=call.route))
+            meter = next(recipes).meter
+            add = meter.add if call.route is None else partial(meter.add_routed, call.route)
+            return watch(add, x, layer.weight, y), renewed
 
         checks.call(call)
         return compose(call, one)[0], list(states)

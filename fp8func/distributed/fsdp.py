@@ -99,31 +99,42 @@ def _rewrapped(weight: Any, wrap: bool) -> Tensor:
     return from_local(inner, weight.device_mesh, weight.placements, weight.shape)
 
 
-def _after_save(layer: Float8Layer, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+def _gathered(module: nn.Module) -> dict[str, Float8Layer]:
+    """The layers whose weights a module holds and FSDP2 gathers as float8, by the weights' names."""
+    layers: Any = getattr(module, "fp8_stacks", (module,))
+    return {layer.fp8_holder()[1]: layer for layer in layers if getattr(layer, "fp8_gather", None) is not None}
+
+
+def _after_save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
     """Keep the wrapper out of checkpoints. With `keep_vars` the caller asked for the parameter itself."""
-    if (weight := state_dict.get(prefix + "weight")) is not None and weight is not layer.weight:
-        with torch.no_grad():
-            state_dict[prefix + "weight"] = _rewrapped(weight, False)
+    for name, parameter in module.named_parameters(recurse=False):
+        weight = state_dict.get(prefix + name)
+        if weight is not None and weight is not parameter and isinstance(local(weight), ShardedWeight):
+            with torch.no_grad():
+                state_dict[prefix + name] = _rewrapped(weight, False)
 
 
-def _before_load(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-    if (gather := getattr(layer, "fp8_gather", None)) is None:
-        return
-    gather.forget()
-    if metadata.get("assign_to_params_buffers") and prefix + "weight" in state_dict:
-        with torch.no_grad():
-            state_dict[prefix + "weight"] = _rewrapped(state_dict[prefix + "weight"], True)
+def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    for name, layer in _gathered(module).items():
+        layer.fp8_gather.forget()
+        if metadata.get("assign_to_params_buffers") and prefix + name in state_dict:
+            with torch.no_grad():
+                state_dict[prefix + name] = _rewrapped(state_dict[prefix + name], True)
 
 
 def _obstacle(layer: Float8Layer, owners: list[tuple[nn.Module, str]]) -> str | None:
     """Why the weight that `owners` share cannot be gathered as float8, or None."""
     if not owners:
         return "its weight is computed, not a parameter"
-    for owner, name in owners:
-        if not isinstance(owner, Float8Layer) or name != "weight":
-            return f"its weight is tied to {type(owner).__name__}.{name}, which needs the weight itself"
+    for module, name in owners:
+        layers: Any = getattr(module, "fp8_stacks", (module,))
+        owner = next((each for each in layers if isinstance(each, Float8Layer) and each.fp8_holder()[1] == name), None)
+        if owner is None:
+            return f"its weight is tied to {type(module).__name__}.{name}, which needs the weight itself"
         if owner.fp8_transposed:
             return "its weight is stored transposed"
+        if len({each.weight.shape for each in layers}) < len(layers):
+            return "both its module's weights have one shape, so FSDP2 would confuse them"
         if reason := recipe_obstacle(owner.recipe.key):
             return reason if owner is layer else f"it is tied to another layer, and {reason}"
         if owner.recipe.rules[1] != layer.recipe.rules[1]:
@@ -170,8 +181,8 @@ def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
             for owner, attribute in shared[name]:
                 setattr(owner, attribute, weight)
         if not reason and "fp8_gather" not in vars(layer):
-            layer.register_state_dict_post_hook(_after_save)
-            layer.register_load_state_dict_pre_hook(_before_load)
+            layer.fp8_holder()[0].register_state_dict_post_hook(_after_save)
+            layer.fp8_holder()[0].register_load_state_dict_pre_hook(_before_load)
         layer.fp8_gather = None if reason else Gather(layer.recipe.key, precompute)
     if skipped:
         warnings.warn(f"FSDP2 will gather these layers' weights in high precision:{skipped}", stacklevel=3)

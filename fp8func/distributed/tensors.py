@@ -61,6 +61,8 @@ class ShardedWeight(Tensor):
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
     ) -> tuple[tuple[Tensor], Any]:
         """This rank's float8 bytes: a pure function of the shard and the layer's state."""
+        # A module of experts has two weights, and FSDP2 tells them apart only by their shapes.
+        module = next((each for each in getattr(module, "fp8_stacks", ()) if each.weight.shape == outer_size), module)
         gather = getattr(module, "fp8_gather", None)
         if gather is None or gather.key != module.recipe.key:
             raise RuntimeError(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from fp8func.ops import Operand, Operators, Scales
+from fp8func.ops import Operand, Operators, Route, Scales
 
 Kept = TypeVar("Kept")
 
@@ -45,8 +45,12 @@ class Loss(NamedTuple):
 
     ignore_index: int
     summed: bool
+    mean: bool  # the sum is divided by `divisor`
     smoothing: float
     cap: float | None
+
+    def divisor(self, target: Tensor) -> Tensor:
+        return (target != self.ignore_index).sum().clamp(min=1)
 
 
 class Call(NamedTuple):
@@ -54,6 +58,9 @@ class Call(NamedTuple):
     `activation(first)`, or `activation(first) * second`.
 
     With a `loss`, the output is the cross-entropy of the one layer's logits and `target`, as a column.
+
+    With a `route`, each weight is a stack, and `x` has a row for each token or for each copy. So has the output: for
+    each copy from one layer; and for each token from an MLP, where `gain` holds the weights of a sum over its copies.
     """
 
     x: Tensor
@@ -64,6 +71,7 @@ class Call(NamedTuple):
     merged: bool = False  # the one first layer gives gate and up side by side
     target: Tensor | None = None
     loss: Loss | None = None
+    route: Route | None = None
 
 
 class Renewed(NamedTuple):
@@ -106,6 +114,7 @@ class Options(NamedTuple):
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None
+    routing: str  # with a route, whether `x` has a row for each of the "copies", or each token's is "shared"
 
     @property
     def differentiable(self) -> bool:

@@ -29,18 +29,18 @@ class MLP:
         # A bias's gradient needs the values themselves; and one scale must serve both halves of a merged gradient.
         self.fuses = not any(own.grad_bias for own in first) and (tensorwise or not options.merged)
         writes = specs[0].rows or specs[0].columns
-        self.recasts = (
-            self.fuses and writes and tensorwise and last.grad_weight and self.down.input.spec.rule.block == TENSOR
-        )
-        gate = specs[0]._replace(producer=producer + "_grad", hidden=self.down.input.spec.rule.format * self.recasts)
+        hidden, producer = self.down.input.spec.rule, "weighted" if options.routing else producer
+        alike = tensorwise and hidden.block == TENSOR and not options.routing  # whose by-product is another
+        self.recasts = self.fuses and writes and alike and last.grad_weight
+        gate = specs[0]._replace(producer=producer + "_grad", hidden=hidden.format * self.recasts)
         if options.merged:  # in one layout, so that the other need not exist beside the activation's cotangent
             gate = gate._replace(rows=writes, columns=False)
         self.casts = [
             bind_cast(spec, operators) for spec in (gate, *(up._replace(producer="activated") for up in specs[1:]))
         ]
 
-    def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], tuple[Kept, Kept]]:
-        inner, first, up = self.up.project(Source(call.x, call.gain), call.layers[:-1])
+    def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], tuple[Kept, Kept]]:
+        inner, first, up = self.up.project(Source(call.x, call.gain, picks=picks), call.layers[:-1])
         outputs, second, down = self.down.project(
             Source(inner[0], up=inner[1] if inner[1:] else None), call.layers[-1:]
         )
@@ -57,13 +57,20 @@ class MLP:
             for cast, own, held in parts
         ]
 
-    def backward(self, grads: Sequence[Tensor | None], kept: tuple[Kept, Kept]) -> Gradients:
+    def backward(
+        self, grads: Sequence[Tensor | None], kept: tuple[Kept, Kept], picks: Tensor | None = None
+    ) -> Gradients:
         """Each large tensor is dropped as soon as it can be."""
         up, down = kept
-        outer, inner = self.down.cast_gradient(0, Source(need(grads[0])), down), []
+        outer, inner = self.down.cast_gradient(0, Source(need(grads[0]), picks=picks), down), []
+        grad_weights = None
         if self.up.differentiable:
             source = need(down.x.source)._replace(hidden_scale=down.x.scale if self.recasts else None)
-            inner = self._inner_gradients(source._replace(grad=self.down.grad_input(0, outer, down, None)), up)
+            source = source._replace(grad=self.down.grad_input(0, outer, down, None))
+            inner = self._inner_gradients(source, up)
+            if source.weight is not None and (grad_weights := inner[0].byproduct) is None:
+                grad_weights = activated.weight_gradient(source, self.options.activation)
+            del source
         if self.recasts:
             hidden, inner[0] = Float8(need(inner[0].byproduct), need(down.x.scale)), inner[0]._replace(byproduct=None)
         last = self.down.layer_gradients(
@@ -79,7 +86,8 @@ class MLP:
             x_t = x_t or self.up.input_columns(i, g, up)
             layers[i] = self.up.layer_gradients(i, g, up, x_t)
         g = x_t = None  # type: ignore[assignment]
-        return Gradients(*self.up.input_gradients(grad_x, up), [*layers, last])
+        grad_x, grad_gain = self.up.input_gradients(grad_x, up)
+        return Gradients(grad_x, grad_gain if grad_weights is None else grad_weights, [*layers, last])
 
     def borrowed(self, kept: tuple[Kept, Kept]) -> list[Tensor | None]:
         return self.up.borrowed(kept[0]) + self.down.borrowed(kept[1])

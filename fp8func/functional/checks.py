@@ -11,6 +11,7 @@ from fp8func.ops import Scales
 from fp8func.state.types import LinearState
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 def floating(name: str, tensor: object) -> None:
@@ -29,6 +30,49 @@ def weight(w: Tensor) -> None:
         raise ValueError(
             f"the weight must have shape (out_features, in_features), got {tuple(w.shape)}; "
             "use vmap for a stack of weights"
+        )
+
+
+def stack(w: Tensor) -> None:
+    floating("the weight", w)
+    if w.ndim != 3 or w.shape[0] == 0:
+        raise ValueError(f"the weight must have shape (groups, out_features, in_features), got {tuple(w.shape)}")
+    if hasattr(w, "placements"):
+        raise NotImplementedError("float8 experts take no DTensor; pass this rank's experts, as in w.to_local()")
+
+
+def _integers(name: str, tensor: object, x: Tensor) -> None:
+    if not (isinstance(tensor, Tensor) and tensor.dtype in _INTEGERS):
+        got = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a tensor of integers, got {got}")
+    if tensor.device != x.device:
+        raise ValueError(f"the input is on device {x.device} but {name} is on {tensor.device}; move one")
+
+
+def offsets(x: Tensor, w: Tensor, ends: Tensor) -> None:
+    floating("the input", x)
+    stack(w)
+    _integers("offsets", ends, x)
+    if x.is_nested or x.ndim != 2:
+        raise ValueError(f"the input must be a matrix whose rows are sorted by group, got shape {tuple(x.shape)}")
+    if ends.shape != w.shape[:1]:
+        raise ValueError(f"offsets must hold one end for each of {w.shape[0]} groups, got shape {tuple(ends.shape)}")
+
+
+def choices(x: Tensor, index: Tensor, weights: Tensor, w: Tensor) -> None:
+    floating("the input", x)
+    floating("weights", weights)
+    stack(w)
+    _integers("index", index, x)
+    if x.is_nested or not (x.ndim and index.ndim) or index.shape[:-1] != x.shape[:-1] or not index.shape[-1]:
+        raise ValueError(
+            f"index must have a row of experts for each token of the input, whose shape is {tuple(x.shape)}; "
+            f"got shape {tuple(index.shape)}"
+        )
+    if weights.shape != index.shape or weights.device != x.device:
+        raise ValueError(
+            f"weights must have index's shape and device, {tuple(index.shape)} on {x.device}; "
+            f"got {tuple(weights.shape)} on {weights.device}"
         )
 
 
@@ -74,15 +118,15 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def layer(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor, own: Layer) -> torch.dtype:
     """The dtype that `F.linear` would return for such an input, after checking what it would check."""
     w, bias, device, autocast = own.weight, own.bias, like.device, autocast_dtype(like)
-    if len(shape) == 0 or shape[-1] != w.shape[1]:
+    if len(shape) == 0 or shape[-1] != w.shape[-1]:
         raise ValueError(
             f"the input's shape {tuple(shape)} does not end in the weight's in_features: the weight's shape is "
             f"{tuple(w.shape)}, read as (out_features, in_features)"
         )
     if bias is not None:
         floating("the bias", bias)
-        if bias.ndim != 1 or bias.shape[0] != w.shape[0]:
-            raise ValueError(f"the bias must have shape ({w.shape[0]},), got {tuple(bias.shape)}")
+        if bias.shape != w.shape[:-1]:
+            raise ValueError(f"the bias must have shape {tuple(w.shape[:-1])}, got {tuple(bias.shape)}")
     for name, other in (("weight", w), ("bias", bias)):
         if other is not None and other.device != device:
             raise ValueError(f"the input is on device {device} but the {name} is on {other.device}; move one")
@@ -109,19 +153,22 @@ def call(value: Call) -> torch.dtype:
     x, layers, gain = value.x, value.layers, value.gain
     floating("the input", x)
     for each in layers:
-        weight(each.weight)
+        (weight if value.route is None else stack)(each.weight)
+        if each.weight.shape[:-2] != layers[0].weight.shape[:-2]:
+            counts = layers[0].weight.shape[0], each.weight.shape[0]
+            raise ValueError("w_gate_up has {} experts, but w_down has {}".format(*counts))
     first = layers[:-1] if value.activation else layers
     for each in first:
         dtype = layer(x.shape, x.dtype, x, each)
-    if gain is not None:
+    if gain is not None and value.route is None:
         floating("norm_weight", gain)
         if gain.ndim != 1 or gain.shape[0] != x.shape[-1]:
             raise ValueError(f"norm_weight must have shape ({x.shape[-1]},), got {tuple(gain.shape)}")
         if gain.device != x.device:
             raise ValueError(f"the input is on device {x.device} but norm_weight is on {gain.device}; move one")
     if value.activation:
-        hidden = layers[-1].weight.shape[1]
-        for rows in [each.weight.shape[0] for each in first]:
+        hidden = layers[-1].weight.shape[-1]
+        for rows in [each.weight.shape[-2] for each in first]:
             if value.merged and rows != 2 * hidden:
                 raise ValueError(
                     f"w_down takes {hidden} features, so w_gate_up needs {2 * hidden} rows, but has {rows}"
@@ -139,7 +186,7 @@ def loss(
 ) -> None:
     floating("the input", x)
     weight(w)
-    if not (isinstance(target, Tensor) and target.dtype in (torch.int64, torch.int32, torch.int16, torch.uint8)):
+    if not (isinstance(target, Tensor) and target.dtype in _INTEGERS):
         got = target.dtype if isinstance(target, Tensor) else type(target).__name__
         raise TypeError(f"target must be a tensor of class indices, got {got}")
     if any(hasattr(tensor, "placements") for tensor in (x, w, target)):

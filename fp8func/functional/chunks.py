@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import _torch, ops, scaling
-from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Operand, Scales, Source, exact, gemm, need
+from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Operand, Scales, Source, exact, gemm, need, routing
 from fp8func.ops.spec import round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
 
@@ -170,7 +170,7 @@ class _Chunk:
         self.losses = self.lse - ((1 - spec.smoothing) * self.picked + floor * total if floor else self.picked)
 
     def add_gradients_(self, out: HeadResult, scales: Scales, first: bool) -> None:
-        head, (x, target, _, weight), spec, floor = self.head, self.tokens, self.head.spec, self.head.softmax.eps
+        head, (x, _, _, weight), spec, floor = self.head, self.tokens, self.head.spec, self.head.softmax.eps
         short = torch.expm1(self.picked - self.lse)  # the target's probability, less 1
         own = short + spec.smoothing
         self.own = weight * (own if spec.cap is None else own + (self.picked / spec.cap).square() * (floor - own))
@@ -184,14 +184,6 @@ class _Chunk:
             source = self.logits.pop(0)._replace(lse=self.lse, weight=weight)
             self._add_slice_(out._replace(grad_input=grad_x), first, part, source, scale, x_t)
         out.grad_input.copy_(grad_x)
-        if "grad_weight" in head.float8:
-            # Each class's tokens are summed at its first one, so that the result is deterministic.
-            places = torch.arange(len(x), device=x.device)
-            places = places.new_zeros(len(head.w)).scatter_reduce_(0, target, places, "amin", include_self=False)[
-                target
-            ]
-            sums = torch.ops.aten.embedding_dense_backward((x * self.own[:, None]).float(), places, len(x), -1, False)
-            out.grad_weight.index_add_(0, target, sums.to(out.grad_weight.dtype))
         if floor and spec.grad_weight:
             out.grad_weight.sub_((x * weight[:, None]).sum(0), alpha=floor)
         if floor and spec.grad_bias:
@@ -239,6 +231,14 @@ class _Chunk:
             out.grad_bias[part.classes] += dense.sum(0, dtype=torch.float32)
 
 
+def _add_targets_(grad_weight: Tensor, tokens: _Tokens, own: Tensor) -> None:
+    """Add each token, times the gradient of its target's logit, to that class's row."""
+    targets, order = torch.where(tokens.counted, tokens.target, len(grad_weight)).int().sort(stable=True)
+    classes = torch.arange(len(grad_weight), dtype=torch.int32, device=targets.device)
+    ends = torch.searchsorted(targets, classes, right=True, out_int32=True)
+    routing.sum_rows_(grad_weight, tokens.x, order.int(), ends, own[order], True)
+
+
 def blank_result(spec: HeadSpec, x: Tensor, w: Tensor, w_dtype: torch.dtype | None = None) -> HeadResult:
     return HeadResult(
         x.new_empty(x.shape[0], dtype=torch.float32),
@@ -272,14 +272,17 @@ def run_chunks(
         return out
     step = round_up(math.ceil(len(x) / math.ceil(len(x) / step)), 128)
     with torch.autocast(x.device.type, enabled=False):
-        head = _Head(spec, tokens, w, bias, w_scales)
+        head, own = _Head(spec, tokens, w, bias, w_scales), []
         for start in range(0, len(x), step):
             at = slice(start, start + step)
             chunk = _Chunk(head, tokens.take(at))
             out.losses[at] = torch.where(counted[at], chunk.losses, 0.0)
             if spec.grad_input or spec.grad_weight or spec.grad_bias:
                 chunk.add_gradients_(out._replace(grad_input=out.grad_input[at]), x_scales, start == 0)
+                own.append(chunk.own)
             del chunk
+    if "grad_weight" in head.float8:
+        _add_targets_(out.grad_weight, tokens, torch.cat(own))
     for i, seen in enumerate(head.amaxes.values()):
         if seen:
             torch.amax(torch.stack(seen), 0, out=out.amaxes[i])

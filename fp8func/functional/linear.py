@@ -45,21 +45,21 @@ def apply(call: Call, states: Sequence[LinearState]) -> tuple[Sequence[Tensor], 
     return outputs, list(map(renew, states, renewed))
 
 
-def _layers(ws: Sequence[Weight], bias: Any, states: Any, recast: bool, caller: str) -> tuple[Layer, ...]:
+def layers_of(ws: Sequence[Weight], bias: Any, states: Any, recast: bool, caller: str) -> tuple[Layer, ...]:
     biases = [None] * len(ws) if bias is None else checks.several(bias, len(ws), "bias", caller)
     for each in checks.several(states, len(ws), "state", caller):
         checks.state(each, f"{caller}, for each weight,")
     return tuple([layer_of(w, biases[i], states[i], recast) for i, w in enumerate(ws)])
 
 
-def _like(states: list[LinearState], given: Sequence[LinearState]) -> Any:
+def like_given(states: list[LinearState], given: Sequence[LinearState]) -> Any:
     return states if isinstance(given, list) else tuple(states)
 
 
 def _project(x: Tensor, w: Any, state: Any, bias: Any, gain: Tensor | None, eps: float, caller: str) -> Any:
     if isinstance(w, tuple | list):
-        outputs, states = apply(Call(x, _layers(w, bias, state, gain is not None, caller), gain, eps), state)
-        return tuple(outputs), _like(states, state)
+        outputs, states = apply(Call(x, layers_of(w, bias, state, gain is not None, caller), gain, eps), state)
+        return tuple(outputs), like_given(states, state)
     checks.state(state, caller)
     (y,), (state,) = apply(Call(x, (layer_of(w, bias, state, gain is not None),), gain, eps), (state,))
     return y, state
@@ -116,9 +116,12 @@ def mlp(
     first = w_in if isinstance(w_in, tuple | list) else (w_in,)
     if not 1 <= len(first) <= 2:
         raise TypeError(f"w_in must be one weight or the pair (gate, up), got {len(first)} weights")
-    layers, eps = _layers((*first, w_out), bias, state, True, "mlp"), 0.0 if norm_weight is None else checks.eps(eps, x)
+    layers, eps = (
+        layers_of((*first, w_out), bias, state, True, "mlp"),
+        0.0 if norm_weight is None else checks.eps(eps, x),
+    )
     (y,), states = apply(Call(x, layers, norm_weight, eps, activation), state)
-    return y, _like(states, state)
+    return y, like_given(states, state)
 
 
 def swiglu_mlp(
@@ -137,11 +140,11 @@ def swiglu_mlp(
     if not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError("swiglu_mlp takes a pair of states, one for each GEMM: (init_state(), init_state())")
     layers, eps = (
-        _layers((w_gate_up, w_down), None, state, True, "swiglu_mlp"),
+        layers_of((w_gate_up, w_down), None, state, True, "swiglu_mlp"),
         0.0 if norm_weight is None else checks.eps(eps, x),
     )
     (y,), states = apply(Call(x, layers, norm_weight, eps, "silu", True), state)
-    return y, _like(states, state)
+    return y, like_given(states, state)
 
 
 def cross_entropy_by(
@@ -149,13 +152,14 @@ def cross_entropy_by(
     ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0, softcap: float | None = None,
 ) -> Tensor:  # fmt: skip
     checks.loss(x, layer.weight, target, ignore_index, reduction, label_smoothing, softcap)
-    loss = Loss(ignore_index, reduction != "none", float(label_smoothing), None if softcap is None else float(softcap))
+    cap = None if softcap is None else float(softcap)
+    loss = Loss(ignore_index, reduction != "none", reduction == "mean", float(label_smoothing), cap)
     target = target.long()
     losses = run_call(Call(as_tokens(x), (layer,), target=target.reshape(-1), loss=loss))
     if reduction != "mean":
         return losses.view(() if reduction == "sum" else target.shape)
-    count = (target != ignore_index).sum()  # of none, the mean is NaN and its gradients are 0, as in torch
-    return torch.where(count > 0, losses.view(()) / count.clamp(min=1), torch.nan)
+    # Of no token, the mean is NaN and its gradients are 0, as in torch.
+    return torch.where((target != ignore_index).any(), losses.view(()), torch.nan)
 
 
 def linear_cross_entropy(

@@ -12,7 +12,7 @@ from fp8func import _torch, scaling
 from fp8func.functional.call import Call, Gradients, Layer, Options, Renewed, Trainable
 from fp8func.functional.chunks import HeadResult, HeadSpec, blank_result, run_chunks
 from fp8func.functional.steps import record
-from fp8func.ops import Operators, Scales, library, need, probe
+from fp8func.ops import Operators, Scales, exact, library, need, probe
 from fp8func.recipe import TENSOR, resolve
 
 
@@ -46,9 +46,10 @@ class Kept(NamedTuple):
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """On a GPU, torch would round a factor without axes to the gradient's dtype first."""
-    if _torch.is_plain(grad, factor):  # without a float32 copy
-        return torch.mul(grad, factor[None], out=torch.empty_like(grad, dtype=dtype))
-    return (grad * factor[None]).to(dtype)
+    if not _torch.is_plain(grad, factor):
+        return (grad * factor[None]).to(dtype)
+    spent = grad.dtype == dtype and not _torch.keeps_graph()
+    return exact.scale_(grad, factor, grad if spent else torch.empty_like(grad, dtype=dtype))
 
 
 class Head:
@@ -96,12 +97,14 @@ class Head:
         return Renewed(record(x, recipe.input, layer.state.input, recipe.emulate), weight)
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], Kept]:
-        summed = self.loss.summed
-        result = self._run(self.spec if summed else self.forward_spec, call, None)
+        # A mean's cotangent is nearly always 1, and the gradients are then final as they are.
+        summed, divisor = self.loss.summed, self.loss.divisor(need(call.target)) if self.loss.mean else None
+        share = None if divisor is None else divisor.float().reciprocal()
+        result = self._run(self.spec if summed else self.forward_spec, call, share)
         renewed = Renewed(None, None) if self.own.module else self._renewed(call, result)
         losses = result.losses.sum(0, keepdim=True) if summed else result.losses
         kept = Kept(result, None) if summed else Kept(None, call)
-        return [losses[:, None].clone()], [renewed], kept
+        return [losses[:, None].clone() if divisor is None else losses[:, None] / divisor], [renewed], kept
 
     def backward(self, grads: Sequence[Tensor | None], kept: Kept) -> Gradients:
         cotangent = need(grads[0])[:, 0]

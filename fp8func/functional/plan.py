@@ -12,6 +12,7 @@ from fp8func.functional.call import Call, LayerOptions, Options, Stage
 from fp8func.functional.chain import MLP
 from fp8func.functional.loss import Head
 from fp8func.functional.project import Project
+from fp8func.functional.routed import Routed
 from fp8func.ops.spec import LONGEST_ROW
 from fp8func.recipe import resolve
 
@@ -36,7 +37,8 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
             LayerOptions(layer.recipe, layer.weight.dtype, precast, layer.module, recast, weight, bias, probed)
         )
     exact = bool(_torch.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
-    producer, eps = ("plain", 0.0) if call.gain is None else ("rms_norm", call.eps)
+    producer, eps = ("plain", 0.0) if call.gain is None or call.route else ("rms_norm", call.eps)
+    routing = "" if call.route is None else "shared" if call.route.is_shared(call.x) else "copies"
     return Options(
         tuple(layers),
         call.x.dtype,
@@ -50,6 +52,7 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         partitioned,
         exact,
         call.loss,
+        routing,
     )
 
 
@@ -57,6 +60,8 @@ def second_order_refusal(options: Options) -> str:
     """Why a stage has no second derivative; empty if it has."""
     if options.loss is not None:
         return "linear_cross_entropy has no second derivative; use linear with higher_order=True, and F.cross_entropy"
+    if options.routing:
+        return "float8 experts have no second derivative; use linear for each, with higher_order=True"
     if resolve(options.layers[0].recipe).higher_order:
         return ""
     return (
@@ -71,6 +76,8 @@ def has_stage(call: Call, options: Options) -> bool:
         raise NotImplementedError(
             "linear_cross_entropy supports neither vmap nor forward mode; use linear and F.cross_entropy"
         )
+    if call.route is not None and (_torch.in_vmap() or _torch.forward_mode_depth()):
+        raise NotImplementedError("float8 experts support neither vmap nor forward mode; use linear for each")
     first = call.layers[:-1] if call.activation else call.layers
     if call.gain is None and not call.activation and len(first) == 1:
         return True
@@ -81,13 +88,14 @@ def has_stage(call: Call, options: Options) -> bool:
         return False
     # An output that depends on nothing trained must not require grad, and its layer's backward pass would not run.
     trains = {options._replace(layers=(own,)).differentiable for own in options.layers[: len(first)]}
-    if trains != {options.differentiable} or (call.gain is not None and call.x.shape[-1] > LONGEST_ROW):
+    if trains != {options.differentiable} or (options.producer == "rms_norm" and call.x.shape[-1] > LONGEST_ROW):
         return False
-    return not (call.merged and call.layers[-1].weight.shape[1] % 16)
+    return not (call.merged and call.layers[-1].weight.shape[-1] % 16)
 
 
 def _build(options: Options, operators: ops.Operators) -> Stage[Any]:
-    return (Head if options.loss else MLP if options.activation else Project)(options, operators)
+    kind = Head if options.loss else Routed if options.routing else MLP if options.activation else Project
+    return kind(options, operators)
 
 
 @functools.cache
@@ -97,9 +105,9 @@ def dispatched(options: Options) -> Stage[Any]:
 
 def signature(call: Call) -> Any:
     """All that the checks and the options depend on, or None for a call that direct operators cannot take."""
-    x, layers, gain, eps, activation, merged, _, loss = call
+    x, layers, gain, eps, activation, merged, _, loss, route = call
     dense = _torch.is_dense
-    if loss is not None:
+    if loss is not None or route is not None:
         return None
     if not (_torch.is_direct(x) and not x.is_nested and x.ndim and ops.is_current(x) and (gain is None or dense(gain))):
         return None

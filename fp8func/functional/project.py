@@ -11,13 +11,13 @@ writes both. Derivatives are straight-through: a cast counts as the identity.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fp8func.functional.call import Call, Gradients, Layer, Options, Renewed, Trainable
 from fp8func.functional.steps import Steps, input_side, record
 from fp8func.ops import Amaxes, Extent, Float8, Operand, Operators, Scales, Source, need, probe
 from fp8func.ops.producers import rms_norm
+from fp8func.ops.producers.gathered import gather
 
 
 class Held(NamedTuple):
@@ -42,31 +42,29 @@ class Project:
         self.input = input_side(options, self.steps, operators)
         self.shares_state = len(self.steps) > 1 and not options.layers[0].module
 
-    def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], Kept]:
-        return self.project(Source(call.x, call.gain), call.layers)
+    def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], Kept]:
+        return self.project(Source(call.x, call.gain, picks=picks), call.layers)
 
     def project(self, source: Source, layers: Sequence[Layer]) -> tuple[list[Tensor], list[Renewed], Kept]:
         x, dtype = self.input.cast(source, layers[0].state.input), self.options.dtype
         outputs, renewed, held = [], [], []
         for steps, layer in zip(self.steps, layers, strict=True):
             w = layer.cast or steps.weight.cast(Source(layer.weight), layer.state.weight)
-            bias, extent = (
-                None if layer.bias is None else layer.bias.to(dtype),
-                Extent(source.x.shape[0], *layer.weight.shape),
-            )
+            bias, shape = None if layer.bias is None else layer.bias.to(dtype), layer.weight.shape
+            extent = Extent(source.shape[0], shape[-2], shape[-1])
             if steps.output is None:
-                outputs.append(torch.nn.functional.linear(source.x.to(dtype), layer.weight.to(dtype), bias))
+                outputs.append(self.operators.exact(gather(source).to(dtype), layer.weight.to(dtype), bias))
             else:
                 outputs.append(steps.output(need(x.rows), need(w.rows), extent, bias))
             renewed.append(Renewed(self._recorded(x, layer) if self.shares_state else x.renewed, w.renewed))
             held.append(Held(steps.weight.hold(w), layer.state.grad_output, extent))
         return outputs, renewed, Kept(self.input.hold(x), held)
 
-    def backward(self, grads: Sequence[Tensor | None], kept: Kept) -> Gradients:
+    def backward(self, grads: Sequence[Tensor | None], kept: Kept, picks: Tensor | None = None) -> Gradients:
         grad_x, x_t, layers, scale = None, None, [Trainable()] * len(grads), None
         for i, grad in enumerate(grads):
             if grad is not None:
-                g = self.cast_gradient(i, Source(grad), kept)
+                g = self.cast_gradient(i, Source(grad, picks=picks), kept)
                 x_t, scale = x_t or self.input_columns(i, g, kept), g.scale
                 layers[i] = self.layer_gradients(i, g, kept, x_t)
                 grad_x = self.grad_input(i, g, kept, grad_x)
@@ -80,15 +78,15 @@ class Project:
             )
         if not self.options.grad_input:
             return None
-        exact = need(g.source).x
-        return (exact @ need(w.source).x.to(exact.dtype)).to(self.options.x_dtype)
+        exact = gather(need(g.source))
+        return self.operators.exact(exact, need(w.source).x.to(exact.dtype).mT).to(self.options.x_dtype)
 
     def grad_weight(self, i: int, g: Operand, kept: Kept, x_t: Float8 | None) -> Tensor:
         steps, (tokens, outputs, inputs) = self.steps[i], kept.layers[i].extent
         if steps.grad_weight is not None:
             return steps.grad_weight(need(g.columns), need(x_t), Extent(outputs, inputs, tokens))
-        exact = need(g.source).x
-        return (exact.mT @ need(kept.x.source).x.to(exact.dtype)).to(steps.options.dtype)
+        exact = gather(need(g.source))
+        return self.operators.exact(exact.mT, gather(need(kept.x.source)).to(exact.dtype).mT).to(steps.options.dtype)
 
     def cast_gradient(self, i: int, source: Source, kept: Kept) -> Operand:
         held = kept.layers[i]
@@ -105,14 +103,15 @@ class Project:
             known = w_amax if x_amax is None else x_amax
             seen = None if known is None else probe.encode_all(known, x_amax, w_amax, None)
         grad_weight = self.grad_weight(i, g, kept, x_t) if own.grad_weight else None
-        return Trainable(grad_weight, need(g.source).x.sum(0, dtype=own.dtype) if own.grad_bias else None, seen)
+        return Trainable(grad_weight, self.operators.total(need(g.source), own.dtype) if own.grad_bias else None, seen)
 
     def input_gradients(self, grad: Tensor | None, kept: Kept) -> tuple[Tensor | None, Tensor | None]:
         """Those of `x` and the gain, from that of the producer's result."""
         normed = self.options.producer == "rms_norm" and grad is not None
         return rms_norm.backward(need(grad), need(kept.x.source)) if normed else (grad, None)
 
-    def borrowed(self, kept: Kept) -> list[Tensor | None]:
+    @staticmethod
+    def borrowed(kept: Kept) -> list[Tensor | None]:
         source = kept.x.source
         return [
             source and source.x,

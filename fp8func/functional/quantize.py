@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8func import _torch, ops, scaling
 from fp8func.functional import checks
-from fp8func.ops import CastSpec, Float8, Operand, Scales, Source, need
+from fp8func.ops import CastSpec, Float8, Operand, Scales, Source, grouped, need
 from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import ROW, TENSOR, Dynamic, Recipe, Rule, Static, resolve
 from fp8func.state.types import LinearState, ScaleState, register
@@ -135,16 +135,18 @@ def _cast_weight(key: str, w: Tensor, *scales: Tensor | None) -> Operand:
     recipe = resolve(key)
     report, columns = "state" if recipe.weight.kind == "delayed" else "", "grad_input" not in recipe.high_precision
     spec = CastSpec(recipe.weight, True, columns, report, recipe.emulate)
-    return ops.cast(spec, Source(w.detach()), Scales(*scales))._replace(source=None)
+    return (ops.cast if w.ndim == 2 else grouped.cast_stack)(spec, Source(w.detach()), Scales(*scales))._replace(
+        source=None
+    )
 
 
 def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, LinearState]:
-    """Cast a weight once for many calls of `linear`, and record its amax in the state.
+    """Cast a weight once for many calls, or a stack of them for experts, and record its amax in the state.
 
     The gradient still reaches `w`, through any number of backward passes. Cast again after `w` changes.
     """
     checks.state(state, "quantize_weight")
-    checks.weight(w)
+    (checks.stack if getattr(w, "ndim", 2) == 3 else checks.weight)(w)
     checks.placement(scales_of(state.weight), w.device)
     cast = _cast_weight(state.recipe.key, w, *scales_of(state.weight))
     recorded = None if cast.renewed is None else ScaleState(*cast.renewed)  # type: ignore[arg-type]

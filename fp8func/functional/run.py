@@ -10,12 +10,13 @@ from torch import Tensor
 from fp8func import _torch
 from fp8func.functional import autograd, checks, plan
 from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
-from fp8func.ops import Float8, Operand, Scales, Source, need
+from fp8func.functional.routed import weighted_sum
+from fp8func.ops import Float8, Operand, Route, Scales, Source, need
 from fp8func.ops.producers.activated import activate, split
 from fp8func.ops.producers.softmax import capped
 
 Outcome = tuple[Sequence[Tensor], list[Renewed]]
-_NAMED: tuple[Any, ...] = (Call, Layer, Loss, Predictions, Scales, Operand, Float8, Source)
+_NAMED: tuple[Any, ...] = (Call, Layer, Loss, Predictions, Scales, Operand, Float8, Source, Route)
 _TYPES = {"tuple": tuple} | {kind.__name__: kind._make for kind in _NAMED}
 
 
@@ -59,7 +60,7 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
     if not plan.has_stage(call, options):
 
         def one(x: Tensor, layer: Layer) -> tuple[Tensor, Renewed]:
-            (y,), (renewed,) = _run_checked(Call(x, (layer,)), dtype, autocast, compiling)
+            (y,), (renewed,) = _run_checked(Call(x, (layer,), route=call.route), dtype, autocast, compiling)
             return y, renewed
 
         return compose(call, one)
@@ -73,19 +74,20 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:
     """What a call means, given how `one` plain layer runs."""
     x, layers = call.x, call.layers
-    if call.gain is not None:
+    if call.gain is not None and call.route is None:
         x = F.rms_norm(x, x.shape[-1:], call.gain, call.eps).to(x.dtype)
     results = [one(x, layer) for layer in (layers[:-1] if call.activation else layers)]
     outputs, renewed = [y for y, _ in results], [each for _, each in results]
     if call.loss is not None:
         options: Any = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
         losses = F.cross_entropy(capped(outputs[0], call.loss.cap), need(call.target), reduction="none", **options)
-        return [(losses.sum(0, keepdim=True) if call.loss.summed else losses)[:, None]], renewed
+        losses = losses.sum(0, keepdim=True) if call.loss.summed else losses
+        return [(losses / call.loss.divisor(need(call.target)) if call.loss.mean else losses)[:, None]], renewed
     if not call.activation:
         return outputs, renewed
     source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)
     y, last = one(activate(source, call.activation), layers[-1])
-    return [y], [*renewed, last]
+    return [y if call.route is None else weighted_sum(y, need(call.gain), call.route)], [*renewed, last]
 
 
 def _run_nested(call: Call) -> Outcome:

@@ -7,7 +7,6 @@ from fp8func import ops, scaling
 from fp8func.functional.call import LayerOptions, Options
 from fp8func.ops import CastSpec, Float8, GemmSpec, Operand, Operators, Scales, Source, need
 from fp8func.ops.binding import Cast, Matmul
-from fp8func.ops.spec import pad, round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, family, resolve
 
 
@@ -69,8 +68,10 @@ class Side:
         if held.rows is not None and rule.block == TENSOR:
             return ops.transpose(held.rows, self.spec.emulate, after)
         source = need(held.source) if held.rows is None else Source(scaling.dequantize(*held.rows, rule.block))
-        if self.spec.producer == "plain" and not rule.via_bfloat16:  # an input left to the compiler
-            return _transposed_cast(source.x, need(held.scale), rule)
+        if self.spec.producer == "plain" and not (
+            rule.via_bfloat16 or self.options.routing
+        ):  # an input left to the compiler
+            return ops.transpose(_fusible_cast(source.x, need(held.scale), rule), self.spec.emulate, after)
         return need(self.again(source, Scales(None, held.scale), after=after).columns)
 
 
@@ -108,9 +109,10 @@ def input_side(options: Options, layers: list[Steps], operators: Operators) -> S
     recipe, output = layers[0].recipe, layers[0].output is not None
     wanted = any(steps.grad_weight is not None for steps in layers)
     # A produced input is computed again in the backward pass. So is any other that the compiler can recompute:
-    # its second cast then fuses with that, and neither is held.
+    # its second cast then fuses with that, and neither is held. Tokens are smaller than a cast of all their copies.
     produced = options.producer != "plain"
-    late = output and (produced or (options.partitioned and recipe.input.block == TENSOR))
+    fuses = options.partitioned and recipe.input.block == TENSOR and not options.routing
+    late = output and (produced or fuses or options.routing == "shared")
     if options.layers[0].module:
         report = "amax" if any(own.probed for own in options.layers) else ""
     else:
@@ -122,12 +124,11 @@ def input_side(options: Options, layers: list[Steps], operators: Operators) -> S
     )
 
 
-def _transposed_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:
-    """The forward pass's cast of `x` again, transposed, in operators that the compiler can fuse."""
+def _fusible_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:
+    """The forward pass's cast of `x` again, in operators that the compiler can fuse. Its own transposes are slow."""
     if x.dtype in (torch.bfloat16, torch.float16):
         # Fused code skips rounding to 16 bits, and would cast other values than the forward pass did.
         # Arithmetic on the bits forces the rounding; this one changes only the sign of a negative zero.
         bits = x.view(torch.int16)
         x = torch.where(bits == -0x8000, 0, bits).view(x.dtype)
-    data = scaling.to_float8(x, scale, rule).view(torch.uint8)  # it may be held, and `scan` cannot stack float8
-    return Float8(pad(data.mT, round_up(x.shape[1], 16), round_up(x.shape[0], 16)).contiguous(), scale)
+    return Float8(scaling.to_float8(x, scale, rule).view(torch.uint8), scale)  # `scan` could not stack float8

@@ -12,6 +12,7 @@ from fp8func.fusion.block import FusedBlock, find_readers, projection_in
 from fp8func.fusion.head import find_loss
 from fp8func.fusion.mlp import find_mlp
 from fp8func.fusion.norm import FusedNorm, find_formula
+from fp8func.nn.experts import Float8Experts
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import Patch, is_free, unfuse
 from fp8func.nn.projection import Projection
@@ -36,7 +37,7 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
 
 
 def _walk(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> None:
-    if module in patches or isinstance(module, Projection | RMSNormLinear | SwiGLUMLP):
+    if module in patches or isinstance(module, Projection | Float8Experts | RMSNormLinear | SwiGLUMLP):
         return
     for child in module.children():
         _walk(child, patches, loss)

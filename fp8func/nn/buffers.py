@@ -187,11 +187,13 @@ class Stateful(nn.Module):
             if self.fp8_probes is not None and self.fp8_probes.grad is not None:
                 self.fp8_probes.grad.zero_()
 
+    def fp8_has_weight(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        """Pruning and parametrizations store it under longer names."""
+        return any(key.startswith((prefix + "weight", prefix + "parametrizations.weight")) for key in state_dict)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Pruning and parametrizations store the weight under longer names.
-        names = (prefix + "weight", prefix + "parametrizations.weight")
         own = {prefix + name for name in self.fp8_buffer_names()}
-        if not any(key in own or key.startswith(names) for key in state_dict):
+        if own.isdisjoint(state_dict) and not self.fp8_has_weight(state_dict, prefix):
             return super()._load_from_state_dict(state_dict, prefix, *args)
         persistent = self.fp8_persistent
         self.fp8_set_persistent(False)  # so that torch neither loads nor misses them

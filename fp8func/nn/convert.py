@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
+from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Stack, is_experts, weight_names
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, float8_layers
 from fp8func.nn.patch import unfuse
@@ -45,7 +46,7 @@ def float8_class(original: type, kind: type) -> type:
         "__repr__": nn.Module.__repr__,
     }
     base = Linear if issubclass(original, nn.Linear) and kind is Float8Layer else kind
-    name = ("Float8" if kind is Float8Layer else "Inference") + original.__name__
+    name = ("Inference" if kind in (InferenceLayer, FrozenExperts) else "Float8") + original.__name__
     return type(name, (base, original), members)
 
 
@@ -83,11 +84,11 @@ def _set_class(layer: nn.Module, cls: type) -> None:
         vars(layer)[name] = cls.forward.__get__(layer)  # type: ignore[attr-defined]
 
 
-def _stored_weight(layer: Any) -> Any:
+def _stored_weight(layer: Any, name: str = "weight") -> Any:
     """Reading a parametrized weight would run the parametrization, and spectral norm's has side effects."""
-    if is_parametrized(layer, "weight"):
-        return next(iter([*layer.parametrizations.weight.parameters(), *layer.buffers()]))
-    return layer.weight
+    if is_parametrized(layer, name):
+        return next(iter([*layer.parametrizations[name].parameters(), *layer.buffers()]))
+    return getattr(layer, name)
 
 
 def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
@@ -103,7 +104,21 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
         return f"{cls.__name__} has a forward method of its own"
     if hasattr(module, "recipe"):
         return "it has an attribute named recipe, which a float8 layer needs for itself"
-    weight = _stored_weight(module)
+    return _weight_obstacle(_stored_weight(module))
+
+
+def _experts_obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, Float8Experts):
+        return "to_inference has dropped its weights" if _has_inference_layer(module) else None
+    if not hasattr(type(module).forward, "__wrapped__"):  # as the one that transformers dispatches through is
+        return f"{type(module).__name__} has a forward method of its own"
+    weights = [_stored_weight(module, name) for name in weight_names(module)]
+    if not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
+        return "its weights are not stacks of matrices"
+    return _forward_obstacle(module) or _weight_obstacle(weights[0]) or _weight_obstacle(weights[1])
+
+
+def _weight_obstacle(weight: torch.Tensor) -> str | None:
     if isinstance(weight, nn.parameter.UninitializedParameter):
         return "it is lazy; run the model once first"
     if not weight.is_floating_point() or weight.element_size() < 2:
@@ -115,16 +130,22 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
     return None
 
 
-def candidates(model: nn.Module) -> list[tuple[str, nn.Module, str | None]]:
-    """Each linear layer, with its name and what keeps it from being converted."""
+def candidates(model: nn.Module, experts: bool = False) -> list[tuple[str, nn.Module, str | None]]:
+    """Each linear layer, and perhaps each module of experts, with its name and what keeps it from being converted."""
     parents: dict[nn.Module, list[nn.Module]] = {}
     for parent in model.modules():
         for child in parent.children():
             parents.setdefault(child, []).append(parent)
+
+    def reason(module: nn.Module) -> str | None:
+        if not is_linear(module):
+            return _experts_obstacle(module)
+        return None if isinstance(module, Float8Layer) else obstacle(module, parents.get(module, []))
+
     return [
-        (name, module, None if isinstance(module, Float8Layer) else obstacle(module, parents.get(module, [])))
+        (name, module, reason(module))
         for name, module in model.named_modules()
-        if is_linear(module)
+        if is_linear(module) or (experts and is_experts(module))
     ]
 
 
@@ -143,24 +164,49 @@ def _set_fast_paths(model: nn.Module) -> None:
                 setattr(module, flag, vars(module).pop("fp8_fast_path"))
 
 
-def _warn_of_experts(model: nn.Module) -> None:
-    """Experts are stacks of matrices, in a module or parameter that is named for them."""
-    stacked = {
-        parameter
-        for path, module in model.named_modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__)
-        if (words := {2: ("experts",), 3: ("expert", "moe")}.get(parameter.ndim))
-        if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words)
+def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
+    """Experts of any layout: stacks of matrices, in a module or parameter that is named for them."""
+    found: dict[nn.Module, list[nn.Parameter]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__):
+                words = {2: ("experts",), 3: ("expert", "moe")}.get(parameter.ndim, ())
+                if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words):
+                    found.setdefault(module, []).append(parameter)
+    return found
+
+
+def _warn_of_experts(model: nn.Module, offered: bool) -> None:
+    """Those that were `offered` to the filter, or are named in another warning, need none."""
+    left = {
+        module: own
+        for module, own in stacked_experts(model).items()
+        if not (isinstance(module, Float8Experts) or (offered and is_experts(module)))
     }
-    if stacked:
+    if left:
         total = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
-        share = sum(parameter.numel() for parameter in stacked) / total
+        share = sum(parameter.numel() for parameter in {each for own in left.values() for each in own}) / total
+        way = "pass experts=True to convert them"
+        if not all(map(is_experts, left)):
+            way = "experts=True takes only those that transformers can group, so call fp8func.grouped_linear in others"
         warnings.warn(
-            f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights: "
-            "they are stacked parameters, not linear layers",
+            f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights; {way}",
             stacklevel=3,
         )
+
+
+def _convert_one(module: Any, recipe: Recipe, persistent: bool) -> None:
+    kind = Float8Layer if is_linear(module) else Float8Experts
+    if not isinstance(module, kind):
+        _set_class(module, float8_class(type_before_parametrizations(module), kind))
+        for child, name in zip(STACKS, weight_names(module), strict=True) if kind is Float8Experts else ():
+            module.add_module(child, Stack(module, name).train(module.training))
+    layers: Any = (module,) if kind is Float8Layer else module.fp8_stacks
+    for layer in layers:
+        if getattr(layer, "recipe", None) == recipe:
+            layer.fp8_set_persistent(persistent)
+        else:
+            layer.fp8_reset(recipe, _stored_weight(*layer.fp8_holder()).device, persistent)
 
 
 def convert(
@@ -169,38 +215,36 @@ def convert(
     *,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
     persistent: bool = True,
+    experts: bool = False,
 ) -> Model:
     """Make the model's linear layers compute in float8, in place, and return it.
 
     `filter_fn(module, name)` picks the layers. One that cannot be converted faithfully is left as it is, with a
     warning. A layer that has another recipe gets this one and a fresh state. With `persistent=False` the state stays
-    out of `state_dict()`.
+    out of `state_dict()`. With `experts`, transformers' modules of stacked experts are among the layers.
     """
-    if not isinstance(persistent, bool):
-        raise TypeError(f"persistent must be True or False, got {persistent!r}")
+    for name, flag in (("persistent", persistent), ("experts", experts)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     recipe, converted = as_recipe(recipe), list(float8_layers(model))
-    picked = [c for c in candidates(model) if filter_fn is None or filter_fn(c[1], c[0])]
+    picked = [c for c in candidates(model, experts) if filter_fn is None or filter_fn(c[1], c[0])]
     skipped = "".join(f"\n  {name or 'the model'}: {reason}" for name, _, reason in picked if reason)
     layers = [module for _, module, reason in picked if not reason]
-    _warn_of_experts(model)
+    _warn_of_experts(model, experts)
     if not (layers or converted):
         cause = skipped or (" filter_fn accepted no linear layer" if filter_fn else " it has no nn.Linear or Conv1D")
         raise ValueError(f"convert left the model without a float8 layer:{cause}")
     if skipped:
         warnings.warn(f"fp8func.convert left these layers as they were:{skipped}", stacklevel=2)
     for layer in layers:
-        if not isinstance(layer, Float8Layer):
-            _set_class(layer, float8_class(type_before_parametrizations(layer), Float8Layer))
-        elif layer.recipe == recipe:
-            layer.fp8_set_persistent(persistent)
-            continue
-        layer.fp8_reset(recipe, _stored_weight(layer).device, persistent)  # type: ignore[operator]
+        _convert_one(layer, recipe, persistent)
     _set_fast_paths(model)
     return model
 
 
 def _require_own_class(caller: str, name: str, layer: Float8Layer) -> None:
-    if (cls := type_before_parametrizations(layer)) is not float8_class(original_class(layer), Float8Layer):
+    module, kind = layer.fp8_holder()[0], Float8Experts if isinstance(layer, Stack) else Float8Layer
+    if (cls := type_before_parametrizations(module)) is not float8_class(original_class(module), kind):
         raise ValueError(
             f"{caller} would lose what the subclass {cls.__name__} adds to {name or 'the model'}; "
             "load its state_dict into a model without that subclass or sharding"
@@ -209,6 +253,13 @@ def _require_own_class(caller: str, name: str, layer: Float8Layer) -> None:
 
 def strip(layer: Float8Layer) -> None:
     """Give a layer its original class again, without its state."""
+    if isinstance(layer, Stack):
+        owner = layer.fp8_holder()[0]
+        if isinstance(owner, Float8Experts):
+            for child in STACKS:
+                delattr(owner, child)
+            _set_class(owner, original_class(owner))
+        return
     layer.fp8_remove_buffers()
     for name in ["recipe", *(name for name in vars(layer) if name.startswith("fp8_"))]:
         delattr(layer, name)
@@ -234,6 +285,18 @@ def revert(model: Model) -> Model:
     return model
 
 
+def freeze(layer: Float8Layer) -> None:
+    """`to_inference` for one layer. A module of experts changes its class with its second stack."""
+    module = layer.fp8_holder()[0]
+    InferenceLayer.freeze(layer)
+    if module is layer:
+        return _set_class(layer, float8_class(original_class(layer), InferenceLayer))
+    layer.fp8_weight_data = layer.fp8_weight_data.contiguous()  # type: ignore[operator]
+    _set_class(layer, FrozenStack)
+    if not any(isinstance(child, Stack) for child in module.children()):
+        _set_class(module, float8_class(original_class(module), FrozenExperts))
+
+
 def to_inference(model: Model) -> Model:
     """Swap each converted layer's weight for its float8 cast, in place, and return the model.
 
@@ -246,7 +309,6 @@ def to_inference(model: Model) -> Model:
         InferenceLayer.check(name, layer)
         _require_own_class("to_inference", name, layer)
     for layer in layers.values():
-        InferenceLayer.freeze(layer)
-        _set_class(layer, float8_class(original_class(layer), InferenceLayer))
+        freeze(layer)
     _set_fast_paths(model)
     return model

@@ -26,6 +26,10 @@ class Float8Layer(Stateful, Projection):
     weight: Any
     bias: Any
 
+    def fp8_holder(self) -> tuple[nn.Module, str]:
+        """The module that has the weight, and under which name."""
+        return self, "weight"
+
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         """The weight as `linear` takes it."""
         return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)

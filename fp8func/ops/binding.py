@@ -33,6 +33,8 @@ class Operators(NamedTuple):
     cast: Callable[[CastSpec], Cast]
     matmul: Callable[[GemmSpec], Matmul]
     blank: Callable[[Tensor], Tensor]  # one element like a tensor's
+    exact: Callable[..., Tensor] = torch.nn.functional.linear  # `a @ b.T + bias` in high precision
+    total: Callable[[Source, torch.dtype], Tensor] = lambda source, dtype: source.x.sum(0, dtype=dtype)  # over tokens
 
 
 def _direct_cast(spec: CastSpec) -> Cast:

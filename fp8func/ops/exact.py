@@ -33,3 +33,10 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
         a, b = a.to(total.dtype), b.to(total.dtype)
     wider = {} if total.dtype == a.dtype else {"out_dtype": total.dtype}
     torch.addmm(total, a, b, beta=0 if fresh else 1, out=total, **wider)  # type: ignore[call-overload]
+
+
+def scale_(x: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    """`out = x * factor`, rounded once and without a float32 copy. `out` may be `x`."""
+    if support.has_triton(x.device) and x.numel() and x.is_contiguous() and out.dtype != torch.float64:
+        return support.kernels().scale_(x, factor, out)
+    return torch.mul(x, factor[None], out=out)

@@ -25,7 +25,7 @@ from fp8func.state.stack import batch_first
 _library = torch.library.Library("fp8func", "FRAGMENT")
 
 
-def _define(
+def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], axis: int | None = 0, unbatched: str = ""
 ) -> Any:
     """An operator whose tensors may all have the same leading axes, which gives it a vmap rule."""
@@ -53,7 +53,7 @@ def define_gemm(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], flops: Callable[..., int], unbatched: str = ""
 ) -> Any:
     """An operator that is worth saving rather than computing again. With `unbatched`, that is vmap's error."""
-    operator = _define(schema, real, fake, unbatched=unbatched)
+    operator = define(schema, real, fake, unbatched=unbatched)
     register_flop_formula(operator.overloadpacket)(flops)
     _compiler.mark_compute_intensive(operator.overloadpacket)
     GEMM_OPS.append(operator)
@@ -82,10 +82,11 @@ def _named(text: str, tensors: Sequence[Any]) -> tuple[CastSpec, Source, Scales,
 
 def _real_cast(text: str, *tensors: Any) -> list[Tensor]:
     """Compiled code comes here for every cast, so arguments like earlier ones go straight to the kernels."""
-    x, history, key = tensors[0], tensors[_SCALES], None
+    x, picks, history, key = tensors[0], tensors[_SCALES - 1], tensors[_SCALES], None
     usual = x.is_cuda and x.ndim == 2 and x.get_device() == _torch.current_device()
     if usual and all(t is None or _torch.is_dense(t) for t in (*tensors[:_SCALES], history)):
-        key = (text, x.shape, x.device, history is None or history.shape, *[t is None or t.dtype for t in tensors[:-1]])
+        sizes = x.shape, history is None or history.shape, picks is None or picks.shape
+        key = (text, sizes, x.device, *[t is None or t.dtype for t in tensors[:-1]])
         if (found := _bound.get(key)) is not None:
             return list(found[1](found[0](tensors[:-1])))
     arguments = _named(text, tensors)
@@ -98,13 +99,13 @@ def _real_cast(text: str, *tensors: Any) -> list[Tensor]:
 
 def _fake_cast(text: str, *tensors: Any) -> list[Tensor]:
     spec, source, scales, _ = _named(text, tensors)
-    return [t for _, t in sorted(allocate(buffers_for(spec, source.x.shape, scales.length), source.x.device).items())]
+    return [t for _, t in sorted(allocate(buffers_for(spec, source.shape, scales.length), source.x.device).items())]
 
 
 _SCALES, _AMAXES = len(Source._fields), len(Source._fields + Scales._fields)
 _bound: dict[Any, Any] = {}
 _CAST_NAMES = (*Source._fields, *Scales._fields, *(f"{name}_amax" for name in Amaxes._fields), "after")
-_cast = _define(
+_cast = define(
     f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]", _real_cast, _fake_cast
 )
 
@@ -121,7 +122,7 @@ def cast(
         out = _run_cast(spec, source, scales, earlier)
         names, made = tuple(out), list(out.values())
     else:
-        names = tuple(sorted(buffers_for(spec, source.x.shape, scales.length)))
+        names = tuple(sorted(buffers_for(spec, source.shape, scales.length)))
         made = _cast(repr((tuple(spec.rule), *spec[1:])), *source, *scales, *earlier, after)
     return reader(names, spec)((*made, None), source, scales)
 
@@ -132,12 +133,12 @@ def _transposed_shape(data: Tensor) -> tuple[int, ...]:
 
 def _run_transpose(data: Tensor, emulate: bool, after: Tensor | None = None) -> Tensor:
     shape = _transposed_shape(data)
-    if emulate or not support.is_native(data.device, TENSOR) or data.ndim > 2 or not data.numel():
+    if emulate or not support.is_native(data.device, TENSOR) or not data.numel():
         return pad(data.mT, *shape[-2:]).clone(memory_format=torch.contiguous_format)
     return support.kernels().transpose(data)
 
 
-_transpose = _define(
+_transpose = define(
     "transpose(Tensor data, bool emulate, Tensor? after) -> Tensor",
     _run_transpose,
     lambda data, emulate, after: data.new_empty(_transposed_shape(data)),
@@ -150,7 +151,7 @@ def transpose(x: Float8, emulate: bool, after: Tensor | None = None) -> Float8:
 
 
 @functools.cache
-def _gemm_spec(text: str) -> GemmSpec:
+def gemm_spec(text: str) -> GemmSpec:
     return GemmSpec(*ast.literal_eval(text))
 
 
@@ -158,10 +159,10 @@ _matmul = define_gemm(
     "matmul(str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
     " Tensor? bias, Tensor? addend) -> Tensor",
     lambda spec, rows, columns, depth, a, a_scale, b, b_scale, bias, addend: gemm.matmul(
-        _gemm_spec(spec), Float8(a, a_scale), Float8(b, b_scale), Extent(rows, columns, depth), bias, addend
+        gemm_spec(spec), Float8(a, a_scale), Float8(b, b_scale), Extent(rows, columns, depth), bias, addend
     ),
     lambda spec, rows, columns, depth, a, *_: a.new_empty(
-        *a.shape[:-2], rows, columns, dtype=getattr(torch, _gemm_spec(spec).dtype)
+        *a.shape[:-2], rows, columns, dtype=getattr(torch, gemm_spec(spec).dtype)
     ),
     lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth,
 )
@@ -181,17 +182,17 @@ def _raise(cause: Tensor, message: str) -> Tensor:
 
 
 # Raises when it runs, not when it is traced: the compiler traces derivatives that nobody then asks for.
-refuse = _define(
+refuse = define(
     "refuse(Tensor cause, str message) -> Tensor", _raise, lambda cause, message: cause.new_empty(cause.shape)
 )
 
 # 1, but the compiler cannot know that before `cause` exists.
-one_after = _define(
+one_after = define(
     "one_after(Tensor cause) -> Tensor", lambda cause: cause.new_ones(()), lambda cause: cause.new_empty(()), None
 )
 
 # An exported graph has no Function. This ties a result to its inputs, so that no gradient is lost in silence.
-forward_only = _define(
+forward_only = define(
     "forward_only(Tensor y, Tensor[] inputs) -> Tensor", lambda y, _: y.clone(), lambda y, _: torch.empty_like(y)
 )
 _EXPORTED = "an exported float8 layer has no backward pass; train the model itself, and export it afterwards"

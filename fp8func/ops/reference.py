@@ -44,7 +44,7 @@ def _cast_tensor(x: Tensor, spec: CastSpec, scales: Scales, earlier: Amaxes) -> 
 
 
 def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
-    out = allocate(buffers_for(spec, source.x.shape, scales.length), source.x.device)
+    out = allocate(buffers_for(spec, source.shape, scales.length), source.x.device)
     x, byproduct = PRODUCERS[spec.producer].reference(source, spec)
     values = {} if byproduct is None else {"byproduct": byproduct}
     if spec.rule.block == TENSOR:

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 T = TypeVar("T")
+GROUP_ROWS = 128  # each group of a `Route` starts at a multiple of this: a GEMM's tile, and a block of scales
 
 
 class Float8(NamedTuple):
@@ -46,7 +47,33 @@ class Source(NamedTuple):
     # For each row of logits: its target's column, the log-sum-exp over all classes, and its share of the loss.
     target: Tensor | None = None
     lse: Tensor | None = None
-    weight: Tensor | None = None
+    weight: Tensor | None = None  # also what multiplies each row of an expert's activation
+    picks: Tensor | None = None  # for each row of the matrix, the row of `x` that it is; -1 for zeros
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape if self.picks is None else (*self.picks.shape, self.x.shape[-1])
+
+
+class Route(NamedTuple):
+    """Which slots the copies of some tokens lie in, sorted by group. `ops.routing` makes one."""
+
+    copies: Tensor  # for each slot, its copy, counted through all the tokens; -1 if it is empty
+    slots: Tensor  # (tokens, copies of each): the copy's slot, or -1
+    groups: Tensor  # for each `GROUP_ROWS` slots, their group
+    ends: Tensor  # for each group, the slot after its padding
+
+    def is_shared(self, x: Tensor) -> bool:
+        """Whether a matrix has a row for each token, which several copies share, and not one for each copy."""
+        return bool(x.shape[0] != self.slots.numel())
+
+    def picks(self, shared: bool) -> Tensor:
+        """For each slot, its row of such a matrix."""
+        return self.copies // max(self.slots.shape[1], 1) if shared else self.copies
+
+    def slots_for(self, shared: bool) -> Tensor:
+        """For each row of such a matrix, its slots."""
+        return self.slots if shared else self.slots.view(-1, 1)
 
 
 class Operand(NamedTuple):

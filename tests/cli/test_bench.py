@@ -16,6 +16,7 @@ QUICK = ["--tiny", "--lap", "0.001", "--rounds", "1"]
 EXPECTED = {
     "model": [("llama-1b", name) for name in ("converted-compiled", "fused-eager", "fused-compiled-head")],
     "head": [("64x32", "exact-logits over bf16-compiled")],
+    "experts": [("qwen3", "ours over the fastest peer"), ("qwen3-64", "ours over bf16-compiled")],
     "linear": [("geomean", f"fp8func over {peer}") for peer in ("bf16", "torchao-compiled", "torchao-eager")],
     "cast": [("128x64", "cast-graphed, of copy's bandwidth")],
     "recipes": [

@@ -11,6 +11,7 @@ import fp8func
 from fp8func.cli import loop, model, text
 from fp8func.cli.loop import Plan, Trainer, count_misses, schedule
 from fp8func.cli.options import RECIPES
+from tests.functional.test_experts import differentiate, layer, looped_experts
 from tests.helpers import assert_identical, error
 
 CPU = torch.device("cpu")
@@ -175,3 +176,21 @@ def test_a_graph_replays_the_eager_run(name):
     for seed in (1, 2):
         assert finish(graphed, seed).losses == pytest.approx(finish(eager, seed).losses, rel=5e-3)
         assert graphed.misses[1] == eager.misses[1]
+
+
+def test_the_usual_experts_equal_a_loop():
+    leaves, index, g = layer("cpu")
+    usual = differentiate(lambda x, *rest: model.sorted_experts(x, index, *rest), g, *leaves)
+    torch.testing.assert_close(usual, differentiate(lambda *own: looped_experts(*own, index), g, *leaves))
+
+
+def test_float8_experts_track_high_precision(device):
+    plan = Plan(model.Shape(width=64, hidden=96, layers=1, experts=4), 16, 4, 6, 3e-3)
+    trainers = [Trainer(plan, recipe, some_text(device)) for recipe in (None, RECIPES["delayed"])]
+    for trainer in trainers if device == "cuda" else ():
+        trainer.capture()
+    exact, float8 = map(finish, trainers)
+    assert exact.losses[-1] < exact.losses[0] - 0.3
+    assert float8.losses == pytest.approx(exact.losses, rel=0.02)
+    assert float8.losses != exact.losses
+    assert trainers[1].state[0]["mlp"][0].grad_output.initialized

@@ -56,6 +56,11 @@ PRODUCERS = {
     "up_grad": CastSpec(GRADIENT, True, True, "probes", producer="activated", activation="silu"),
     "gate_grad-rowwise": CastSpec(ROWWISE, True, True, producer="activated_grad", activation="silu"),
     "gate_grad-lines": CastSpec(LINES, True, True, producer="activated_grad", activation="gelu"),
+    "gathered": CastSpec(GRADIENT, True, True, "probes", producer="gathered"),
+    "gathered-rowwise": CastSpec(ROWWISE, True, True, producer="gathered"),
+    "gathered-lines": CastSpec(LINES, True, True, producer="gathered"),
+    "weighted": CastSpec(GIVEN, False, True, producer="merged", activation="silu"),
+    "weighted_grad": CastSpec(GRADIENT, True, False, "probe", producer="weighted_grad", activation="silu"),
 }
 for name in activations.NAMES:  # "gelu" stands for those without `up`
     PRODUCERS[name] = CastSpec(GUARDED, True, False, "amax", producer="activated", activation=name)
@@ -97,7 +102,11 @@ def arguments(x, spec, prediction=2.0):
     if spec.producer.startswith("activated") and spec.activation != "gelu":
         source["up"] = torch.randn_like(x)
     if spec.producer.endswith("_grad"):
-        source["grad"] = torch.randn(rows, columns // (1 + spec.producer.startswith("m")), dtype=x.dtype, **options)
+        source["grad"] = torch.randn(rows, columns // (1 + (spec.producer[0] in "mw")), dtype=x.dtype, **options)
+    if spec.producer == "weighted_grad" or (spec.producer == "merged" and spec.columns):
+        source["weight"] = torch.rand(rows, **options)
+    if spec.producer == "gathered":
+        source["picks"] = torch.randint(-1, rows, (384,), dtype=torch.int32, **options)
     if spec.hidden:
         source["hidden_scale"] = torch.tensor(2.0**-5, **options)
     if spec.producer == "centred":

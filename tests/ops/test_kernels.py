@@ -5,6 +5,7 @@ import torch
 
 from fp8func import ops
 from tests.helpers import assert_identical, error
+from tests.ops import grouped_cases
 from tests.ops.cases import (
     DYNAMIC,
     PREDICTIONS,
@@ -107,11 +108,13 @@ def test_producers_match_the_reference(name, dtype):
                 steps = (got.view(torch.uint8).int() - expected.view(torch.uint8).int()).abs()
                 assert steps.max() <= 1
                 assert steps.float().mean() < 2e-3
+            elif (name, key) == ("weighted_grad", "byproduct"):  # sums of terms that cancel
+                assert error(got, expected) < 1e-3
             else:
                 torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33)])
+@pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33), (3, 130, 272)])
 def test_transpose(shape):
     data = torch.randint(256, shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
     expected = ops.transpose(ops.Float8(data, None), True).data
@@ -149,3 +152,18 @@ def test_gemms_match_the_reference(rules, batch, dtype):
         for bias in [None, torch.randn(*batch, columns, device="cuda", dtype=getattr(torch, dtype))]:
             expected = ops.matmul(spec._replace(emulate=True), *operands, bias)
             assert error(ops.matmul(spec, *operands, bias), expected) < 4e-3
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", grouped_cases.PRODUCTS)
+def test_grouped_gemms_match_the_reference(name, dtype):
+    """The second case has many more tiles than the GPU has programs."""
+    for sizes, inputs, outputs in [([0, 1, 700, 0, 129], 656, 400), ([(i * 97) % 600 for i in range(300)], 640, 528)]:
+        for run, expected in grouped_cases.products(name, sizes, inputs, outputs, dtype, "cuda"):
+            assert error(run(), expected) < 4e-3
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sums_of_rows(dtype):
+    for run, expected in grouped_cases.sums(dtype, "cuda"):
+        assert error(run(), expected) < torch.finfo(dtype).eps

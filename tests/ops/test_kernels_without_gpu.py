@@ -20,7 +20,15 @@ def run(mode, **env):
 
 def test_every_kernel_compiles_for_sm_90():
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
-    assert run("compile") == casts | {"_matmul", "_rotate", "softmax_sums", "produce"}
+    assert run("compile") == casts | {
+        "_grouped",
+        "_sum_rows",
+        "_scale",
+        "_matmul",
+        "_rotate",
+        "softmax_sums",
+        "produce",
+    }
 
 
 def test_interpreted_kernels_index_as_the_reference_does():

@@ -11,10 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp8func import _torch
+from fp8func import _torch, ops
 from fp8func.ops import Float8, exact, kernels, rotary
 from fp8func.ops.kernels import host
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, error
+from tests.ops import grouped_cases
 from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
 
 
@@ -43,6 +44,15 @@ def compile_all():
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         kernels.rotate(x, table, table, x, True)
         kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
+        kernels.scale_(x, scale[0], x)
+        for name in grouped_cases.PRODUCTS:
+            for run, _ in grouped_cases.products(name, [700], 1024, 256, torch.bfloat16, "cpu"):
+                run()
+        for run, _ in grouped_cases.sums(torch.bfloat16, "cpu"):
+            run()
+    assert all(
+        compiled.metadata.shared <= host.properties(0).shared_memory_per_block_optin for compiled in built.values()
+    )
     return built.values()
 
 
@@ -72,13 +82,36 @@ def interpret_all():
     x, (cos, sin) = torch.randn(2, 37, 3, 20).transpose(1, 2).requires_grad_(), torch.randn(2, 2, 37, 20)
     ours, theirs, grad = rotary.rotate(x, cos, sin), rotary.reference(x, cos, sin), torch.randn(x.shape)
     assert_identical(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))
+    interpret_experts()
+
+
+def interpret_experts():
+    for name in ("gathered", "gathered-rowwise", "gathered-lines"):
+        spec = PRODUCERS[name]._replace(rule=PRODUCERS[name].rule._replace(power_of_two=True))
+        args = arguments(2.0 ** torch.randint(-3, 3, (150, 140)), spec)
+        assert_identical(by_kernel(spec, args), by_reference(spec, args))
+    cases = [
+        grouped_cases.products(name, [0, 1, 530, 0], 656, 144, torch.float32, "cpu") for name in grouped_cases.PRODUCTS
+    ]
+    for run, expected in itertools.chain(*cases, grouped_cases.sums(torch.float32, "cpu")):
+        assert error(run(), expected) < 1e-5
+    data, x = torch.randint(256, (3, 130, 40), dtype=torch.uint8).view(torch.float8_e4m3fn), torch.randn(9000)
+    assert_identical(kernels.transpose(data), ops.transpose(Float8(data, None), True).data)
+    for factor in torch.tensor([1.0, 0.3]):
+        assert_identical(x * factor, kernels.scale_(x, factor, torch.empty_like(x)))
+        assert_identical(x * factor, kernels.scale_(x, factor, x))
+
+
+def empty(shape, strides, dtype):
+    assert type(shape) is type(strides) is tuple  # the real one takes no torch.Size
+    return torch.empty_strided(shape, strides, dtype=dtype)
 
 
 def pretend_gpu(major):
-    gpu = mock.Mock(major=major, multi_processor_count=1)
-    host._properties = lambda index: gpu
+    gpu = mock.Mock(major=major, multi_processor_count=3, shared_memory_per_block_optin=232448)
+    host.properties = lambda index: gpu
     _torch.current_device = lambda: -1
-    _torch.empty_on_current_gpu = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+    _torch.empty_on_current_gpu = empty
 
 
 if __name__ == "__main__":

@@ -28,11 +28,12 @@ SUITES = {
     "block": "block.block",
     "step": "block.step",
     "head": "head.head",
+    "experts": "experts.experts",
     "host": "overhead.host",
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("model", "block", "head")
+PROFILED = ("model", "block", "head", "experts")
 ON_REQUEST = ("update-compiled",)  # compiles for minutes
 
 

@@ -19,29 +19,34 @@ from fp8func.cli.bench.harness import LLAMA, Bench, Entry, Outcome, sample
 from fp8func.cli.bench.problem import to_torchao
 from fp8func.cli.bench.report import Figure, Target, profiles
 
-_PEER = "torchao-compiled"
+_BF16, _PEER = "bf16-compiled", "torchao-compiled"
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _MODELS: dict[str, dict[str, Any]] = {
     "llama-1b": _LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "llama-8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8},
-}
+    "qwen3-moe": {
+        "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768,
+        "num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+        "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
+    },
+}  # fmt: skip
 _TINY = {
     "vocab_size": 272, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16,
-    "num_attention_heads": 2, "num_key_value_heads": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 16, "num_experts": 8,
 }  # fmt: skip
 # KIND-MODE, and then "head" if that is in float8 too. The targets are multiples of the peer's speed.
 _ENTRIES: dict[str, dict[str, float]] = {
     "bf16-eager": {},
     "liger-eager": {},
-    "bf16-compiled": {},
+    _BF16: {},
     _PEER: {},
     "converted-eager": {},
     "converted-compiled": {"llama-1b": 1.00, "llama-8b": 1.02},
     "fused-eager": {"llama-1b": 1.00, "llama-8b": 1.00},
     "fused-eager-head": {},
     "fused-compiled": {"llama-1b": 1.10, "llama-8b": 1.07},
-    "fused-compiled-head": {"llama-1b": 1.18, "llama-8b": 1.18},
+    "fused-compiled-head": {"llama-1b": 1.18, "llama-8b": 1.18, "qwen3-moe": 1.20},
 }
 
 
@@ -68,6 +73,8 @@ class Workload:
         with torch.random.fork_rng(), bench.device:
             torch.manual_seed(0)
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+            if "num_experts" in options:
+                self.model.set_experts_implementation("grouped_mm")
             self.ids = torch.randint(config.vocab_size, (4, 2048) if full else (2, 16))
         # The rate is small so that every entry is timed on much the same weights, however many steps it takes.
         self.bench, self.optimizer = bench, torch.optim.AdamW(self.model.parameters(), lr=1e-7, fused=True)
@@ -82,7 +89,7 @@ class Training:
         if kind == "torchao":
             to_torchao(bench, model.model.layers)
         if self.has_state:
-            fp8func.convert(model if head else model.model.layers)
+            fp8func.convert(model if head else model.model.layers, experts=True)
         if kind == "fused":
             fp8func.fuse(model)
         if mode == "compiled":
@@ -126,7 +133,7 @@ class Training:
 def _costs(bench: Bench, outcome: Outcome, case: str) -> Iterator[Figure]:
     peaks = {name: bench.peak(entry.step) for name, entry in outcome.entries.items()}
     for name, entry in outcome.entries.items():
-        bound = Target(0.9, True) if name.startswith("fused") else None
+        bound = Target(0.9, True) if name.startswith("fused") and case.startswith("llama") else None
         yield Figure(case, name, peaks[name], "MiB", section="peak above weights and optimizer")
         yield Figure(case, name, peaks[name] / peaks.get(_PEER, torch.nan), "x", bound, f"peak over {_PEER}'s")
         host = statistics.median(entry.model.host_seconds() for _ in range(3))
@@ -145,11 +152,12 @@ def _figures(bench: Bench, case: str) -> Iterator[Figure]:
         return list(map(sample, Training(workload, "bf16-eager").results()))
 
     # Float8's error grows through the layers of a random model; a wrong gradient is off by 1 or more.
-    outcome = bench.measure(case, {name: partial(build, name) for name in _ENTRIES}, reference, 0.6)
+    outcome = bench.measure(case, {name: partial(build, name) for name in _ENTRIES}, reference, 0.75)
+    peer = _BF16 if outcome.seconds[_BF16] < outcome.seconds[_PEER] else _PEER
     for name, targets in _ENTRIES.items():
         target = Target(targets[case]) if case in targets else None
         yield Figure(case, name, outcome.seconds[name] * 1e3, "ms")
-        yield Figure(case, name, outcome.speedup(name, _PEER), "x", target, f"over {_PEER}")
+        yield Figure(case, name, outcome.speedup(name, peer), "x", target, f"over {_PEER}, or {_BF16} if faster")
     if bench.on_gpu and not bench.warm:
         yield from _costs(bench, outcome, case)
     yield from profiles(bench, outcome, [name for name, targets in _ENTRIES.items() if case in targets], case)

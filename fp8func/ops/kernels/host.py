@@ -40,7 +40,7 @@ TILES = {
 class _Grid:
     """One part of a cast's matrix, cut into tiles, and the scalars that every cast kernel takes."""
 
-    def __init__(self, spec: CastSpec, shape: torch.Size, stride: int, tile: Tile) -> None:
+    def __init__(self, spec: CastSpec, shape: tuple[int, ...], stride: int, tile: Tile) -> None:
         producer, multiple = PRODUCERS[spec.producer], alignment(spec.rule.block)
         self.members, rows, columns = math.prod(shape[:-2]), shape[-2], shape[-1] // producer.reads
         self.height, self.width = round_up(rows, multiple), round_up(columns, multiple)
@@ -61,8 +61,8 @@ class _Grid:
         return Launch(kernel, self.members * each, self.tile.warps, programs=each, **self.scalars, **scalars)
 
 
-def _tensorwise(spec: CastSpec, shape: torch.Size, stride: int, history_len: int, index: int) -> tuple[Any, ...]:
-    rule, gpu, dynamic = spec.rule, _properties(index), spec.rule.kind == "dynamic"
+def _tensorwise(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: int, index: int) -> tuple[Any, ...]:
+    rule, gpu, dynamic = spec.rule, properties(index), spec.rule.kind == "dynamic"
     name = (
         "dynamic"
         if dynamic
@@ -92,7 +92,7 @@ def _tensorwise(spec: CastSpec, shape: torch.Size, stride: int, history_len: int
     return {"amaxes": dense((grid.members * count,))}, first, guard
 
 
-def _blockwise(spec: CastSpec, shape: torch.Size, stride: int, buffers: dict[str, Buffer]) -> tuple[Any, ...]:
+def _blockwise(spec: CastSpec, shape: tuple[int, ...], stride: int, buffers: dict[str, Buffer]) -> tuple[Any, ...]:
     block = spec.rule.block
     two_passes = block == ROW and (spec.columns or shape[-1] // PRODUCERS[spec.producer].reads > LONGEST_ROW)
     tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
@@ -108,7 +108,7 @@ def _blockwise(spec: CastSpec, shape: torch.Size, stride: int, buffers: dict[str
     return {"lines": lines}, grid.launch(blocks.measure_lines, grid.tiles), cast_blocks
 
 
-def _properties(index: int) -> Any:
+def properties(index: int) -> Any:
     return torch.cuda.get_device_properties(index)
 
 
@@ -119,7 +119,7 @@ def _compiled(*key: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(spec: CastSpec, shape: torch.Size, stride: int, history_len: int, index: int, *dtypes: Any) -> Bound:
+def _prepare(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: int, index: int, *dtypes: Any) -> Bound:
     buffers = buffers_for(spec, shape, history_len)
     if spec.rule.block == TENSOR:
         scratch, *launches = _tensorwise(spec, shape, stride, history_len, index)
@@ -140,7 +140,7 @@ def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -
     spec = spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and x.dtype != torch.bfloat16))
     stride = x.shape[-1] if x.is_contiguous() else x.stride(-2)
     dtypes = [None if tensor is None else tensor.dtype for tensor in (*source, *scales, *earlier)]
-    return _prepare(spec, x.shape, stride, scales.length, x.get_device(), *dtypes)
+    return _prepare(spec, source.shape, stride, scales.length, x.get_device(), *dtypes)
 
 
 def _aligned(tensor: Any) -> Any:
@@ -171,33 +171,23 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
 
 
 @functools.lru_cache(maxsize=4096)
-def _transposer(rows: int, columns: int, dtype: torch.dtype, index: int) -> Callable[..., Sequence[Any]]:
-    height, width, programs = (
-        round_up(rows, 16),
-        round_up(columns, 16),
-        triton.cdiv(rows, 128) * triton.cdiv(columns, 128),
-    )
-    launch = Launch(
-        tensorwise.transpose,
-        programs,
-        4,
-        rows=rows,
-        columns=columns,
-        padded_rows=height,
-        padded_columns=width,
-        SIDE=128,
-    )
-    return bind([launch], ["x"], {"data_t": dense((width, height), dtype)}, _compiled(columns, dtype, index), index)
+def _transposer(shape: torch.Size, dtype: torch.dtype, index: int) -> Callable[..., Sequence[Any]]:
+    *batch, rows, columns = shape
+    height, width, tiles = round_up(rows, 16), round_up(columns, 16), -(-rows // 128) * -(-columns // 128)
+    sizes = dict(rows=rows, columns=columns, padded_rows=height, padded_columns=width, tiles=tiles)
+    launch = Launch(tensorwise.transpose, math.prod(batch) * tiles, 4, SIDE=128, **sizes)
+    buffers = {"data_t": dense((*batch, width, height), dtype)}
+    return bind([launch], ["x"], buffers, _compiled(columns, dtype, index), index)
 
 
 def transpose(data: Tensor) -> Tensor:
     with torch.cuda.device_of(data):
-        return _transposer(*data.shape, data.dtype, data.get_device())([_aligned(data)])[0]
+        return _transposer(data.shape, data.dtype, data.get_device())([_aligned(data)])[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _unquantized(
-    spec: CastSpec, shape: torch.Size, out: torch.dtype | None, index: int, *dtypes: Any
+    spec: CastSpec, shape: tuple[int, ...], out: torch.dtype | None, index: int, *dtypes: Any
 ) -> Callable[..., Any]:
     """`produce` to this dtype; or, for None, `softmax_sums`."""
     grid = _Grid(spec._replace(rule=spec.rule._replace(block=TENSOR)), shape, shape[1], TILES["unquantized"])
@@ -208,7 +198,7 @@ def _unquantized(
         )
     else:
         tiles = triton.cdiv(shape[0], grid.tile.rows) * triton.cdiv(shape[1], grid.tile.columns)
-        launch, buffers = grid.launch(row_kernels.produce, tiles), {"data": dense(shape, out)}
+        launch, buffers = grid.launch(row_kernels.produce, tiles), {"data": dense(tuple(shape), out)}
     given = [name if dtype else "" for name, dtype in zip(Source._fields, dtypes, strict=True)]
     return bind([launch], given, buffers, _compiled(spec, out, shape[1], index, *dtypes), index)
 

@@ -178,13 +178,16 @@ def guard(
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tiles"])
 def transpose(
     source: Source, data_t: Value, rows: Value, columns: Value, padded_rows: Value, padded_columns: Value,
-    SIDE: tl.constexpr,
+    tiles: Value, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
+    member, place = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     across = tl.cdiv(padded_columns, SIDE)
-    r = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)
-    c = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)
-    tile = tl.load(source.x.to(tl.pointer_type(tl.uint8)) + offsets(r, c, columns), inside(r, c, rows, columns), 0)
-    store(data_t.to(tl.pointer_type(tl.uint8)), tl.trans(tile), c, r, padded_columns, padded_rows)
+    r = place // across * SIDE + tl.arange(0, SIDE)
+    c = place % across * SIDE + tl.arange(0, SIDE)
+    x = source.x.to(tl.pointer_type(tl.uint8)) + member * rows * columns
+    tile = tl.load(x + offsets(r, c, columns), inside(r, c, rows, columns), 0)
+    data_t = data_t.to(tl.pointer_type(tl.uint8)) + member * padded_rows * padded_columns
+    store(data_t, tl.trans(tile), c, r, padded_columns, padded_rows)

@@ -1,6 +1,6 @@
 """Producers, by the names that specs give them. `base.Producer` says what one is."""
 
-from fp8func.ops.producers import activated, centred, plain, rms_norm, softmax
+from fp8func.ops.producers import activated, centred, gathered, plain, rms_norm, softmax
 from fp8func.ops.spec import Buffer, CastSpec, layout
 
 PRODUCERS = {
@@ -11,6 +11,8 @@ PRODUCERS = {
     "activated_grad": activated.BACKWARD,
     "merged": activated.MERGED,
     "merged_grad": activated.MERGED_BACKWARD,
+    "weighted_grad": activated.WEIGHTED_BACKWARD,
+    "gathered": gathered.GATHERED,
     "centred": centred.CENTRED,
     "softmax": softmax.GRADIENT,
 }

@@ -2,6 +2,9 @@
 
 A gradient's pass has the activation at hand, so it can cast that again, transposed, as its by-product. The gradient
 of a separate `up` needs no producer of its own: it is the activation times the cotangent.
+
+An expert's activation has a `weight` for each row. Its gradient's by-product is the weights' own gradient, as sums
+over each tile's columns.
 """
 
 import torch
@@ -15,6 +18,8 @@ from fp8func.ops.spec import Buffer, CastSpec, dense, round_up
 from fp8func.ops.tiles import Matrix, Tile, Value, jit, load, reciprocal, rounded, store, tl, to_float8
 from fp8func.ops.values import Source, need
 from fp8func.recipe import Rule
+
+_WEIGHTED = Tile(16, 256, 4)
 
 
 def split(source: Source, merged: bool) -> Source:
@@ -37,15 +42,24 @@ def gate_gradient(source: Source, activation: str) -> Tensor:
 
 def gradients(source: Source, activation: str, merged: bool) -> list[Tensor]:
     """Those of `x` and, if it is separate, of `up`."""
+    if source.weight is not None:
+        source = source._replace(grad=(need(source.grad) * source.weight[..., None]).to(source.x.dtype))
     parts = split(source, merged)
     grads = [gate_gradient(parts, activation)]
     grads += [] if parts.up is None else [activate(Source(parts.x, up=source.grad), activation)]
     return [torch.cat(grads, -1)] if merged else grads
 
 
+def weight_gradient(source: Source, activation: str) -> Tensor:
+    terms = need(source.grad).float() * activate(split(source, True), activation)
+    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _WEIGHTED.columns))
+    return terms.unflatten(-1, (-1, _WEIGHTED.columns)).sum(-1)
+
+
 def _producers(merged: bool) -> tuple[Producer, Producer]:
     def forward(source: Source, spec: CastSpec) -> tuple[Tensor, None]:
-        return activate(split(source, merged), spec.activation), None
+        active = activate(split(source, merged), spec.activation)
+        return active if source.weight is None else active.float() * source.weight[..., None], None
 
     def backward(source: Source, spec: CastSpec) -> tuple[Tensor, Tensor | None]:
         grad = gradients(source, spec.activation, True)[0] if merged else gate_gradient(source, spec.activation)
@@ -84,11 +98,17 @@ def _differentiate(
     gate, grad = load(x, r, c, m, m.stride), load(source.grad, r, c, m, m.columns)
     if up is not None:
         factor = load(up, r, c, m, m.stride)
+    if source.weight is not None:
+        weight = tl.load(source.weight + r, r < m.rows, 0.0)
     active = rounded(FORWARD(gate), x)
-    value, inner = active, grad
-    if up is not None:
-        value, inner = rounded(active * factor, x), rounded(grad * factor, x)
-    if byproduct is not None:
+    value = active if up is None else rounded(active * factor, x)
+    if source.weight is not None:
+        if byproduct is not None:
+            across = tl.cdiv(m.columns, c.shape[0])
+            tl.store(byproduct + r * across + tl.min(c) // c.shape[0], tl.sum(grad * value, 1), r < m.rows)
+        grad = rounded(grad * weight[:, None], x)
+    inner = grad if up is None else rounded(grad * factor, x)
+    if byproduct is not None and source.weight is None:
         hidden = to_float8(value, reciprocal(tl.load(source.hidden_scale)), byproduct)
         store(byproduct, tl.trans(hidden), c, r, m.padded_columns, m.padded_rows)
     return rounded(BACKWARD(inner, gate), x), rounded(grad * active, x)
@@ -110,7 +130,10 @@ def _gradient_tile(
 def _merged_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    return (_activate(source.x, source.x + m.columns, r, c, m, F),)
+    if source.weight is not None:
+        weight = tl.load(source.weight + r, r < m.rows, 0.0)
+    value = _activate(source.x, source.x + m.columns, r, c, m, F)
+    return (value if source.weight is None else value * weight[:, None],)
 
 
 @jit
@@ -121,3 +144,11 @@ def _merged_gradient_tile(
 
 
 (FORWARD, BACKWARD), (MERGED, MERGED_BACKWARD) = _producers(False), _producers(True)
+WEIGHTED_BACKWARD = MERGED_BACKWARD._replace(
+    reference=lambda source, spec: (
+        gradients(source, spec.activation, True)[0],
+        weight_gradient(source, spec.activation),
+    ),
+    tile=_WEIGHTED,
+    byproduct=lambda shape, spec: dense((*shape[:-1], -(-shape[-1] // (2 * _WEIGHTED.columns)))),
+)

@@ -1,0 +1,163 @@
+"""Modules of stacked experts, as transformers lays them out.
+
+The parameters stay on the module, under their own names. It gains two children without parameters, which hold the
+states of its two stacks, and so look like any other float8 layers to whatever handles states.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import scaling
+from fp8func.functional.call import Call
+from fp8func.functional.experts import route_tokens
+from fp8func.functional.quantize import QuantizedWeight, as_weight
+from fp8func.functional.routed import weighted_sum
+from fp8func.nn.buffers import real
+from fp8func.nn.frozen_weight import FrozenWeight, read_only
+from fp8func.nn.inference import InferenceLayer
+from fp8func.nn.linear import Float8Layer
+from fp8func.nn.projection import is_untouched, run_together
+
+STACKS = ("fp8_in", "fp8_out")
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+
+
+def is_experts(module: Any) -> bool:
+    """Whether it has the flags with which transformers describes experts to its own grouped implementations."""
+    return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate", "down_proj"))
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def bias_of(module: Any, name: str) -> Tensor | None:
+    return getattr(module, name + "_bias") if module.has_bias else None
+
+
+def _fused_activation(module: Any) -> str:
+    """The activation, if the experts are gated MLPs that one stage can run."""
+    usual = module.has_gate and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+    if not usual or type(module)._apply_gate.__name__ != "_default_apply_gate" or "_apply_gate" in vars(module):
+        return ""
+    return _ACTIVATIONS.get(type(module.act_fn).__name__, "") if _is_bare(module.act_fn) else ""
+
+
+def _is_bare(function: Any) -> bool:
+    return isinstance(function, nn.Module) and is_untouched(function)
+
+
+def run_experts(
+    module: Any,
+    stack: Tensor,
+    run: Callable[[slice, Call], Sequence[Tensor]],
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """What the module computes, given how to `run` a call whose layers are some of its two stacks."""
+    tokens, weights, route = route_tokens(x, index, weights, stack)
+    if activation := _fused_activation(module):
+        (y,) = run(slice(2), Call(tokens, (), weights, activation=activation, merged=True, route=route))
+    else:
+        (inner,) = run(slice(1), Call(tokens, (), route=route))
+        hidden = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+        (copies,) = run(slice(1, 2), Call(hidden, (), route=route))
+        if getattr(module, "has_post_expert_norm", False):
+            copies = module._apply_post_expert_norm(copies, index.flatten().clamp(0, stack.shape[0] - 1))
+        y = weighted_sum(copies, weights, route)
+    return y.view(x.shape).to(x.dtype)
+
+
+class Part:
+    """What ties one of the two children to its module."""
+
+    fp8_owner: tuple[Any]  # in a tuple, so as not to be a submodule
+    fp8_name: str
+
+    @property
+    def bias(self) -> Tensor | None:
+        return bias_of(self.fp8_owner[0], self.fp8_name)
+
+    def forward(self, input: Tensor) -> Tensor:
+        raise TypeError(f"this layer holds the float8 state of {self.fp8_name}; call the module of experts instead")
+
+
+class Stack(Part, Float8Layer):
+    fp8_loading = False  # the checkpoint that is being loaded has this stack's weight
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__()
+        self.fp8_owner, self.fp8_name, self.fp8_transposed = (owner,), name, bool(owner.is_transposed)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return getattr(self.fp8_owner[0], self.fp8_name)
+
+    @weight.deleter
+    def weight(self) -> None:
+        delattr(self.fp8_owner[0], self.fp8_name)
+
+    def fp8_holder(self) -> tuple[nn.Module, str]:
+        return self.fp8_owner[0], self.fp8_name
+
+    def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
+        return weight.mT if self.fp8_transposed else as_weight(weight, self.recipe)
+
+    def fp8_device(self) -> torch.device:
+        devices = [p.device for p in self.fp8_owner[0].parameters() if p.device.type not in ("cpu", "meta")]
+        return devices[0] if devices else real(self.fp8_format_version.device)  # type: ignore[arg-type]
+
+    def fp8_has_weight(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        return self.fp8_loading
+
+
+class FrozenStack(Part, InferenceLayer):
+    def _fp8_dequantized(self) -> Tensor:
+        values = scaling.dequantize(self._fp8_data(), self.fp8_weight_scales, self.recipe.rules[1].block)
+        return values[:, : self.fp8_shape[-2], : self.fp8_shape[-1]].to(self.fp8_like.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        def values() -> Tensor:
+            return self._fp8_dequantized().mT if self.fp8_transposed else self._fp8_dequantized()
+
+        if torch.compiler.is_compiling():
+            return read_only(values())
+        return FrozenWeight.lazy(self._fp8_blank().mT if self.fp8_transposed else self._fp8_blank(), values)
+
+
+class Float8Experts(nn.Module):
+    """What a module of experts adds to the class that it was converted from."""
+
+    @property
+    def fp8_stacks(self) -> tuple[Any, Any]:
+        return self._modules[STACKS[0]], self._modules[STACKS[1]]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        stacks = self.fp8_stacks
+
+        def run(which: slice, call: Call) -> Sequence[Tensor]:
+            return run_together(stacks[which], call)
+
+        return run_experts(self, stacks[0].fp8_own().weight, run, hidden_states, top_k_index, top_k_weights)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A child sees only its own keys, and must know an unconverted checkpoint from one that leaves it out."""
+        for stack in self.fp8_stacks:
+            stack.fp8_loading = any(prefix + name in state_dict for name in _stored_names(stack.fp8_name))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class FrozenExperts(Float8Experts):
+    """After `to_inference`, its weights can still be read under their names."""
+
+    gate_up_proj = up_proj = property(lambda self: self.fp8_stacks[0].weight)
+    down_proj = property(lambda self: self.fp8_stacks[1].weight)
+
+
+def _stored_names(name: str) -> tuple[str, str]:
+    return name, f"parametrizations.{name}.original"

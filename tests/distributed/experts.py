@@ -1,0 +1,71 @@
+"""Experts under FSDP2, and spread over the ranks."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import fp8func
+from fp8func.distributed import float8_all_gather
+from tests.distributed.common import Collectives, mesh_of
+from tests.distributed.fused import steps
+from tests.distributed.launch import case
+from tests.functional.test_experts import differentiate, layer, looped_experts
+from tests.helpers import assert_identical, error
+from tests.nn.test_experts import converted, experts_of, moe, routed
+
+
+@case(1, 2, float8={"gather": "float8"}, precompute={"gather": "precompute"})
+def experts_fsdp2(device, gather):
+    """Three experts do not divide among the ranks."""
+    mesh, results, sent = mesh_of(device), [], []
+    for gathers in (False, True):
+        model = converted(moe("mixtral", num_local_experts=3).to(device))
+        if gathers:
+            float8_all_gather(model, precompute=gather == "precompute")
+        for module in (*(block.mlp.experts for block in model.model.layers), model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+        results.append([*steps(model, model, device, mesh), fp8func.get_state(model)])
+        x, index, weights = routed(device, torch.bfloat16)
+        with Collectives() as seen, torch.no_grad():
+            experts_of(model)(x, index, weights)
+        sent.append(sum(seen.all_gather))
+        assert not any("Sharded" in repr(tensor) for tensor in model.state_dict().values())
+    assert_identical(*results)
+    assert sent[0] == 2 * sent[1]
+    assert sent[1] == (2 * 3 * 48 * 32 if dist.get_world_size() > 1 else 0)
+
+
+def expert_parallel(x, index, weights, w_gate_up, w_down, state, group):
+    """The example in docs/experts.md."""
+    ranks, own = group.size(), len(w_gate_up)
+    order = index.flatten().argsort(stable=True)
+    experts = index.flatten()[order]
+    sending = torch.bincount(experts // own, minlength=ranks)
+    arriving = torch.empty_like(sending)
+    dist.all_to_all_single(arriving, sending, group=group)
+    there = arriving.tolist(), sending.tolist()
+    tokens, local, shares = (
+        all_to_all_single_autograd(each, *there, group) + 0
+        for each in (x[order // index.shape[1]], experts % own, weights.flatten()[order])
+    )
+    y, state = fp8func.swiglu_experts(tokens, local[:, None], shares[:, None], w_gate_up, w_down, state)
+    y = all_to_all_single_autograd(y, *there[::-1], group)
+    return y[order.argsort()].view(*index.shape, -1).sum(1), state
+
+
+@case(1, 2)
+def experts_in_parallel(device):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    leaves, index, g = layer(device, tokens=200, experts=6)
+    expected = differentiate(lambda *own: looped_experts(*own, index), g, *leaves)
+    *leaves, index, g = (each.chunk(ranks)[rank] for each in (*leaves, index, g))
+    for recipe, bound in ((fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight")), 1e-5), (None, 0.12)):
+        state = [fp8func.init_state(recipe, device=device)] * 2
+
+        def run(x, *rest, state=state):
+            return expert_parallel(x, index, *rest, state, dist.group.WORLD)[0]
+
+        for got, wanted in zip(differentiate(run, g, *leaves), expected, strict=True):
+            assert error(got, wanted.chunk(ranks)[rank]) < bound

@@ -1,0 +1,72 @@
+"""The experts' kernels beside their references, for the tests that compile, interpret and run them."""
+
+import torch
+
+from fp8func import ops
+from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Source, grouped, routing
+from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES
+
+# The rules of both operands, or None for high precision; and whether to accumulate fast.
+PRODUCTS = {
+    "fast": (DYNAMIC, DYNAMIC, True),
+    "promoted": (DYNAMIC._replace(format="e5m2"), DYNAMIC, False),
+    "rowwise": (ROWWISE, ROWWISE, True),
+    "rowwise-promoted": (ROWWISE, ROWWISE, False),
+    "squares": (LINES, SQUARES, False),
+    "lines": (LINES, LINES, False),
+    "exact": (None, None, False),
+}
+
+
+def uneven(*shape, device):
+    """Magnitudes differ by row and by block, since scales in a wrong layout raise no error."""
+    sizes = 2.0 ** torch.randint(-2, 2, (*shape[:-1], shape[-1] // 128 + 1)).float()
+    return (torch.randn(shape) * sizes.repeat_interleave(128, -1)[..., : shape[-1]]).to(device)
+
+
+def products(name, sizes, inputs, outputs, dtype, device):
+    """For both forms of the GEMM: a function that runs the kernel, and the reference's result."""
+    from fp8func.ops import kernels
+
+    first, second, fast = PRODUCTS[name]
+    route = routing.by_offsets(torch.tensor(sizes, device=device).cumsum(0), sum(sizes) + 3)
+    slots, blocks = len(route.copies), [(rule or DYNAMIC).block for rule in (first, second)]
+    spec = GemmSpec(*blocks, str(dtype).removeprefix("torch."), fast, False)
+
+    def cast(rule, x):
+        if rule is None:
+            return Float8(x.to(dtype), None)
+        run = grouped.cast_stack if x.ndim == 3 else ops.cast
+        return run(CastSpec(rule, rows=True, emulate=True), Source(x)).rows
+
+    x, g = (uneven(slots, width, device=device) * (route.copies >= 0)[:, None] for width in (inputs, outputs))
+    w, bias = uneven(len(sizes), outputs, inputs, device=device), uneven(len(sizes), outputs, device=device).to(dtype)
+    for a, b, addend, extent in [
+        (cast(first, x), cast(second, w), bias, Extent(slots, outputs, inputs)),
+        (cast(first, g.T.contiguous()), cast(second, x.T.contiguous()), None, Extent(outputs, inputs, slots)),
+    ]:
+        arguments = spec, a, b, addend, route.groups, route.ends, *extent[:2]
+        yield (
+            lambda own=arguments: kernels.grouped_matmul(*own)[..., : own[-1]],
+            grouped._reference(spec, a, b, addend, route.ends, extent),
+        )
+
+
+def sums(dtype, device):
+    """For each use of `sum_rows_`: a function that runs the kernel, and the sums from a loop."""
+    from fp8func.ops import kernels
+
+    x, picks = torch.randn(50, 1100).to(dtype), torch.randint(-1, 50, (36,), dtype=torch.int32)
+    ends = torch.tensor([0, 1, 1, 20, 30, 30], dtype=torch.int32)
+    for count, own_ends, weights, add in [
+        (36, None, None, False),
+        (12, None, torch.randn(36), False),
+        (3, None, torch.randn(36).to(dtype), False),
+        (6, ends, None, False),
+        (6, ends, torch.randn(36), True),
+    ]:
+        out, bounds = torch.randn(count, 1100).to(dtype), range(0, 37, 36 // count) if own_ends is None else [0, *ends]
+        terms = x[picks].double() * (picks >= 0)[:, None] * (1 if weights is None else weights[:, None])
+        expected = torch.stack([terms[bounds[i] : bounds[i + 1]].sum(0) for i in range(count)]) + add * out
+        moved = [each if each is None else each.to(device) for each in (out, x, picks, own_ends, weights)]
+        yield lambda own=(*moved, add): kernels.sum_rows_(*own), expected.to(device)
