@@ -4,9 +4,10 @@ A name that a later torch lacks breaks only what needs it, when it is used, and 
 """
 
 import importlib
+import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -131,6 +132,24 @@ def is_direct(*tensors: Tensor | None) -> bool:
 def is_dense(tensor: Any) -> bool:
     """Whether a kernel can read this by its address alone: real memory, aligned and contiguous."""
     return has_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
+
+
+_traits, _KINDS = operator.attrgetter("dtype", "shape"), frozenset((*_PLAIN_TYPES, type(None)))
+
+
+def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that a launch depends on but addresses; None unless each tensor is dense, or None. Each loop runs in C."""
+    if not _KINDS.issuperset(kinds := tuple(map(type, tensors))):
+        return None
+    given = [tensor for tensor in tensors if tensor is not None]
+    try:
+        addresses = [*map(Tensor.data_ptr, given)]
+    except RuntimeError:  # see `has_memory`
+        return None
+    if not all(addresses) or math.gcd(*addresses) % 16 or not all(map(Tensor.is_contiguous, given)):
+        return None
+    devices = [*map(Tensor.get_device, given)]
+    return kinds, -1 if devices[0] < 0 else current_device(), *devices, *map(_traits, given)
 
 
 _interpreters = private("_C._functorch.get_interpreter_stack", _FUNC)
@@ -265,17 +284,6 @@ def copy_all_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy a list of tensors in one operator call."""
     if targets:
         _foreach_copy(targets, sources)
-
-
-_set_versions = private("_C._autograd._unsafe_set_version_counter", "update_model")
-
-
-@contextmanager
-def keep_versions(tensors: tuple[Tensor, ...]) -> Iterator[None]:
-    """Hide writes from autograd's check for saved tensors that changed."""
-    before = versions(tensors)
-    yield
-    _set_versions(tensors, before)
 
 
 def zero_all_(tensors: list[Tensor]) -> None:

@@ -30,8 +30,7 @@ class MLP:
         self.fuses = not any(own.grad_bias for own in first) and (tensorwise or not options.merged)
         writes = specs[0].rows or specs[0].columns
         hidden, producer = self.down.input.spec.rule, "weighted" if options.routing else producer
-        alike = tensorwise and hidden.block == TENSOR and not options.routing  # whose by-product is another
-        self.recasts = self.fuses and writes and alike and last.grad_weight
+        self.recasts = self.fuses and writes and tensorwise and last.grad_weight and hidden.block == TENSOR
         gate = specs[0]._replace(producer=producer + "_grad", hidden=hidden.format * self.recasts)
         if options.merged:  # in one layout, so that the other need not exist beside the activation's cotangent
             gate = gate._replace(rows=writes, columns=False)
@@ -68,7 +67,7 @@ class MLP:
             source = need(down.x.source)._replace(hidden_scale=down.x.scale if self.recasts else None)
             source = source._replace(grad=self.down.grad_input(0, outer, down, None))
             inner = self._inner_gradients(source, up)
-            if source.weight is not None and (grad_weights := inner[0].byproduct) is None:
+            if source.weight is not None and (grad_weights := inner[0].sums) is None:
                 grad_weights = activated.weight_gradient(source, self.options.activation)
             del source
         if self.recasts:

@@ -22,8 +22,9 @@ from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Operand, Scales, Sou
 from fp8func.ops.spec import round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
 
-LOGIT_BYTES = 2**30  # that a chunk may hold
-CLASSES = 32768  # in a slice
+LOGIT_BYTES = 5 * 2**28  # that a chunk may hold
+CLASSES = 65536  # in a slice
+_LEAN = 0.4  # of those bytes, in slices half as wide, where a float32 sum needs the memory
 _SAMPLE = 1024  # tokens from which a mean is estimated; any row would give the same softmax
 _OUT_OF_RANGE = "a target is out of range: each must be a row of the weight, or ignore_index"
 
@@ -65,10 +66,10 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
-def _slices(classes: int) -> list[slice]:
+def _slices(classes: int, most: int) -> list[slice]:
     """Equal and aligned, but for the few classes left over, which alone need padding."""
-    bulk = classes if classes % 16 == 0 or classes < CLASSES else classes // 128 * 128
-    width = round_up(math.ceil(bulk / math.ceil(bulk / CLASSES)), 128)
+    bulk = classes if classes % 16 == 0 or classes < most else classes // 128 * 128
+    width = round_up(math.ceil(bulk / math.ceil(bulk / most)), 128)
     return [slice(at, min(at + width, bulk)) for at in range(0, bulk, width)] + [slice(bulk, classes)] * (
         bulk < classes
     )
@@ -99,7 +100,9 @@ class _Tokens(NamedTuple):
 class _Head:
     """The weight, cast once for all chunks; and a chunk's logits."""
 
-    def __init__(self, spec: HeadSpec, tokens: _Tokens, w: Tensor, bias: Tensor | None, scales: Scales) -> None:
+    def __init__(
+        self, spec: HeadSpec, tokens: _Tokens, w: Tensor, bias: Tensor | None, scales: Scales, widest: int
+    ) -> None:
         self.spec, self.recipe, self.dtype, self.w = spec, resolve(spec.recipe), getattr(torch, spec.dtype), w
         needed = {"output": True, "grad_input": spec.grad_input, "grad_weight": spec.grad_weight}
         self.float8 = {name for name in GEMMS if needed[name] and name not in self.recipe.high_precision}
@@ -115,7 +118,7 @@ class _Head:
         centred = self.float8 & {"output", "grad_input"} and spec.cap is None and not spec.quantized
         self.w_mean = _mean_row(w[some.target], some.counted) if centred else None
         self.x_mean = _mean_row(some.x, some.counted).to(self.dtype) if "output" in self.float8 else None
-        self.slices = [self._slice(classes, bias, scales) for classes in _slices(len(w))]
+        self.slices = [self._slice(classes, bias, scales) for classes in _slices(len(w), widest)]
 
     def cast(self, operand: str, source: Source, scales: Scales, rows: bool, columns: bool) -> Operand:
         rule, centred = self.rules[operand], source.centre is not None
@@ -265,14 +268,14 @@ def run_chunks(
     tokens = _Tokens(x, nearest, counted, counted.float() if weight is None else torch.where(counted, weight, 0.0))
     step, total_dtype = max(128, LOGIT_BYTES // (len(w) * getattr(torch, spec.dtype).itemsize) // 128 * 128), None
     if len(x) > 2 * step and w.dtype == torch.bfloat16:  # a sum of more than two terms needs float32, and its memory
-        step, total_dtype = round_up(step // 2, 128), torch.float32
+        step, total_dtype = round_up(int(step * _LEAN), 128), torch.float32
     out = blank_result(spec, x, w, total_dtype)
     if not len(x):
         out.grad_weight.zero_()
         return out
     step = round_up(math.ceil(len(x) / math.ceil(len(x) / step)), 128)
     with torch.autocast(x.device.type, enabled=False):
-        head, own = _Head(spec, tokens, w, bias, w_scales), []
+        head, own = _Head(spec, tokens, w, bias, w_scales, CLASSES // 2 if total_dtype else CLASSES), []
         for start in range(0, len(x), step):
             at = slice(start, start + step)
             chunk = _Chunk(head, tokens.take(at))

@@ -18,6 +18,7 @@ from fp8func.functional.steps import Steps, input_side, record
 from fp8func.ops import Amaxes, Extent, Float8, Operand, Operators, Scales, Source, need, probe
 from fp8func.ops.producers import rms_norm
 from fp8func.ops.producers.gathered import gather
+from fp8func.ops.spec import make
 
 
 class Held(NamedTuple):
@@ -47,17 +48,17 @@ class Project:
 
     def project(self, source: Source, layers: Sequence[Layer]) -> tuple[list[Tensor], list[Renewed], Kept]:
         x, dtype = self.input.cast(source, layers[0].state.input), self.options.dtype
-        outputs, renewed, held = [], [], []
+        outputs, renewed, held, tokens = [], [], [], source.shape[0]
         for steps, layer in zip(self.steps, layers, strict=True):
             w = layer.cast or steps.weight.cast(Source(layer.weight), layer.state.weight)
             bias, shape = None if layer.bias is None else layer.bias.to(dtype), layer.weight.shape
-            extent = Extent(source.shape[0], shape[-2], shape[-1])
+            extent = make(Extent, (tokens, shape[-2], shape[-1]))
             if steps.output is None:
                 outputs.append(self.operators.exact(gather(source).to(dtype), layer.weight.to(dtype), bias))
             else:
                 outputs.append(steps.output(need(x.rows), need(w.rows), extent, bias))
-            renewed.append(Renewed(self._recorded(x, layer) if self.shares_state else x.renewed, w.renewed))
-            held.append(Held(steps.weight.hold(w), layer.state.grad_output, extent))
+            renewed.append(make(Renewed, (self._recorded(x, layer) if self.shares_state else x.renewed, w.renewed)))
+            held.append(make(Held, (steps.weight.hold(w), layer.state.grad_output, extent)))
         return outputs, renewed, Kept(self.input.hold(x), held)
 
     def backward(self, grads: Sequence[Tensor | None], kept: Kept, picks: Tensor | None = None) -> Gradients:

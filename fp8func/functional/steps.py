@@ -7,6 +7,7 @@ from fp8func import ops, scaling
 from fp8func.functional.call import LayerOptions, Options
 from fp8func.ops import CastSpec, Float8, GemmSpec, Operand, Operators, Scales, Source, need
 from fp8func.ops.binding import Cast, Matmul
+from fp8func.ops.spec import make, pad, round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, family, resolve
 
 
@@ -58,7 +59,7 @@ class Side:
             source = None
         elif source is not None and x.byproduct is not None:
             source = source._replace(rstd=x.byproduct)
-        return Operand(rows, columns, x.scale, x.seen, None, source)
+        return make(Operand, (rows, columns, x.scale, x.seen, None, source, None, None))
 
     def columns(self, held: Operand, g: Operand) -> Float8:
         """The transposed cast. One that is made again waits for `g`, so the compiler leaves it in this pass."""
@@ -71,7 +72,7 @@ class Side:
         if self.spec.producer == "plain" and not (
             rule.via_bfloat16 or self.options.routing
         ):  # an input left to the compiler
-            return ops.transpose(_fusible_cast(source.x, need(held.scale), rule), self.spec.emulate, after)
+            return _transposed_cast(source.x, need(held.scale), rule)
         return need(self.again(source, Scales(None, held.scale), after=after).columns)
 
 
@@ -124,11 +125,12 @@ def input_side(options: Options, layers: list[Steps], operators: Operators) -> S
     )
 
 
-def _fusible_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:
-    """The forward pass's cast of `x` again, in operators that the compiler can fuse. Its own transposes are slow."""
+def _transposed_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:
+    """The forward pass's cast of `x` again, transposed, in operators that the compiler can fuse."""
     if x.dtype in (torch.bfloat16, torch.float16):
         # Fused code skips rounding to 16 bits, and would cast other values than the forward pass did.
         # Arithmetic on the bits forces the rounding; this one changes only the sign of a negative zero.
         bits = x.view(torch.int16)
         x = torch.where(bits == -0x8000, 0, bits).view(x.dtype)
-    return Float8(scaling.to_float8(x, scale, rule).view(torch.uint8), scale)  # `scan` could not stack float8
+    data = scaling.to_float8(x, scale, rule).view(torch.uint8)  # it may be held, and `scan` cannot stack float8
+    return Float8(pad(data.mT, round_up(x.shape[1], 16), round_up(x.shape[0], 16)).contiguous(), scale)

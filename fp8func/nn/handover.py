@@ -29,6 +29,11 @@ def _circumstances(y: Tensor, *sources: Tensor | None) -> Any:
     return _torch.versions(tensors), torch.is_grad_enabled(), checks.autocast_dtype(y), _torch.saved_tensor_hook()
 
 
+def _is_fresh(y: Tensor, *sources: Tensor | None) -> bool:
+    stamp = getattr(y, "fp8_stamp", None)
+    return stamp is not None and stamp == _circumstances(y, *sources)
+
+
 # Dynamo can read none of the circumstances. It runs these two on its fake tensors, and can read their results' sizes.
 @torch.compiler.allow_in_graph
 def _stamp(y: Any, *sources: Tensor | None) -> Tensor:
@@ -38,8 +43,7 @@ def _stamp(y: Any, *sources: Tensor | None) -> Tensor:
 
 @torch.compiler.allow_in_graph
 def _check(y: Tensor, *sources: Tensor | None) -> Tensor:
-    stamp = getattr(y, "fp8_stamp", None)
-    return torch.empty(int(stamp is not None and stamp == _circumstances(y, *sources)))
+    return torch.empty(int(_is_fresh(y, *sources)))
 
 
 def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
@@ -50,8 +54,10 @@ def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
 
 
 def handover_of(y: Tensor) -> Handover | None:
-    note = getattr(y, "fp8_handover", None)
-    return note if note is not None and _check(y, note.call.x, note.call.gain).shape[0] else None
+    if (note := getattr(y, "fp8_handover", None)) is None:
+        return None
+    sources = note.call.x, note.call.gain
+    return note if (_check(y, *sources).shape[0] if torch.compiler.is_compiling() else _is_fresh(y, *sources)) else None
 
 
 def origin(y: Tensor) -> Call:

@@ -91,6 +91,11 @@ def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:
     return flags
 
 
+def _recording(modules: Sequence[Projection], flags: list[bool], call: Call) -> Call:
+    layers = [modules[i].fp8_recording(layer) if flags[i] else layer for i, layer in enumerate(call.layers)]
+    return call._replace(layers=tuple(layers))
+
+
 def run_together(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
     """The outputs of a call with these modules as its layers."""
     return run_modules(modules, Call(call.x, tuple([module.fp8_own() for module in modules]), *call[2:]))
@@ -110,15 +115,9 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         return known[0]
     if True in flags and (call.layers[0].weight.is_meta or _torch.forbids_mutation()):
         flags = [False] * len(flags)
-
-    def recording(layers: Sequence[Layer]) -> Call:
-        return call._replace(
-            layers=tuple([modules[i].fp8_recording(x) if flags[i] else x for i, x in enumerate(layers)])
-        )
-
-    if True not in flags or (outcome := run_known(final := recording(call.layers))) is None:
-        final = recording([module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)])
-        outcome = run(final)
+    if True not in flags or (outcome := run_known(final := _recording(modules, flags, call))) is None:
+        checked = [module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)]
+        outcome = run(final := _recording(modules, flags, call._replace(layers=tuple(checked))))
     outputs, renewed = outcome
     for layer, new in zip(final.layers, renewed, strict=True):
         for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):

@@ -37,10 +37,10 @@ def _buffers(layers: list[Float8Layer]) -> list[Tensor]:
     return [buffer for layer in layers for buffer in _torch.own_tensors(layer)[1].values() if buffer is not None]
 
 
-def _picks(places: list[tuple[int, int]]) -> tuple[list[int], list[int]] | None:
+def _picks(places: list[tuple[int, int]]) -> tuple[tuple[int, ...], list[int]] | None:
     """A group's layers and operands, if it has the same operands of each, as it does unless recipes are mixed."""
     layers, operands = sorted({layer for layer, _ in places}), sorted({at for _, at in places})
-    return (layers, operands) if len(places) == len(layers) * len(operands) else None
+    return (tuple(layers), operands) if len(places) == len(layers) * len(operands) else None
 
 
 class Stacks:
@@ -53,15 +53,18 @@ class Stacks:
         self.found = find_operands(self.states)
         self.probes = [_torch.own_tensors(layer)[1][PROBES] for layer in layers]
         self.picks = [_picks(places) for _, places, _ in self.found]
-        self.staging: list[tuple[Tensor, list[Tensor]]] = []
+        self.staging: list[tuple[Tensor, list[Tensor], list[Tensor]]] = []
 
     def watch(self, layers: list[Float8Layer]) -> "Stacks":
+        """Prepare for many updates. Each stack gets a buffer, with its rows and aliases of the leaves that they are.
+
+        Writes through these aliases pass autograd's check: a backward pass that is still to come may read a new scale.
+        """
         self.buffers = _buffers(layers)
         self.addresses = list(map(Tensor.data_ptr, self.buffers))
-        self.staging = [(rows := torch.stack(own), list(rows.unbind())) for *_, leaves in self.found for own in leaves]
-        self.targets = tuple(
-            target for *_, leaves in self.found for own in leaves[1:] for target in own
-        )  # no cast reads a history
+        for own in (own for *_, leaves in self.found for own in leaves):
+            rows = torch.stack(own)
+            self.staging.append((rows, list(rows.split(1)), [leaf.data[None] for leaf in own]))
         return self
 
     def is_current(self, layers: list[Float8Layer]) -> bool:
@@ -73,36 +76,39 @@ class Stacks:
 
     def recorded(self) -> list[Group]:
         """The groups, after what the backward passes have reported."""
-        idle = {p.device: p for p in self.probes if p is not None and p.grad is None}
+        grads = [None if p is None else p.grad for p in self.probes]
+        idle = {p.device: p for p, grad in zip(self.probes, grads, strict=True) if grad is None and p is not None}
         zeros = {device: torch.zeros_like(local(p.detach())) for device, p in idle.items()}
         pending: list[Any] = [
-            p if p is None else zeros[p.device] if p.grad is None else local(p.grad) for p in self.probes
+            p if p is None else zeros[p.device] if grad is None else local(grad)
+            for p, grad in zip(self.probes, grads, strict=True)
         ]
-        groups = []
+        groups, wholes, staged = [], {}, (torch.cat(aliases) for *_, aliases in self.staging)
         for (rule, places, leaves), picks in zip(self.found, self.picks, strict=True):
             if picks is None:
                 probes = stack([pending[layer][at] for layer, at in places])
             else:
-                whole = stack([pending[layer] for layer in picks[0]])
-                probes = torch.stack([whole[:, at] for at in picks[1]], 1).flatten(0, 1)
-            groups.append(record_probes(stacked(rule, places, leaves), probes))
+                if picks[0] not in wholes:
+                    wholes[picks[0]] = stack([pending[layer] for layer in picks[0]])
+                probes = torch.stack([wholes[picks[0]][:, at] for at in picks[1]], 1).flatten(0, 1)
+            if self.staging:
+                group = Group(rule, places, (next(staged), next(staged), next(staged)))
+            else:
+                group = stacked(rule, places, leaves)
+            groups.append(record_probes(group, probes))
         return groups
 
     def write(self, groups: list[Group]) -> None:
-        """A backward pass that is still to come may read a new scale, and must not raise."""
         values = [leaf for group in groups for leaf in group.leaves]
-        targets = [own for *_, leaves in self.found for own in leaves]
         if not self.staging:  # compiled
-            for own, rows in zip(targets, values, strict=True):
+            for own, rows in zip([own for *_, leaves in self.found for own in leaves], values, strict=True):
                 _torch.copy_all_(own, list(rows.unbind()))
-            return
-        with _torch.keep_versions(self.targets):
-            for own, rows, (buffer, views) in zip(targets, values, self.staging, strict=True):
-                buffer.copy_(rows)
-                _torch.copy_all_(own, views)
+        for rows, (buffer, views, aliases) in zip(values, self.staging, strict=False):
+            buffer.copy_(rows)
+            _torch.copy_all_(aliases, views)
 
     def forget_pending(self) -> None:
-        _torch.zero_all_([local(p.grad) for p in self.probes if p is not None and p.grad is not None])
+        _torch.zero_all_([local(grad) for p in self.probes if p is not None and (grad := p.grad) is not None])
 
 
 _stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()

@@ -65,11 +65,6 @@ def _direct_matmul(spec: GemmSpec) -> Matmul:
     return matmul
 
 
-def is_current(x: Tensor) -> bool:
-    """Whether direct operators may run where this tensor is."""
-    return not x.is_cuda or x.get_device() == _torch.current_device()
-
-
 def _direct_blank(like: Tensor) -> Tensor:
     return _torch.empty_on_current_gpu((1,), (1,), like.dtype) if like.is_cuda else like.new_empty(1)
 

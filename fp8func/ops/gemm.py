@@ -1,7 +1,6 @@
 """The one caller of the scaled GEMM."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -130,7 +129,6 @@ def bind(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | No
 
 
 _bound: dict[Any, Callable[..., Tensor]] = {}
-_traits = operator.attrgetter("dtype", "shape", "device")
 
 
 def matmul(
@@ -145,11 +143,10 @@ def matmul(
     """`a @ b.T + bias + addend` without its padding: contiguous, and never a view. `out` must be dense."""
     if addend is not None and not _torch.is_dense(addend):
         return matmul(spec, a, b, extent, bias, None, out).add_(addend)
-    tensors = (*a, *b) if bias is None else (*a, *b, bias)
-    if not (a.data.is_cuda and all(map(_torch.is_dense, tensors))):
+    if not (key := _torch.signature((*a, *b, bias))):
         return bind(spec, a, b, extent, bias)(a, b, bias, addend, out)
-    key = (spec, extent, _torch.current_device(), *map(_traits, tensors))  # compiled code comes here for every GEMM
-    return (_bound.get(key) or remember(_bound, key, bind(spec, a, b, extent, bias)))(a, b, bias, addend, out)
+    run = _bound.get((spec, extent, key)) or remember(_bound, (spec, extent, key), bind(spec, a, b, extent, bias))
+    return run(a, b, bias, addend, out)
 
 
 def add_product_(spec: GemmSpec, total: Tensor, a: Float8, b: Float8, extent: Extent, fresh: bool) -> None:

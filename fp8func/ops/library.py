@@ -17,7 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 from fp8func import _compiler, _torch
 from fp8func.ops import gemm, reference, support
 from fp8func.ops.producers import buffers_for
-from fp8func.ops.spec import CastSpec, GemmSpec, allocate, pad, picker, reader, remember, round_up
+from fp8func.ops.spec import CastSpec, GemmSpec, allocate, make, pad, picker, reader, remember, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
 from fp8func.recipe import TENSOR, Rule
 from fp8func.state.stack import batch_first
@@ -60,6 +60,11 @@ def define_gemm(
     return operator
 
 
+def is_current(x: Tensor) -> bool:
+    """Whether operators that are bound to the current device may run where this tensor is."""
+    return not x.is_cuda or x.get_device() == _torch.current_device()
+
+
 def has_kernel(x: Tensor, spec: CastSpec) -> bool:
     # ptxas crashes on a kernel that writes rows of one element, as a layer with one output has.
     suits = x.numel() > 0 and not (spec.rows and x.shape[-1] == 1)
@@ -80,21 +85,24 @@ def _named(text: str, tensors: Sequence[Any]) -> tuple[CastSpec, Source, Scales,
     return _cast_spec(text), Source(*tensors[:_SCALES]), Scales(*tensors[_SCALES:_AMAXES]), Amaxes(*tensors[_AMAXES:-1])
 
 
+def _bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> tuple[Any, tuple[str, ...]] | None:
+    x = source.x
+    suits = x.ndim == 2 and x.dtype != torch.float64 and is_current(x) and has_kernel(x, spec)
+    return support.kernels().bind_cast(spec, source, scales, earlier) if suits else None
+
+
 def _real_cast(text: str, *tensors: Any) -> list[Tensor]:
-    """Compiled code comes here for every cast, so arguments like earlier ones go straight to the kernels."""
-    x, picks, history, key = tensors[0], tensors[_SCALES - 1], tensors[_SCALES], None
-    usual = x.is_cuda and x.ndim == 2 and x.get_device() == _torch.current_device()
-    if usual and all(t is None or _torch.is_dense(t) for t in (*tensors[:_SCALES], history)):
-        sizes = x.shape, history is None or history.shape, picks is None or picks.shape
-        key = (text, sizes, x.device, *[t is None or t.dtype for t in tensors[:-1]])
-        if (found := _bound.get(key)) is not None:
-            return list(found[1](found[0](tensors[:-1])))
     arguments = _named(text, tensors)
     out = _run_cast(*arguments)
-    if key is not None and has_kernel(x, arguments[0]) and x.dtype != torch.float64:
-        run, names = support.kernels().bind_cast(*arguments)
-        remember(_bound, key, (run, picker(names, sorted(out))))
+    if (key := _torch.signature(tensors)) and (bound := _bind_cast(*arguments)):
+        run, pick = bound[0], picker(bound[1], sorted(out))
+        remember(_bound, (text, key), lambda tensors: list(pick(run(tensors))))
     return [out[name] for name in sorted(out)]
+
+
+def _known_cast(text: str, *tensors: Any) -> list[Tensor] | None:
+    found = _bound.get((text, _torch.signature(tensors)))
+    return found and found(tensors)
 
 
 def _fake_cast(text: str, *tensors: Any) -> list[Tensor]:
@@ -108,6 +116,7 @@ _CAST_NAMES = (*Source._fields, *Scales._fields, *(f"{name}_amax" for name in Am
 _cast = define(
     f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]", _real_cast, _fake_cast
 )
+_compiler.try_first(_cast, _known_cast)
 
 
 def cast(
@@ -118,6 +127,11 @@ def cast(
     `after` is never read. It keeps the compiler from running the cast before that tensor exists, and so from
     moving a cast that is meant for the backward pass into the forward pass.
     """
+    if not _torch.is_intercepted() and (key := _torch.signature(tensors := source + scales + earlier)):
+        if (found := _bound.get((spec, key))) is None and (bound := _bind_cast(spec, source, scales, earlier)):
+            found = remember(_bound, (spec, key), (bound[0], reader(bound[1], spec)))
+        if found is not None:
+            return found[1](found[0](tensors), source, scales)
     if _torch.is_plain(*source, *scales):
         out = _run_cast(spec, source, scales, earlier)
         names, made = tuple(out), list(out.values())
@@ -166,6 +180,18 @@ _matmul = define_gemm(
     ),
     lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth,
 )
+
+
+def _known_matmul(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> Tensor | None:
+    if not (key := _torch.signature(tensors)):
+        return None
+    a, b = make(Float8, tensors[:2]), make(Float8, tensors[2:4])
+    if (run := _bound.get(name := (text, rows, columns, depth, key))) is None:
+        run = remember(_bound, name, gemm.bind(gemm_spec(text), a, b, Extent(rows, columns, depth), tensors[4]))
+    return run(a, b, *tensors[4:])
+
+
+_compiler.try_first(_matmul, _known_matmul)
 
 
 def matmul(

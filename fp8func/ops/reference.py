@@ -47,6 +47,8 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     out = allocate(buffers_for(spec, source.shape, scales.length), source.x.device)
     x, byproduct = PRODUCERS[spec.producer].reference(source, spec)
     values = {} if byproduct is None else {"byproduct": byproduct}
+    if sums := PRODUCERS[spec.producer].sums:
+        values["sums"] = sums[0](source, spec)
     if spec.rule.block == TENSOR:
         values |= _cast_tensor(x, spec, scales, earlier)
     for suffix, matrix in (("", x), ("_t", x.mT)):

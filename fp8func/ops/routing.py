@@ -11,47 +11,45 @@ from fp8func.ops import library, support
 from fp8func.ops.values import GROUP_ROWS, Route
 
 
-def _slot_count(copies: int, count: int) -> int:
-    padding = torch.sym_min(copies, count) * (GROUP_ROWS - 1)
-    return torch.sym_max((copies + padding) // GROUP_ROWS, 1) * GROUP_ROWS  # type: ignore[return-value]
+def _blank(like: Tensor, tokens: int, each: int, count: int) -> list[Tensor]:
+    padding = torch.sym_min(tokens * each, count) * (GROUP_ROWS - 1)
+    tiles = torch.sym_max((tokens * each + padding) // GROUP_ROWS, 1)
+    shapes = (tiles * GROUP_ROWS,), (tokens, each), (tiles,), (count,)
+    return [like.new_empty(shape, dtype=torch.int32) for shape in shapes]
 
 
-def _from_ends(ends: Tensor, order: Tensor) -> Route:
-    """`order` lists the copies by group, and each group ends at that place in it."""
-    sizes, places = ends.diff(prepend=ends.new_zeros(1)), torch.arange(_slot_count(len(order), len(ends)), **_int(ends))
+def fill_slots_(route: Route, ends: Tensor, order: Tensor) -> None:
+    """The reference. `order` lists the copies by group, and each group ends at that place in it."""
+    sizes, places = ends.diff(prepend=ends.new_zeros(1)), torch.arange(len(route.copies), device=ends.device)
     padded = (sizes + (GROUP_ROWS - 1)) & -GROUP_ROWS
-    padded_ends = padded.cumsum(0, dtype=torch.int32)
-    groups = torch.searchsorted(padded_ends, places[::GROUP_ROWS].contiguous(), right=True, out_int32=True)
-    groups = groups.clamp_(max=len(ends) - 1)
-    ranks = places.view(-1, GROUP_ROWS) + (ends - sizes - padded_ends + padded)[groups, None]
-    # An empty slot takes the copy after the last, which is then dropped.
-    ranks = torch.where(ranks < ends[groups, None], ranks, len(order)).view(-1)
-    copies = torch.nn.functional.pad(order, (0, 1), value=-1)[ranks]
-    slots = torch.full((len(order) + 1,), -1, **_int(ends)).scatter_(0, copies.long() % (len(order) + 1), places)
-    return Route(copies, slots[:-1].clone(), groups, padded_ends)
+    route.ends.copy_(padded.cumsum(0))
+    groups = torch.searchsorted(route.ends, places[::GROUP_ROWS].int(), right=True).clamp_(max=len(ends) - 1)
+    ranks = places.view(-1, GROUP_ROWS) + (ends - sizes - route.ends + padded)[groups, None]
+    ranks = torch.where(ranks < ends[groups, None], ranks, -1).view(-1)
+    route.groups.copy_(groups)
+    route.copies.copy_(torch.nn.functional.pad(order, (0, 1), value=-1)[ranks])
+    route.slots.view(-1)[route.copies[ranks >= 0]] = places[ranks >= 0].int()
 
 
-def _int(like: Tensor) -> dict:
-    return {"dtype": torch.int32, "device": like.device}
+def _from_ends(ends: Tensor, order: Tensor, tokens: int, each: int) -> list[Tensor]:
+    route = Route(*_blank(ends, tokens, each, ends.shape[0]))
+    route.slots.fill_(-1)
+    native = support.has_triton(ends.device) and tokens
+    (support.kernels().fill_slots_ if native else fill_slots_)(route, ends, order)
+    return list(route)
 
 
 def _by_index(index: Tensor, count: int) -> list[Tensor]:
-    index = index.long()
-    keys = torch.where((index >= 0) & (index < count), index, count).to(torch.int16 if count < 2**15 else torch.int32)
-    keys, order = keys.reshape(-1).sort(stable=True)
-    ends = torch.searchsorted(keys, torch.arange(count, dtype=keys.dtype, device=keys.device), right=True)
-    route = _from_ends(ends.int(), order.int())
-    return list(route._replace(slots=route.slots.view(index.shape).clone()))
+    """Short keys sort in fewer passes. Both -1 and `count` become `count`."""
+    keys = index.long().reshape(-1).clamp(-1, count).to(torch.int16 if count < 2**15 - 1 else torch.int32)
+    keys, order = keys.remainder_(count + 1).sort(stable=True)
+    every = torch.arange(count, dtype=keys.dtype, device=keys.device)
+    return _from_ends(torch.searchsorted(keys, every, right=True, out_int32=True), order, *index.shape)
 
 
 def _by_offsets(offsets: Tensor, rows: int) -> list[Tensor]:
-    route = _from_ends(offsets.clamp(0, rows).int().cummax(0).values, torch.arange(rows, **_int(offsets)))
-    return list(route._replace(slots=route.slots[:, None].clone()))
-
-
-def _blank(like: Tensor, tokens: int, each: int, count: int) -> list[Tensor]:
-    slots = _slot_count(tokens * each, count)
-    return [torch.empty(shape, **_int(like)) for shape in ((slots,), (tokens, each), (slots // GROUP_ROWS,), (count,))]
+    ends = offsets.long().clamp(0, rows).int().cummax(0).values
+    return _from_ends(ends, torch.arange(rows, device=offsets.device), rows, 1)
 
 
 UNBATCHED = "vmap and jacrev cannot batch float8 experts; loop, or put the batch among the tokens"

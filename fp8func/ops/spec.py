@@ -13,6 +13,7 @@ from fp8func.ops.values import Float8, Operand, Scales, Source
 from fp8func.recipe import ROW, TENSOR, Block, Rule
 
 LONGEST_ROW = 32768  # that one tile of a kernel can hold
+make: Any = tuple.__new__  # a named tuple from all its fields, at a third of its constructor's cost
 
 
 class CastSpec(NamedTuple):
@@ -60,19 +61,18 @@ def reader(names: tuple[str, ...], spec: CastSpec) -> Callable[[Sequence[Any], S
     """Makes the `Operand` of a cast's buffers, which have these names, and are followed by a None."""
     tensorwise, given = spec.rule.block == TENSOR, spec.rule.kind == "given"
     scale_names = ("scale",) * 3 if tensorwise else ("", "scale", "scale_t")
-    pick, renewed = picker(names, ("data", "data_t", *scale_names, "seen", "byproduct")), None
+    pick, renewed = picker(names, ("data", "data_t", *scale_names, "seen", "byproduct", "sums")), None
     if spec.report == "state":
         renewed = picker(names, ("next_history", "next_scale", "next_initialized"))
 
     def read(made: Sequence[Any], source: Source, scales: Scales) -> Operand:
-        data, data_t, shared, scale, scale_t, seen, byproduct = pick(made)
+        data, data_t, shared, scale, scale_t, seen, byproduct, sums = pick(made)
         if given:
             shared = scale = scale_t = scales.scale
-        rows, columns = (
-            None if data is None else Float8(data, scale),
-            None if data_t is None else Float8(data_t, scale_t),
-        )
-        return Operand(rows, columns, shared, seen, renewed and Scales(*renewed(made)), source, byproduct)
+        rows = None if data is None else make(Float8, (data, scale))
+        columns = None if data_t is None else make(Float8, (data_t, scale_t))
+        state = renewed and make(Scales, renewed(made))
+        return make(Operand, (rows, columns, shared, seen, state, source, byproduct, sums))
 
     return read
 

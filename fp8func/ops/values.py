@@ -48,6 +48,7 @@ class Source(NamedTuple):
     target: Tensor | None = None
     lse: Tensor | None = None
     weight: Tensor | None = None  # also what multiplies each row of an expert's activation
+    sums: Tensor | None = None  # only inside a kernel: where a producer writes its sums along rows
     picks: Tensor | None = None  # for each row of the matrix, the row of `x` that it is; -1 for zeros
 
     @property
@@ -86,6 +87,7 @@ class Operand(NamedTuple):
     renewed: Scales | None = None  # the state after it has seen the amax
     source: Source | None = None
     byproduct: Tensor | None = None  # a producer's second result
+    sums: Tensor | None = None  # and its sums along rows
 
 
 class Extent(NamedTuple):

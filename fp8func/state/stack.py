@@ -58,7 +58,8 @@ def find_operands(
         for position in operands:
             if isinstance(state, LinearState) and (operand := getattr(state, OPERANDS[position])) is not None:
                 history = operand.amax_history
-                key = (tuple(state.recipe.rules[position]), tuple(map(int, history.shape)), history.device)
+                rule = tuple(state.recipe.rules[position])[:-1]  # less `via_bfloat16`, so weights can join inputs
+                key = (rule, tuple(map(int, history.shape)), history.device)
                 members.setdefault(key, []).append(((layer, position), operand))
     return [
         (Rule(*key[0]), [place for place, _ in group], [[getattr(s, leaf) for _, s in group] for leaf in LEAVES])

@@ -60,7 +60,9 @@ PRODUCERS = {
     "gathered-rowwise": CastSpec(ROWWISE, True, True, producer="gathered"),
     "gathered-lines": CastSpec(LINES, True, True, producer="gathered"),
     "weighted": CastSpec(GIVEN, False, True, producer="merged", activation="silu"),
-    "weighted_grad": CastSpec(GRADIENT, True, False, "probe", producer="weighted_grad", activation="silu"),
+    "weighted_grad": CastSpec(
+        GRADIENT, True, False, "probe", producer="weighted_grad", activation="silu", hidden="e4m3"
+    ),
 }
 for name in activations.NAMES:  # "gelu" stands for those without `up`
     PRODUCERS[name] = CastSpec(GUARDED, True, False, "amax", producer="activated", activation=name)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fp8func import ops
+from fp8func.ops import routing
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases
 from tests.ops.cases import (
@@ -16,6 +17,7 @@ from tests.ops.cases import (
     by_kernel,
     by_reference,
     junk_arguments,
+    on_cpu,
 )
 
 pytestmark = pytest.mark.gpu
@@ -97,7 +99,10 @@ def test_junk_in_the_state(name, magnitude):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", PRODUCERS)
 def test_producers_match_the_reference(name, dtype):
-    """Sums and exponentials differ in their last bits, which moves a few values by one float8 step."""
+    """Sums and exponentials differ in their last bits, which moves a few values by one float8 step.
+
+    In its tail, and where it crosses zero, a derivative's terms cancel: neither digits nor a sign are left.
+    """
     spec = PRODUCERS[name]
     for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [2.0]:
         args = arguments(torch.randn(203, 2 * 2000, device="cuda", dtype=dtype), spec, prediction)
@@ -106,12 +111,14 @@ def test_producers_match_the_reference(name, dtype):
             got = results[key]
             if expected.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
                 steps = (got.view(torch.uint8).int() - expected.view(torch.uint8).int()).abs()
-                assert steps.max() <= 1
-                assert steps.float().mean() < 2e-3
-            elif (name, key) == ("weighted_grad", "byproduct"):  # sums of terms that cancel
+                cancelled = (got.float() - expected.float()).abs() <= 2**-20 * expected.float().abs().max()
+                assert ((steps <= 1) | cancelled).all()
+                assert (steps > 0).float().mean() < 2e-3
+            elif key == "sums":
                 assert error(got, expected) < 1e-3
-            else:
-                torch.testing.assert_close(got, expected, rtol=1e-5, atol=0)
+            else:  # an amax is one of the values, which are rounded to the dtype
+                assert torch.isclose(got, expected, rtol=1e-5, atol=0).float().mean() > 0.998
+                torch.testing.assert_close(got, expected, rtol=max(1e-5, 2 * torch.finfo(dtype).eps), atol=0)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33), (3, 130, 272)])
@@ -167,3 +174,9 @@ def test_grouped_gemms_match_the_reference(name, dtype):
 def test_sums_of_rows(dtype):
     for run, expected in grouped_cases.sums(dtype, "cuda"):
         assert error(run(), expected) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("count", [1, 5, 300])
+def test_routes_match_the_reference(count):
+    index = torch.randint(-2, count + 2, (700, 3))
+    assert_identical(on_cpu(routing.by_index(index.cuda(), count)), routing.by_index(index, count))

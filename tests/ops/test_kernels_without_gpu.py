@@ -22,6 +22,7 @@ def test_every_kernel_compiles_for_sm_90():
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
     assert run("compile") == casts | {
         "_grouped",
+        "_fill_slots",
         "_sum_rows",
         "_scale",
         "_matmul",

@@ -18,14 +18,20 @@ from fp8func.recipe import family
 class Plan(NamedTuple):
     columns: int  # of a tile
     stages: int  # at most
+    units: int = 1  # in a step, each of 128 bytes along the depth
     promote: int = 0  # add to float32 after this many steps; two accumulators leave no room for a wide tile
     band: int = 8  # tiles of rows that share a pass over the columns, so that both operands stay in L2
-    warps: int = 8
+    imprecise: int | None = None
 
 
-# Hopper's accumulator drops low bits. Over 512 values of one sign, that is less than bfloat16's own rounding.
-PLANS = {"fast": Plan(256, 4), "promoted": Plan(128, 6, 4), "narrow": Plan(128, 4)}
-_STEP_BYTES = 128
+# Hopper's accumulator drops low bits. On data of one sign that costs 0.6% over 512 values, and half that over 256.
+PLANS = {
+    "fast": Plan(256, 4),
+    "promoted": Plan(128, 3, 2, 1),
+    "narrow": Plan(128, 4),
+    "narrow, promoted": Plan(128, 4, 1, 2),
+}
+_UNIT_BYTES = 128
 
 
 @triton.jit
@@ -61,10 +67,10 @@ def _store(out: Value, member: Value, row: Value, column: Value, tile: Value) ->
 
 
 @triton.jit
-def _span(ends: Value, group: Value, count: Value, STEP: tl.constexpr) -> tuple:
-    """A group's first step along the depth, and how many it has."""
-    first = tl.load(ends + group - 1, (group > 0) & (group < count), 0) // STEP
-    return first, tl.load(ends + group, group < count, 0) // STEP - first
+def _span(ends: Value, group: Value, count: Value, UNIT: tl.constexpr) -> tuple:
+    """A group's first unit along the depth, and how many it has."""
+    first = tl.load(ends + group - 1, (group > 0) & (group < count), 0) // UNIT
+    return first, tl.load(ends + group, group < count, 0) // UNIT - first
 
 
 @triton.jit(do_not_specialize=["rows", "count", "depth"])
@@ -72,7 +78,8 @@ def _grouped(
     a: Value, b: Value, out: Value, a_scale: Value, b_scale: Value, bias: Value, groups: Value, ends: Value,
     a_strides: Value, b_strides: Value, rows: Value, columns: Value, depth: Value, count: Value,
     BY_DEPTH: tl.constexpr, SCALES: tl.constexpr, A_SQUARE: tl.constexpr, B_SQUARE: tl.constexpr,
-    PROMOTE: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    UNITS: tl.constexpr, PROMOTE: tl.constexpr, IMPRECISE: tl.constexpr, BAND: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One loop runs over all the steps of all a program's tiles, so that its loads never drain.
 
@@ -80,19 +87,20 @@ def _grouped(
     accumulator is read and cleared under a single condition.
     """
     program, programs, zero = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    across, down, whole = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS), tl.cdiv(depth, STEP)
+    across, down, whole = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS), tl.cdiv(depth, UNIT)
     if BY_DEPTH:
         work, each, ahead = zero, down * across, programs - 1 - program
         for start in range(0, count, 256):
             some = start + tl.arange(0, 256)
             mine = ((some + 1) * each + ahead) // programs - (some * each + ahead) // programs
-            work += tl.sum(tl.where(some < count, mine * tl.maximum(_span(ends, some, count, STEP)[1], 1), 0))
+            lengths = tl.maximum(tl.cdiv(_span(ends, some, count, UNIT)[1], UNITS), 1)
+            work += tl.sum(tl.where(some < count, mine * lengths, 0))
     else:
         used = tl.load(ends + count - 1) // ROWS
-        work = tl.cdiv(used * across - program, programs) * whole
+        work = tl.cdiv(used * across - program, programs) * tl.cdiv(whole, UNITS)
     if SCALES == "tensorwise":
         factor = tl.load(a_scale) * tl.load(b_scale)
-    tile, k, i, j, group, first, steps = program - programs, zero, zero, zero, zero, zero, whole
+    tile, k, i, j, group, first, length = program - programs, zero, zero, zero, zero, zero, whole
     total, part = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for _ in range(work):
         if k == 0:
@@ -100,25 +108,28 @@ def _grouped(
             if BY_DEPTH:
                 group = tile // each
                 i, j = _place(tile % each, down, across, BAND)
-                first, steps = _span(ends, group, count, STEP)
-                first = tl.where(steps > 0, first, whole)  # an empty group takes one step, over zeros
+                first, length = _span(ends, group, count, UNIT)
             else:
                 i, j = _place(tile, used, across, BAND)
                 group = tl.load(groups + i)
-        member, step = zero if BY_DEPTH else group, first + k
-        left = tl.reshape(a.load([0, i * ROWS, step * STEP]), (ROWS, STEP))
-        right = tl.reshape(b.load([member, j * COLUMNS, step * STEP]), (COLUMNS, STEP))
-        k += 1
-        last = k >= steps
+        member = zero if BY_DEPTH else group
+        if BY_DEPTH:  # see `_windows`
+            a_at, b_at, offset = first + k, first + k, tl.minimum(length - k - UNITS, 0) * UNIT
+        else:
+            a_at, b_at, offset = zero, member, k * UNIT
+        left = tl.reshape(a.load([a_at, i * ROWS, offset]), (ROWS, UNITS * UNIT))
+        right = tl.reshape(b.load([b_at, j * COLUMNS, offset]), (COLUMNS, UNITS * UNIT))
         if SCALES == "blockwise":
-            left_scales = _scales(a_scale, a_strides, zero, i * ROWS, tl.minimum(step, whole - 1), rows, ROWS, A_SQUARE)
-            right_scales = _scales(
-                b_scale, b_strides, member, j * COLUMNS, tl.minimum(step, whole - 1), columns, COLUMNS, B_SQUARE
-            )
+            block = tl.minimum(first + k, whole - 1)
+            left_scales = _scales(a_scale, a_strides, zero, i * ROWS, block, rows, ROWS, A_SQUARE)
+            right_scales = _scales(b_scale, b_strides, member, j * COLUMNS, block, columns, COLUMNS, B_SQUARE)
             part = tl.fma(tl.dot(left, right.T), left_scales[:, None] * right_scales[None, :], part)
         else:
-            part = tl.dot(left, right.T, part, input_precision="tf32x3")
-        if (last | (k % PROMOTE == 0)) if PROMOTE else last:
+            part = tl.dot(left, right.T, part, input_precision="tf32x3", max_num_imprecise_acc=IMPRECISE)
+        k += UNITS
+        last = k >= length
+        # Even where this always holds, the test lets the next loads start while the product runs.
+        if (last | (k % (PROMOTE * UNITS) == 0)) if PROMOTE else last:
             if PROMOTE:
                 total += part
             if last:
@@ -149,6 +160,15 @@ def _described(tensor: Tensor, *block: int) -> Any:
     return TensorDescriptor(tensor, shape, strides, [1, *block])
 
 
+def _windows(matrix: Tensor, lines: int, unit: int, units: int) -> Any:
+    """One member for each unit along the depth, which starts there and is a step wide.
+
+    A step that would pass its group's end starts before its window instead, where it reads zeros.
+    """
+    shape, strides = [matrix.shape[1] // unit, matrix.shape[0], unit * units], [unit, matrix.stride(0), 1]
+    return TensorDescriptor(matrix, shape, strides, [1, lines, unit * units])
+
+
 def _strides(scale: Tensor | None) -> tuple[int, ...] | None:
     """Between members, lines and blocks."""
     return None if scale is None or not scale.ndim else (0, *scale.stride())[-3:]
@@ -159,24 +179,28 @@ def grouped_matmul(
 ) -> Tensor:
     """See `ops.grouped`. The result's columns are padded to a multiple of 16."""
     by_depth, depth, gpu = b.data.ndim == 2, a.data.shape[1], host.properties(a.data.get_device())
-    scales, step = "" if a.scale is None else family(spec.a_block), _STEP_BYTES // a.data.element_size()
+    scales, unit = "" if a.scale is None else family(spec.a_block), _UNIT_BYTES // a.data.element_size()
     dtype = torch.float32 if spec.dtype == "float64" else getattr(torch, spec.dtype)
     out = a.data.new_empty((*ends.shape[:by_depth], rows, round_up(columns, 16)), dtype=dtype)
-    bias = None if bias is None else bias.contiguous()
     if scales in ("", "blockwise"):
         plan = PLANS["narrow"]
-    elif spec.fast_accum or depth <= PLANS["promoted"].promote * step:
+    elif spec.fast_accum:
         plan = PLANS["fast" if gpu.major == 9 else "narrow"]
     else:
-        plan = PLANS["promoted"]
+        plan = PLANS["promoted" if gpu.major == 9 else "narrow, promoted"]
     room = gpu.shared_memory_per_block_optin - GROUP_ROWS * plan.columns // 2 * out.element_size() - 2048
-    stages = min(plan.stages, room // ((GROUP_ROWS + plan.columns) * _STEP_BYTES))
+    stages = min(plan.stages, room // ((GROUP_ROWS + plan.columns) * plan.units * _UNIT_BYTES))
+    operands = [
+        _windows(data, lines, unit, plan.units) if by_depth else _described(data, lines, unit * plan.units)
+        for data, lines in ((a.data, GROUP_ROWS), (b.data, plan.columns))
+    ]
     with torch.cuda.device_of(out):
         _grouped[(gpu.multi_processor_count,)](
-            _described(a.data, GROUP_ROWS, step), _described(b.data, plan.columns, step),
-            _described(out, GROUP_ROWS, plan.columns // 2), a.scale, b.scale, bias, groups, ends,
-            _strides(a.scale), _strides(b.scale), rows, columns, depth, len(ends),
+            *operands, _described(out, GROUP_ROWS, plan.columns // 2),
+            a.scale, b.scale, None if bias is None else bias.contiguous(), groups, ends,
+            _strides(a.scale), _strides(b.scale), rows, columns, depth, ends.shape[0],
             by_depth, scales, spec.a_block[0] > 1, spec.b_block[0] > 1,
-            plan.promote, plan.band, GROUP_ROWS, plan.columns, step, num_warps=plan.warps, num_stages=stages,
+            plan.units, plan.promote, plan.imprecise, plan.band, GROUP_ROWS, plan.columns, unit,
+            num_warps=8, num_stages=stages,
         )  # fmt: skip
     return out

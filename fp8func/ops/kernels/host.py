@@ -108,6 +108,7 @@ def _blockwise(spec: CastSpec, shape: tuple[int, ...], stride: int, buffers: dic
     return {"lines": lines}, grid.launch(blocks.measure_lines, grid.tiles), cast_blocks
 
 
+@functools.cache
 def properties(index: int) -> Any:
     return torch.cuda.get_device_properties(index)
 

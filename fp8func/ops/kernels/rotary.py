@@ -1,10 +1,14 @@
 """The kernel of `ops.rotary`."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8func import _torch
+from fp8func.ops.spec import remember
 from fp8func.ops.tiles import Value, rounded
 
 
@@ -43,12 +47,21 @@ def _rotate(
     tl.store(out + HALF * out_strides[3], high.to(out.dtype.element_ty), mask)
 
 
+_launches: dict[Any, Any] = {}
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> Tensor:
-    (batch, heads, length, width), columns = x.shape, triton.next_power_of_2(x.shape[3] // 2)
-    rows, tile, table = batch * heads * length, 1024 // columns, (length * width * (len(cos) > 1), 0, width, 1)
+    (batch, heads, length, width), index = x.shape, x.get_device()
+    columns, tensors = 1 << (width // 2 - 1).bit_length(), (x, cos.contiguous(), sin.contiguous(), out)
+    rows, tile, table = batch * heads * length, 1024 // columns, (length * width * (cos.shape[0] > 1), 0, width, 1)
+    grid, scalars = -(-rows // tile), (x.stride(), table, out.stride(), rows, length, heads, width // 2, backward)
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    key = (scalars, x.dtype, cos.dtype, out.dtype, index, _torch.current_device(), *[at % 16 for at in addresses])
+    if (known := _launches.get(key)) is not None:
+        known[0](grid, 1, 1, _torch.raw_stream(index), *known[1], *addresses, *scalars, tile, columns)
+        return out
     with torch.cuda.device_of(x):
-        _rotate[(triton.cdiv(rows, tile),)](
-            x, cos.contiguous(), sin.contiguous(), out, x.stride(), table, out.stride(), rows, length,
-            heads, width // 2, backward, tile, columns, enable_fp_fusion=False,
-        )  # fmt: skip
+        compiled = _rotate[(grid,)](*tensors, *scalars, tile, columns, enable_fp_fusion=False)
+    if compiled and index == _torch.current_device():
+        remember(_launches, key, _torch.triton_launcher(compiled))
     return out

@@ -22,4 +22,5 @@ def buffers_for(spec: CastSpec, shape: tuple[int, ...], history_len: int) -> dic
     """All the buffers of a cast whose source has this shape."""
     producer = PRODUCERS[spec.producer]
     buffers = layout((*shape[:-1], shape[-1] // producer.reads * producer.writes), history_len, spec)
+    buffers |= {"sums": producer.sums[1](shape)} if producer.sums else {}
     return buffers if (byproduct := producer.byproduct(shape, spec)) is None else buffers | {"byproduct": byproduct}

@@ -3,8 +3,8 @@
 A gradient's pass has the activation at hand, so it can cast that again, transposed, as its by-product. The gradient
 of a separate `up` needs no producer of its own: it is the activation times the cotangent.
 
-An expert's activation has a `weight` for each row. Its gradient's by-product is the weights' own gradient, as sums
-over each tile's columns.
+An expert's activation has a `weight` for each row. Its gradient's pass also gives the weights' own gradient, as
+`sums` over each tile's columns.
 """
 
 import torch
@@ -19,7 +19,7 @@ from fp8func.ops.tiles import Matrix, Tile, Value, jit, load, reciprocal, rounde
 from fp8func.ops.values import Source, need
 from fp8func.recipe import Rule
 
-_WEIGHTED = Tile(16, 256, 4)
+_GRADIENT_TILE = Tile(64, 64, 4)
 
 
 def split(source: Source, merged: bool) -> Source:
@@ -52,8 +52,8 @@ def gradients(source: Source, activation: str, merged: bool) -> list[Tensor]:
 
 def weight_gradient(source: Source, activation: str) -> Tensor:
     terms = need(source.grad).float() * activate(split(source, True), activation)
-    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _WEIGHTED.columns))
-    return terms.unflatten(-1, (-1, _WEIGHTED.columns)).sum(-1)
+    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _GRADIENT_TILE.columns))
+    return terms.unflatten(-1, (-1, _GRADIENT_TILE.columns)).sum(-1)
 
 
 def _producers(merged: bool) -> tuple[Producer, Producer]:
@@ -74,7 +74,7 @@ def _producers(merged: bool) -> tuple[Producer, Producer]:
 
     parts, tiles = 1 + merged, (_merged_tile, _merged_gradient_tile) if merged else (_tile, _gradient_tile)
     return Producer(forward, tiles[0], Tile(8, 512, 4), parts), Producer(
-        backward, tiles[1], Tile(64, 64, 4), parts, parts, hidden
+        backward, tiles[1], _GRADIENT_TILE, parts, parts, hidden
     )
 
 
@@ -103,12 +103,11 @@ def _differentiate(
     active = rounded(FORWARD(gate), x)
     value = active if up is None else rounded(active * factor, x)
     if source.weight is not None:
-        if byproduct is not None:
-            across = tl.cdiv(m.columns, c.shape[0])
-            tl.store(byproduct + r * across + tl.min(c) // c.shape[0], tl.sum(grad * value, 1), r < m.rows)
-        grad = rounded(grad * weight[:, None], x)
+        across = tl.cdiv(m.columns, c.shape[0])
+        tl.store(source.sums + r * across + tl.min(c) // c.shape[0], tl.sum(grad * value, 1), r < m.rows)
+        grad, value = rounded(grad * weight[:, None], x), value * weight[:, None]
     inner = grad if up is None else rounded(grad * factor, x)
-    if byproduct is not None and source.weight is None:
+    if byproduct is not None:
         hidden = to_float8(value, reciprocal(tl.load(source.hidden_scale)), byproduct)
         store(byproduct, tl.trans(hidden), c, r, m.padded_columns, m.padded_rows)
     return rounded(BACKWARD(inner, gate), x), rounded(grad * active, x)
@@ -145,10 +144,8 @@ def _merged_gradient_tile(
 
 (FORWARD, BACKWARD), (MERGED, MERGED_BACKWARD) = _producers(False), _producers(True)
 WEIGHTED_BACKWARD = MERGED_BACKWARD._replace(
-    reference=lambda source, spec: (
-        gradients(source, spec.activation, True)[0],
-        weight_gradient(source, spec.activation),
-    ),
-    tile=_WEIGHTED,
-    byproduct=lambda shape, spec: dense((*shape[:-1], -(-shape[-1] // (2 * _WEIGHTED.columns)))),
+    sums=(
+        lambda source, spec: weight_gradient(source, spec.activation),
+        lambda shape: dense((*shape[:-1], -(-shape[-1] // (2 * _GRADIENT_TILE.columns)))),
+    )
 )

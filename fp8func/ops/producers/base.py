@@ -21,3 +21,5 @@ class Producer(NamedTuple):
     reads: int = 1  # how many parts lie side by side in `x`
     writes: int = 1  # and in the matrix
     byproduct: Callable[[tuple[int, ...], CastSpec], Buffer | None] = lambda shape, spec: None
+    # The reference and the buffer of sums along rows, which the Triton function writes to `source.sums`.
+    sums: tuple[Callable[[Source, CastSpec], Tensor], Callable[[tuple[int, ...]], Buffer]] | None = None
