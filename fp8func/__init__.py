@@ -1,6 +1,6 @@
 """Float8 linear layers as pure functions: `y, state = fp8func.linear(x, w, state)`."""
 
-from fp8func import diagnostics, distributed
+from fp8func import diagnostics, distributed, hf
 from fp8func.functional import (
     QuantizedTensor,
     QuantizedWeight,
@@ -62,6 +62,7 @@ __all__ = [
     "functional_call",
     "fuse",
     "get_state",
+    "hf",
     "init_state",
     "linear",
     "linear_cross_entropy",

@@ -22,13 +22,14 @@ METHODS = {
     "QuantizedTensor": ["dequantize"],
     "diagnostics.Report": ["filter_fn", "plot"],
 }
+PARTS = ("distributed", "diagnostics", "hf")
 # Users receive these and never build them.
 OPAQUE = {"GEMM_OPS", "QuantizedWeight", "diagnostics.Report", "tree"}
 
 
 def public():
-    names = [name for name in fp8func.__all__ if name not in ("distributed", "diagnostics")]
-    names += [f"{part}.{name}" for part in ("distributed", "diagnostics") for name in getattr(fp8func, part).__all__]
+    names = [name for name in fp8func.__all__ if name not in PARTS]
+    names += [f"{part}.{name}" for part in PARTS for name in getattr(fp8func, part).__all__]
     return names + [f"{owner}.{method}" for owner, methods in METHODS.items() for method in methods]
 
 

@@ -1,4 +1,4 @@
-"""What `.weight` shows after `to_inference`. Reading it works; no write may pass unnoticed."""
+"""What `.weight` shows after `to_inference`. Reading it and merging into it work; any other write raises."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -12,7 +12,7 @@ from fp8func import _torch
 def no_weight(*_: Any) -> NoReturn:
     raise RuntimeError(
         "after to_inference a layer keeps only its weight's float8 cast, which can be neither set nor given a "
-        "gradient; train or merge in the converted model, and call to_inference afterwards"
+        "gradient; train an adapter on it, or train the converted model and call to_inference afterwards"
     )
 
 
@@ -61,15 +61,25 @@ class FrozenWeight(_ReadOnly):
     """The weight in eager code: the original dtype and shape for free, and dequantized values if they are used."""
 
     compute: Callable[[], Tensor] | None = None
+    merge: Callable[[Tensor], None] | None = None  # adds a change to the layer's weight
     requires_grad = property(lambda self: False, no_weight)  # type: ignore[assignment]
     grad = property(no_weight, no_weight)  # type: ignore[assignment]
-    data = property(lambda self: self, no_weight)  # type: ignore[assignment]
 
     @classmethod
-    def lazy(cls, like: Tensor, compute: Callable[[], Tensor]) -> Self:
+    def lazy(cls, like: Tensor, compute: Callable[[], Tensor], merge: Callable[[Tensor], None] | None = None) -> Self:
         weight = _torch.wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        weight.compute = compute
+        weight.compute, weight.merge = compute, merge
         return weight
+
+    @property
+    def data(self) -> Tensor:
+        return self if self.compute is None else _Data.lazy(self, self.compute, self.merge)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """`weight.data += change` ends by assigning the data to themselves."""
+        if not (isinstance(value, FrozenWeight) and self.merge is not None and value.merge == self.merge):
+            no_weight()
 
     def read(self) -> Tensor:
         return self.held if self.compute is None else self.compute().contiguous()
@@ -92,3 +102,25 @@ class FrozenWeight(_ReadOnly):
         if func in (Tensor.tolist, Tensor.__reduce_ex__, Tensor.__deepcopy__):
             return func(args[0].read().clone(), *args[1:], **kwargs or {})
         return _torch.no_torch_function(func, types, args, kwargs or {})
+
+
+class _Data(FrozenWeight):
+    """`weight.data`, through which peft merges. It takes a whole matrix, by `+=`, `-=` or `copy_`."""
+
+    def _change(self, other: Any, options: dict[str, Any], of: Callable[[Tensor], Tensor]) -> Self:
+        if self.merge is None or options or not isinstance(other, Tensor) or other.shape != self.shape:
+            no_weight()
+        self.merge(of(other.detach().to(self.device, torch.float32)))
+        return self
+
+    def add_(self, other: Any, **options: Any) -> Self:  # type: ignore[override]
+        return self._change(other, options, Tensor.clone)
+
+    def sub_(self, other: Any, **options: Any) -> Self:  # type: ignore[override]
+        return self._change(other, options, Tensor.neg)
+
+    def copy_(self, other: Any, **options: Any) -> Self:  # type: ignore[override]
+        """The values that were shown are rounded to the model's dtype, and that rounding is no change."""
+        return self._change(other, options, lambda values: values - self.read())
+
+    __iadd__, __isub__ = add_, sub_  # type: ignore[assignment]

@@ -13,10 +13,11 @@ from fp8func.functional.quantize import quantize_weight
 from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
 from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
 from fp8func.nn.linear import Float8Layer
+from fp8func.nn.merge import Undo, forget_on_unloading, merged, sketch
 from fp8func.nn.projection import Projection
 from fp8func.ops import Float8, Operand, Scales, Source
 from fp8func.ops.values import NO_SCALES
-from fp8func.recipe import Recipe
+from fp8func.recipe import TENSOR, Block, Recipe
 from fp8func.state.flat import check_header
 from fp8func.state.types import init_state
 
@@ -24,6 +25,13 @@ from fp8func.state.types import init_state
 def _layout(shape: Sequence[int], recipe: Recipe) -> list[int]:
     rule = recipe.rules[1]
     return [*shape, FORMATS[rule.format].code, *rule.block]
+
+
+def trimmed(cast: Float8, shape: Sequence[int], block: Block) -> Float8:
+    """Views of a cast of matrices of this shape, without the padding of its data and scales."""
+    rows, columns = shape[-2:]
+    down, across = (-(-size // extent) if extent else 1 for size, extent in zip((rows, columns), block, strict=True))
+    return Float8(cast.data[..., :rows, :columns], cast.scale if block == TENSOR else cast.scale[..., :down, :across])
 
 
 class InferenceLayer(Projection):
@@ -35,6 +43,7 @@ class InferenceLayer(Projection):
     fp8_weight_data: Tensor  # as uint8, which every file format takes and no cast touches
     fp8_weight_scales: Tensor
     fp8_weight_layout: Tensor  # what padded bytes do not show: the shape, the format and the block
+    fp8_merges: tuple[Undo, ...] = ()  # those that may yet be unmerged
 
     @staticmethod
     def check(name: str, layer: Float8Layer) -> None:
@@ -68,6 +77,36 @@ class InferenceLayer(Projection):
     def _fp8_data(self) -> Tensor:
         return self.fp8_weight_data.view(self.recipe.rules[1].dtype)
 
+    def fp8_cast(self) -> Float8:
+        """The weight as `(out, in)` without padding, in the layer's own memory."""
+        return trimmed(Float8(self._fp8_data(), self.fp8_weight_scales), self.fp8_shape, self.recipe.rules[1].block)
+
+    def fp8_set_cast(self, cast: Float8) -> None:
+        """Overwrite what `fp8_cast` gives. A layer on the meta device gets its memory where the cast is."""
+        if self.fp8_weight_data.is_meta:
+            device, layout = cast.data.device, _layout(self.fp8_shape, self.recipe)
+            self.fp8_weight_data = torch.zeros(self.fp8_weight_data.shape, dtype=torch.uint8, device=device)
+            self.fp8_weight_scales = torch.ones(self.fp8_weight_scales.shape, dtype=torch.float32, device=device)
+            self.fp8_weight_layout = torch.tensor(layout, dtype=torch.int32, device=device)
+        for own, new in zip(self.fp8_cast(), cast, strict=True):
+            own.copy_(new)
+
+    @torch.no_grad()
+    def _fp8_merge(self, change: Tensor) -> None:
+        if not change.isfinite().all():
+            raise ValueError("the change to this float8 weight is not finite, so it was not merged; check the adapter")
+        change, old, rule = change.t() if self.fp8_transposed else change, self.fp8_cast(), self.recipe.rules[1]
+        mark = sketch(change)
+        if self.fp8_merges and self.fp8_merges[-1].is_asked_by(mark):
+            new, merges = self.fp8_merges[-1].before, self.fp8_merges[:-1]
+        else:
+            before = Float8(*(tensor.to("cpu", copy=True) for tensor in old))
+            undo = Undo(before, mark, float(sketch(self._fp8_dequantized()).norm()))
+            new, merges = merged(old, change, rule), (*self.fp8_merges, undo)
+        self.fp8_set_cast(new)
+        self.fp8_merges = merges
+        forget_on_unloading()
+
     def _fp8_dequantized(self) -> Tensor:
         values = scaling.dequantize(self._fp8_data(), self.fp8_weight_scales, self.recipe.rules[1].block)
         return values[: self.fp8_shape[0], : self.fp8_shape[1]].to(self.fp8_like.dtype)
@@ -81,7 +120,8 @@ class InferenceLayer(Projection):
 
         if torch.compiler.is_compiling():
             return read_only(values())
-        return FrozenWeight.lazy(self._fp8_blank().t() if self.fp8_transposed else self._fp8_blank(), values)
+        blank = self._fp8_blank()
+        return FrozenWeight.lazy(blank.t() if self.fp8_transposed else blank, values, self._fp8_merge)
 
     def _fp8_blank(self) -> Tensor:
         """The weight's shape, dtype and device, in one element of memory."""
@@ -91,7 +131,10 @@ class InferenceLayer(Projection):
         return like.expand(self.fp8_shape)  # type: ignore[union-attr]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        return no_weight() if name == "weight" else super().__setattr__(name, value)
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, FrozenWeight) and value.merge == self._fp8_merge):  # peft assigns a layer's own
+            no_weight()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         return no_weight() if name == "weight" else super().register_parameter(name, param)
@@ -150,4 +193,6 @@ class InferenceLayer(Projection):
             args[-1].append(error.args[0])
             return
         super()._load_from_state_dict(state_dict, prefix, *args)
+        if prefix + "fp8_weight_data" in state_dict:
+            self.fp8_merges = ()
         self.fp8_like = torch.zeros_like(self.fp8_like, device=real(self.fp8_weight_data.device))

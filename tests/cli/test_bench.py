@@ -17,6 +17,7 @@ EXPECTED = {
     "model": [("llama-1b", name) for name in ("converted-compiled", "fused-eager", "fused-compiled-head")],
     "head": [("64x32", "exact-logits over bf16-compiled")],
     "linear": [("geomean", f"fp8func over {peer}") for peer in ("bf16", "torchao-compiled", "torchao-eager")],
+    "lora": [("llama-8b", name) for name in ("frozen", "frozen-fused", "blockwise")],
     "cast": [("128x64", "cast-graphed, of copy's bandwidth")],
     "recipes": [
         ("geomean", "rowwise over torchao-rowwise"),

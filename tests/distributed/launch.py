@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parents[2]
-MODULES = ("sync", "engines", "fsdp2", "tensor_parallel", "functions", "checkpoints", "fused")
+MODULES = ("sync", "engines", "fsdp2", "tensor_parallel", "functions", "checkpoints", "fused", "serving")
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}
 

@@ -173,15 +173,91 @@ def test_the_weight_can_be_read_in_other_ways():
         weight.numpy()[0] = 1
 
 
-def test_merging_an_adapter_raises_and_loses_nothing():
+def with_adapter(layer, size=0.01, **options):
+    """A frozen layer under an adapter whose change is `size` times the weight, in norm."""
     import peft
 
-    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
-    model = peft.get_peft_model(fp8func.to_inference(converted()), config)
-    wanted = model(batch())
-    with pytest.raises(RuntimeError, match="to_inference"):
-        model.merge_and_unload()
-    assert_identical(model(batch()), wanted)
+    config = peft.LoraConfig(r=8, target_modules=["0"], fan_in_fan_out=layer.fp8_transposed, **options)
+    model = peft.get_peft_model(fp8func.to_inference(nn.Sequential(layer)), config)
+    adapter = model.base_model.model[0]
+    with torch.no_grad():
+        adapter.lora_B["default"].weight.normal_()
+        adapter.lora_B["default"].weight *= size * layer.weight.norm() / adapter.get_delta_weight("default").norm()
+        return model, adapter.get_delta_weight("default")
+
+
+def exact_weight(layer):
+    return copy.deepcopy(layer).float().weight.clone()
+
+
+def share_kept(change, wanted):
+    return ((change * wanted).sum() / wanted.square().sum()).item()
+
+
+@pytest.mark.parametrize("size", [0.01, 0.003])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_merging_keeps_the_adapter(device, recipe, dtype, size):
+    layer = fp8func.Linear(500, 300, device=device, dtype=dtype, recipe=recipe)
+    model, wanted = with_adapter(layer, size)
+    before, keys = exact_weight(layer), snapshot(layer).keys()
+    assert model.merge_and_unload()[0] is layer
+    change = exact_weight(layer) - before
+    assert 0.9 < share_kept(change, wanted) < 1.1
+    assert error(before + change, before + wanted) < 0.03  # less than a fresh cast's
+    assert snapshot(layer).keys() == keys and not layer.fp8_merges
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["lora", "dora"])
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_a_merged_layer_computes_what_the_adapter_did(recipe, safe, options):
+    layer, x = fp8func.convert(conv1d(150, 40), recipe), torch.randn(64, 40)
+    model, _ = with_adapter(layer, 3.0, **options)  # large enough to outgrow the scales
+    wanted, untuned = model(x), layer(x)
+    assert error(model.merge_and_unload(safe_merge=safe)(x), wanted) < 0.08 < 0.5 < error(untuned, wanted)
+
+
+@pytest.mark.parametrize(("safe", "options"), [(False, {}), (True, {}), (False, {"use_dora": True})])
+def test_unmerging_brings_back_the_very_bytes(device, safe, options):
+    layer = fp8func.Linear(200, 150, device=device, dtype=torch.bfloat16, recipe="blockwise")
+    model, _ = with_adapter(layer, 0.03, **options)
+    before, results = snapshot(layer), []
+    for _ in range(2):
+        model.merge_adapter(safe_merge=safe)
+        results.append(snapshot(layer))
+        model.unmerge_adapter()
+        assert_identical(snapshot(layer), before)
+    assert_identical(*results)
+    assert not torch.equal(results[0]["fp8_weight_data"], before["fp8_weight_data"])
+
+
+def test_changes_add_up_and_leave_the_random_stream_alone():
+    layer = fp8func.to_inference(fp8func.Linear(300, 300, recipe="blockwise"))
+    before = exact_weight(layer)
+    change, stream = torch.randn(300, 300) * 0.003 * before.std(), torch.get_rng_state()
+    layer.weight.data.copy_(layer.weight.clone())
+    assert_identical(exact_weight(layer), before)
+    for _ in range(5):
+        layer.weight.data += change
+    assert 0.9 < share_kept(exact_weight(layer) - before, 5 * change) < 1.1
+    assert torch.equal(torch.get_rng_state(), stream)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_merging_into_zeros(recipe):
+    layer, change = fp8func.Linear(16, 16, recipe=recipe), batch()
+    nn.init.zeros_(layer.weight)
+    fp8func.to_inference(layer).weight.data += change
+    assert error(layer.weight, change) < 0.06
+
+
+def test_a_broken_adapter_is_refused_and_loses_nothing():
+    layer = fp8func.to_inference(fp8func.Linear(16, 16))
+    before = snapshot(layer)
+    with pytest.raises(ValueError, match="not finite"):
+        layer.weight.data += batch() / 0
+    assert_identical(snapshot(layer), before)
 
 
 def test_a_frozen_model_has_no_state_to_update():

@@ -20,6 +20,7 @@ from fp8func.cli.errors import UsageError
 SUITES = {
     "model": "model.model",
     "linear": "layer.linear",
+    "lora": "lora.lora",
     "cast": "layer.cast",
     "recipes": "recipes.recipes",
     "vmap": "functional.vmap",
@@ -32,7 +33,7 @@ SUITES = {
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("model", "block", "head")
+PROFILED = ("model", "block", "head", "lora")
 ON_REQUEST = ("update-compiled",)  # compiles for minutes
 
 

@@ -1,0 +1,193 @@
+"""`load_quantized`: a float8 checkpoint as a model with frozen layers.
+
+transformers builds the model and loads the high-precision tensors. In place of each float8 weight it gets a blank
+without memory, and that layer is then frozen around the file's bytes.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations import accelerate as placement
+
+from fp8func.hf.files import HUB_OPTIONS, Files, opened
+from fp8func.hf.names import Stored, locate, module_of, skeleton
+from fp8func.hf.schemes import INPUT_SCALE, Scheme, read_config
+from fp8func.nn.convert import convert, to_inference
+from fp8func.ops import Float8
+from fp8func.recipe import TENSOR
+
+_FLOATS = ("F32", "BF16", "F16", "F64")
+_SCALES = ("weight_scale", "weight_scale_inv", INPUT_SCALE)
+_REFUSED = ("config", "quantization_config", "state_dict", "key_mapping", "variant", "gguf_file", "output_loading_info")
+_REFUSED += ("ignore_mismatched_sizes", "distributed_config", "tp_plan", "offload_folder")
+
+
+def _model_class(config: Any, options: dict[str, Any]) -> Any:
+    """The class that the checkpoint was saved from."""
+    if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        with torch.device("meta"):
+            return type(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True))
+    for name in config.architectures or ():
+        if (cls := getattr(transformers, name, None)) is not None:
+            return cls
+    if not config.architectures and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    raise ValueError(f"transformers has no class for architectures={config.architectures}; try trust_remote_code=True")
+
+
+def _dtype(asked: Any, config: Any) -> torch.dtype:
+    dtype = (config.dtype or torch.bfloat16) if asked in (None, "auto") else asked
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise ValueError(f"dtype is that of the activations and the other weights, such as bfloat16; got {dtype!r}")
+    return dtype
+
+
+class Checkpoint:
+    """Sorts the files' keys into float8 layers and the rest, and checks the layers from the headers alone."""
+
+    def __init__(self, files: Files, scheme: Scheme, model: Any) -> None:
+        self.files, self.scheme, self.model, self.expected = files, scheme, model, model.state_dict()
+        scales = {key for key in files.holders if key.rpartition(".")[2] in _SCALES}
+        stored = locate(model, files.holders.keys() - scales)
+        self.quantized: dict[str, Stored] = {}
+        self.plain: list[str] = []
+        self.unused: list[str] = []  # transformers decides whether to mention them
+        for name, own in stored.items():
+            if name not in self.expected:
+                self.unused += own.keys
+            elif any(files.dtype(key).startswith("F8") or self._scale(key) in scales for key in own.keys):
+                self._check(name, own)
+                self.quantized[name] = own
+            else:
+                self.plain += own.keys
+        if not self.quantized:
+            raise ValueError("this checkpoint has no float8 weight; load it with transformers' from_pretrained")
+        self._check_strays(scales)
+
+    def _scale(self, key: str) -> str | None:
+        return f"{module_of(key)}.{self.scheme.scale}" if key.endswith(".weight") else None
+
+    def _companions(self, key: str) -> dict[str, tuple[int, ...]]:
+        """The scales that a weight must have, and their shapes."""
+        shapes = {self.scheme.scale: self.scheme.scale_shape(self.files.shape(key))}
+        shapes |= {INPUT_SCALE: (1,)} if self.scheme.has_input_scale else {}
+        return {f"{module_of(key)}.{entry}": shape for entry, shape in shapes.items()}
+
+    def _check(self, name: str, stored: Stored) -> None:
+        module = self.model.get_submodule(module_of(name))
+        if stored.how == "experts":
+            raise ValueError(f"load_quantized cannot read float8 experts, such as {stored.keys[0]}")
+        if not (stored.how == "whole" and name.endswith(".weight") and type(module).forward is nn.Linear.forward):
+            raise ValueError(
+                f"{stored.keys[0]} is quantized, but it is not the whole weight of an ordinary linear layer in "
+                f"{type(module).__name__}; load this checkpoint with transformers' from_pretrained"
+            )
+        self._check_matrix(stored.keys[0], tuple(self.expected[name].shape))
+
+    def _check_matrix(self, key: str, shape: tuple[int, ...]) -> None:
+        files = self.files
+        if (files.dtype(key), files.shape(key)) != ("F8_E4M3", shape):
+            raise ValueError(f"{key} is {files.dtype(key)} {files.shape(key)}, but should be F8_E4M3 {shape}")
+        for scale, wanted in self._companions(key).items():
+            if scale not in files.holders:
+                raise ValueError(f"the checkpoint has no {scale}, without which {key} means nothing; it is incomplete")
+            if (files.shape(scale) or (1,)) != wanted or files.dtype(scale) not in (*_FLOATS, "F8_E8M0"):
+                raise ValueError(
+                    f"{scale} is {files.dtype(scale)} {files.shape(scale)}, but a {shape} weight in the scheme "
+                    f"{self.scheme.name!r} needs floats of shape {wanted}"
+                )
+
+    def _check_strays(self, scales: set[str]) -> None:
+        """A zero point, say, or a scale that the scheme does not have, would change what a weight means."""
+        weights = [key for own in self.quantized.values() for key in own.keys]
+        known = {scale for key in weights for scale in self._companions(key)}
+        layers = set(map(module_of, weights))
+        strays = [key for key in self.unused if module_of(key) in layers]
+        layers.update(map(module_of, self.plain))
+        if strays := strays + [key for key in sorted(scales - known) if module_of(key) in layers]:
+            raise ValueError(f"the checkpoint has {strays[0]}, which the scheme {self.scheme.name!r} has no use for")
+
+    def for_transformers(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        blank = torch.zeros((), dtype=dtype, device="cpu")
+        tensors = {key: blank.expand(self.files.shape(key)) for key in self.unused}
+        tensors |= {name: blank.expand(self.expected[name].shape) for name in self.quantized}
+        return tensors | {key: self.files.read(key) for key in self.plain}
+
+    def read_scale(self, key: str) -> Tensor:
+        scale = self.files.read(key).float()
+        if not ((scale >= 0) & scale.isfinite()).all():
+            raise ValueError(f"{key} has values that are negative or not finite; the checkpoint is damaged")
+        return scale.reshape(()) if self.scheme.rule.block == TENSOR else scale
+
+    def fill(self, layer: Any, key: str) -> None:
+        """Freeze a linear layer around the weight that is stored under `key`."""
+        layer.weight = nn.Parameter(torch.empty_like(layer.weight, device="meta"))
+        to_inference(convert(layer, self.scheme.loaded))
+        scale, *input_scale = map(self.read_scale, self._companions(key))
+        layer.fp8_set_cast(Float8(self.files.read(key), scale))
+        layer.fp8_from_file = True
+        if input_scale:
+            layer.fp8_input_scale.copy_(input_scale[0])
+            layer.fp8_input_initialized.fill_(True)
+
+
+def _build(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+    blank = checkpoint.model
+    config, tensors = blank.config, checkpoint.for_transformers(dtype)
+    if checkpoint.quantized.keys() & blank.get_expanded_tied_weights_keys(all_submodels=True).keys():
+        config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
+    options = options | {"output_loading_info": True, "ignore_mismatched_sizes": True}  # both are checked below
+    with torch.device("cpu"):
+        model, report = type(blank).from_pretrained(None, config=config, state_dict=tensors, dtype=dtype, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint has no {', '.join(missing[:3])}; it is incomplete, or from another model")
+    for key, found, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(f"{key} has shape {tuple(found)} in the checkpoint, but its config needs {tuple(wanted)}")
+    return model
+
+
+def _place(model: Any, device_map: Any, max_memory: Any) -> None:
+    device_map = placement._get_device_map(model, device_map, max_memory, None)
+    places = {str(device).partition(":")[0] for device in device_map.values()}
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError(f"a frozen float8 layer cannot be offloaded, and this device_map would: {device_map}")
+    if len(set(device_map.values())) == 1:
+        model.to(next(iter(device_map.values())))
+    else:
+        placement.accelerate_dispatch(model, None, device_map, None, None, False)
+
+
+def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """A transformers model from a float8 checkpoint, with frozen layers as after `to_inference`.
+
+    The layers hold the file's bytes and scales. The keywords are those of `from_pretrained`, such as `dtype`,
+    `device_map`, `revision` and `attn_implementation`.
+    """
+    if refused := [key for key in _REFUSED if key in kwargs]:
+        raise TypeError(f"load_quantized does not take {refused[0]}; for that, use transformers' from_pretrained")
+    name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs}
+    device_map = placement.check_and_set_device_map(kwargs.pop("device_map", None))
+    asked, max_memory = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)), kwargs.pop("max_memory", None)
+    kernels = {key: kwargs.pop(key) for key in ("attn_implementation", "experts_implementation") if key in kwargs}
+    config, options = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **kwargs)
+    holders = (config, config.get_text_config(decoder=True))
+    scheme = read_config(next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None))
+    dtype, cls = _dtype(asked, config), _model_class(config, kwargs)
+    options = {key: value for key, value in options.items() if key in kwargs}
+    with opened(name, hub) as files:
+        checkpoint = Checkpoint(files, scheme, skeleton(cls, config, dtype))
+        model = _build(checkpoint, dtype, {"attn_implementation": None} | options | kernels)
+        for key, stored in checkpoint.quantized.items():
+            checkpoint.fill(model.get_submodule(module_of(key)), stored.keys[0])
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate():
+        with contextlib.suppress(OSError):  # a checkpoint need not have one
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    if device_map is not None:
+        _place(model, device_map, max_memory)
+    return model
