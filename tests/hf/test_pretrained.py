@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fp8func
-from fp8func import hf
+from fp8func import hf, scaling
+from fp8func.ops import reference
 from fp8func.recipe import PRESETS
 from tests.hf.models import by_transformers
 from tests.nn.test_pretrained import GPT2, SMOL, convert, divergence, load, predict, tokens
@@ -29,7 +30,7 @@ def test_transformers_serves_smollm2(scheme, tmp_path):
 
 
 def test_smollm2_is_refused_in_blocks(tmp_path):
-    with pytest.raises(ValueError, match='576 x 576.*scheme="channel"'):
+    with pytest.raises(ValueError, match=r'576 x 576.*scheme="channel"'):
         hf.save_quantized(convert(load(SMOL)), tmp_path)
 
 
@@ -61,15 +62,24 @@ def test_merging_into_smollm2():
 
 
 @torch.no_grad()
-def test_only_scales_within_a_token_make_decoding_agree_with_a_full_pass():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_only_scales_within_a_token_make_decoding_agree_with_a_full_pass(dtype, monkeypatch):
+    """In float64 the order of a sum cannot tip a value over a float8 boundary, so only the scales differ."""
     import transformers
 
-    model, ids, gaps = load(GPT2), tokens(GPT2)[:, :49], {}
+    def in_float64(spec, a, b, bias):
+        left, right = scaling.dequantize(*a, spec.a_block), scaling.dequantize(*b, spec.b_block)
+        return left.double() @ right.double().T + bias
+
+    if dtype == torch.float64:
+        monkeypatch.setattr(reference, "matmul", in_float64)
+    model, ids, gaps = load(GPT2).to(dtype), tokens(GPT2)[:, :49], {}
     for recipe in PRESETS:
         frozen = fp8func.to_inference(convert(copy.deepcopy(model), recipe))
         cache = transformers.DynamicCache(config=model.config)
         steps = [frozen(token, past_key_values=cache).logits[0] for token in ids[:, :-1].split(1, 1)]
         difference = torch.cat(steps).log_softmax(-1) - predict(frozen, ids[:, :-1])
         gaps[recipe] = difference.gather(1, ids[0, 1:, None]).abs().mean().item()
-    print(*(f"{recipe} {gap:.4f}" for recipe, gap in gaps.items()))
-    assert max(gaps["rowwise"], gaps["blockwise"]) < gaps["dynamic"] / 2
+    print(dtype, *(f"{recipe} {gap:.4f}" for recipe, gap in gaps.items()))
+    assert max(gaps["rowwise"], gaps["blockwise"]) < (1e-6 if dtype == torch.float64 else gaps["dynamic"] / 2)
+    assert min(gaps["delayed"], gaps["dynamic"]) > 1e-3

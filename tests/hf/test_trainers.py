@@ -32,11 +32,11 @@ def logged(trainer, key="loss"):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
-def run_trainer(model, folder, device, **options):
+def run_trainer(model, folder, device, callbacks=(hf.Callback,), **options):
     import transformers
 
     args = transformers.TrainingArguments(**arguments(folder, device, **options))
-    trainer = transformers.Trainer(model, args, train_dataset=ROWS * 4, callbacks=[hf.Callback()])
+    trainer = transformers.Trainer(model, args, train_dataset=ROWS * 4, callbacks=list(callbacks))
     trainer.train()
     return trainer
 
@@ -65,7 +65,7 @@ def test_lora_on_a_loaded_checkpoint_and_back(device, scheme, reentrant, tmp_pat
     checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
     model, losses = tune(base, **checkpointing)
     assert len(calls) == 2 * STEPS and losses[-1] < losses[0] - 0.2
-    assert losses == pytest.approx(tune(llama().to(device))[1], rel=0.03)
+    assert losses == pytest.approx(tune(llama().to(device), callbacks=())[1], rel=0.03)
     assert_identical(base.get_submodule(Q).base_layer.state_dict(), before)
 
     wanted = logits(model.eval())

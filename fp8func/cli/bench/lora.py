@@ -56,7 +56,7 @@ class Workload:
 class Tuning:
     """As under `Trainer(bf16=True)`: float32 adapters, and autocast."""
 
-    def __init__(self, workload: Workload, base: Base, compiled: bool = True) -> None:
+    def __init__(self, workload: Workload, base: Base, compiled: bool) -> None:
         import peft
 
         self.workload = workload
@@ -108,7 +108,7 @@ def lora(bench: Bench) -> Iterable[Figure]:
     workload = Workload(bench)
 
     def build(base: Base) -> Entry:
-        tuning = Tuning(workload, base)
+        tuning = Tuning(workload, base, bench.sizes == LLAMA or base == _BASES["frozen-fused"])  # one is a fair trial
         return Entry(tuning.step, tuning.results, model=tuning)
 
     def reference() -> list[Tensor]:
