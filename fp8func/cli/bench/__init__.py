@@ -29,11 +29,12 @@ SUITES = {
     "block": "block.block",
     "step": "block.step",
     "head": "head.head",
+    "experts": "experts.experts",
     "host": "overhead.host",
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("model", "block", "head", "lora")
+PROFILED = ("model", "block", "head", "experts", "lora")
 ON_REQUEST = ("update-compiled",)  # compiles for minutes
 
 
