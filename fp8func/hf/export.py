@@ -1,5 +1,6 @@
 """A converted model's tensors as a serving checkpoint holds them, one layer at a time."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from fp8func import scaling
 from fp8func.functional.quantize import quantize_weight
+from fp8func.hf import experts
 from fp8func.hf.names import as_saved, locate, module_of
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, as_scheme
 from fp8func.hf.source import Source, whole
@@ -15,7 +17,7 @@ from fp8func.nn.inference import InferenceLayer, trimmed
 from fp8func.nn.state import get_state
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR
-from fp8func.state.types import init_state
+from fp8func.state.types import LinearState, init_state
 
 
 def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
@@ -23,11 +25,9 @@ def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
     rule, scale = layer.recipe.rules[0], torch.zeros(())
     if rule.kind == "static":
         scale = scaling.scale_of(torch.tensor(rule.amax), rule)
-    elif rule.kind == "delayed" and isinstance(layer, InferenceLayer):
-        scale = scaling.prediction(layer.fp8_input_scale.float(), layer.fp8_input_initialized)
     elif rule.kind == "delayed":
-        state: Any = get_state(layer)[""].input
-        scale = scaling.prediction(state.scale, state.initialized)
+        own: Any = layer.fp8_own().state.input if isinstance(layer, InferenceLayer) else get_state(layer)[""].input
+        scale = scale if own.scale is None else scaling.prediction(own.scale, own.initialized)
     if not scale > 0:
         cause = "it has seen no training step" if rule.kind == "delayed" else "its recipe keeps none"
         raise ValueError(
@@ -37,18 +37,42 @@ def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
     return (scale * (rule.largest / scheme.rule.largest)).reshape(1)
 
 
-def _cast(layer: Any, weight: Tensor | None, scheme: Scheme) -> Float8:
-    """The bytes that the layer computes with, if the scheme can hold them. A frozen layer has no `weight`."""
-    own = scheme.fits(layer.recipe)
-    if weight is None:
+def _cast(weight: Tensor, state: LinearState) -> Float8:
+    return trimmed(quantize_weight(weight, state)[0].rows, weight.shape, state.recipe.rules[1].block)
+
+
+def _values(layer: Any, weight: Tensor | None) -> Tensor:
+    if weight is not None:
+        return whole(weight)
+    data, scale = layer.fp8_cast()
+    return scaling.dequantize(data, scale, layer.recipe.rules[1].block)
+
+
+def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> list[Float8]:
+    """A weight's `count` matrices: the bytes that the layer computes with, if the scheme can hold them.
+
+    A frozen layer has no `weight`.
+    """
+    own = scheme.fits(layer.recipe) or getattr(layer, "fp8_scheme", None) == scheme.name
+    if own and weight is None:
+        cast = layer.fp8_cast()
+    else:
+        weight = _values(layer, weight)
         if own:
-            return layer.fp8_cast()
-        weight = scaling.dequantize(*layer.fp8_cast(), layer.recipe.rules[1].block)
-    weight = whole(weight)
+            layer.fp8_mend(weight.device)
+        cast = _cast(weight, layer.fp8_state() if own else init_state(scheme.cast, device=weight.device))
+    if cast.data.ndim == 2:
+        return [cast]
+    if parts := experts.split(cast, (layer.recipe if own else scheme.cast).rules[1].block, count, scheme):
+        return parts
     if own:
-        layer.fp8_mend(weight.device)
-    state = layer.fp8_state() if own else init_state(scheme.cast, device=weight.device)
-    return trimmed(quantize_weight(weight, state)[0].rows, weight.shape, scheme.rule.block)
+        warnings.warn(
+            "these experts' blocks of 128 rows reach from gate into up, which are stored apart; "
+            "they are cast anew, and differ from the bytes that training computes with",
+            stacklevel=2,
+        )
+    state = init_state(scheme.cast, device=cast.data.device)
+    return [_cast(part, state) for part in experts.matrices(_values(layer, weight), count)]
 
 
 class Export:
@@ -57,45 +81,51 @@ class Export:
     def __init__(self, model: nn.Module, scheme: str) -> None:
         self.scheme, self.source = as_scheme(scheme), (source := Source(model))
         self.stored = locate(source.skeleton, as_saved(source.skeleton, dict(source.expected)))
-        for name, layer in source.layers.items():
-            self._check(name, layer)
+        for key in source.layers:
+            self._check(key)
         scaled = source.layers.items() if self.scheme.has_input_scale else ()
-        self.input_scales = {name: _input_scale(name, layer, self.scheme) for name, layer in scaled}
+        self.input_scales = {key: _input_scale(module_of(key), layer, self.scheme) for key, layer in scaled}
 
     def how(self, key: str) -> str:
         return self.stored[key].how if key in self.stored else "rearranged"
 
-    def _check(self, name: str, layer: Any) -> None:
-        if (cls := type(self.source.skeleton.get_submodule(name))) is not nn.Linear:
-            problem = f"it is a {cls.__name__}, and transformers reads float8 weights only into nn.Linear"
-        elif self.how(f"{name}.weight") != "whole":
+    def _check(self, key: str) -> None:
+        module = self.source.skeleton.get_submodule(name := module_of(key))
+        if self.source.expected[key].ndim == 3:
+            if self.how(key) == "experts" and not (module.is_transposed or module.has_bias):
+                return
+            problem = "transformers reads float8 experts only where it stores them one by one, without biases"
+        elif type(module) is not nn.Linear:
+            problem = f"it is a {type(module).__name__}, and transformers reads float8 weights only into nn.Linear"
+        elif self.how(key) != "whole":
             problem = "transformers cuts or joins its weight when it loads it, and would not do so to its scales"
         else:
             return
         raise ValueError(f"{name} cannot be saved in float8: {problem}; leave it out with convert's filter_fn")
 
     @torch.no_grad()
-    def _quantized(self, name: str) -> dict[str, Tensor]:
-        layer, prefix = self.source.layers[name], module_of(self.stored[f"{name}.weight"].keys[0])
-        data, scale = _cast(layer, self.source.tensors.get(f"{name}.weight"), self.scheme)
-        tensors = {"weight": data, self.scheme.scale: scale.reshape(1) if self.scheme.rule.block == TENSOR else scale}
-        if name in self.input_scales:
-            tensors[INPUT_SCALE] = self.input_scales[name].to(data.device)
-        return {f"{prefix}.{entry}": tensor for entry, tensor in tensors.items()}
+    def _quantized(self, key: str) -> dict[str, Tensor]:
+        names, scheme, tensors = self.stored[key].keys, self.scheme, {}
+        casts = _stored(self.source.layers[key], self.source.tensors.get(key), len(names), scheme)
+        for name, (data, scale) in zip(names, casts, strict=True):
+            tensors[name] = data
+            tensors[f"{module_of(name)}.{scheme.scale}"] = scale.reshape(1) if scheme.rule.block == TENSOR else scale
+            if key in self.input_scales:
+                tensors[f"{module_of(name)}.{INPUT_SCALE}"] = self.input_scales[key].to(data.device, copy=True)
+        return tensors
 
     def _plain(self, keys: list[str]) -> dict[str, Tensor]:
         return as_saved(self.source.skeleton, {key: whole(self.source.tensors[key]) for key in keys})
 
     def _groups(self) -> Iterator[dict[str, Tensor]]:
-        together = [key for key in self.source.expected if self.how(key) == "rearranged"]
         for key in self.source.expected:
-            if key.endswith(".weight") and module_of(key) in self.source.layers:
-                yield self._quantized(module_of(key))
+            if key in self.source.layers:
+                yield self._quantized(key)
             elif self.how(key) == "whole":
                 yield {self.stored[key].keys[0]: whole(self.source.tensors[key])}
             elif self.how(key) == "experts":
                 yield self._plain([key])
-        yield self._plain(together)
+        yield self._plain([key for key in self.source.expected if self.how(key) == "rearranged"])
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, tensor.contiguous()) for group in self._groups() for name, tensor in group.items())

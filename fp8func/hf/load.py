@@ -13,17 +13,21 @@ import transformers
 from torch import Tensor, nn
 from transformers.integrations import accelerate as placement
 
+from fp8func.hf import experts
 from fp8func.hf.files import HUB_OPTIONS, Files, opened
 from fp8func.hf.names import Stored, locate, module_of, skeleton
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, read_config
 from fp8func.nn.convert import convert, to_inference
+from fp8func.nn.experts import is_experts, weight_names
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR
 
 _FLOATS = ("F32", "BF16", "F16", "F64")
 _SCALES = ("weight_scale", "weight_scale_inv", INPUT_SCALE)
-_REFUSED = ("config", "quantization_config", "state_dict", "key_mapping", "variant", "gguf_file", "output_loading_info")
-_REFUSED += ("ignore_mismatched_sizes", "distributed_config", "tp_plan", "offload_folder")
+_REFUSED = (
+    "config", "quantization_config", "state_dict", "key_mapping", "variant", "gguf_file", "output_loading_info",
+    "ignore_mismatched_sizes", "distributed_config", "tp_plan", "offload_folder",
+)  # fmt: skip
 
 
 def _model_class(config: Any, options: dict[str, Any]) -> Any:
@@ -47,6 +51,10 @@ def _dtype(asked: Any, config: Any) -> torch.dtype:
     return dtype
 
 
+def _weights(module: nn.Module, name: str) -> list[str]:
+    return [f"{name}.{entry}" for entry in (weight_names(module) if is_experts(module) else ["weight"])]
+
+
 class Checkpoint:
     """Sorts the files' keys into float8 layers and the rest, and checks the layers from the headers alone."""
 
@@ -68,6 +76,12 @@ class Checkpoint:
         if not self.quantized:
             raise ValueError("this checkpoint has no float8 weight; load it with transformers' from_pretrained")
         self._check_strays(scales)
+        self.modules = list(dict.fromkeys(map(module_of, self.quantized)))
+        for name in self.modules:
+            if plain := [key for key in _weights(model.get_submodule(name), name) if key not in self.quantized]:
+                raise ValueError(
+                    f"the checkpoint has no float8 weights for {plain[0]}, but for others of these experts"
+                )
 
     def _scale(self, key: str) -> str | None:
         return f"{module_of(key)}.{self.scheme.scale}" if key.endswith(".weight") else None
@@ -80,14 +94,19 @@ class Checkpoint:
 
     def _check(self, name: str, stored: Stored) -> None:
         module = self.model.get_submodule(module_of(name))
-        if stored.how == "experts":
-            raise ValueError(f"load_quantized cannot read float8 experts, such as {stored.keys[0]}")
-        if not (stored.how == "whole" and name.endswith(".weight") and type(module).forward is nn.Linear.forward):
+        *stack, rows, columns = 1, *self.expected[name].shape
+        if stored.how == "experts" and is_experts(module) and not module.is_transposed:
+            parts = 2 if name.endswith("gate_up_proj") else 1
+            if len(stored.keys) != stack[-1] * parts:
+                raise ValueError(f"the checkpoint does not have {stack[-1]} experts for {name}; it is incomplete")
+            rows //= parts
+        elif not (stored.how == "whole" and name.endswith(".weight") and type(module).forward is nn.Linear.forward):
             raise ValueError(
-                f"{stored.keys[0]} is quantized, but it is not the whole weight of an ordinary linear layer in "
-                f"{type(module).__name__}; load this checkpoint with transformers' from_pretrained"
+                f"{stored.keys[0]} is quantized, but in {type(module).__name__} it is not one expert or an ordinary "
+                "linear layer's whole weight; load this checkpoint with transformers' from_pretrained"
             )
-        self._check_matrix(stored.keys[0], tuple(self.expected[name].shape))
+        for key in stored.keys:
+            self._check_matrix(key, (rows, columns))
 
     def _check_matrix(self, key: str, shape: tuple[int, ...]) -> None:
         files = self.files
@@ -124,16 +143,27 @@ class Checkpoint:
             raise ValueError(f"{key} has values that are negative or not finite; the checkpoint is damaged")
         return scale.reshape(()) if self.scheme.rule.block == TENSOR else scale
 
-    def fill(self, layer: Any, key: str) -> None:
-        """Freeze a linear layer around the weight that is stored under `key`."""
-        layer.weight = nn.Parameter(torch.empty_like(layer.weight, device="meta"))
-        to_inference(convert(layer, self.scheme.loaded))
-        scale, *input_scale = map(self.read_scale, self._companions(key))
-        layer.fp8_set_cast(Float8(self.files.read(key), scale))
-        layer.fp8_from_file = True
-        if input_scale:
-            layer.fp8_input_scale.copy_(input_scale[0])
-            layer.fp8_input_initialized.fill_(True)
+    def read_cast(self, key: str) -> Float8:
+        return Float8(self.files.read(key), self.read_scale(f"{module_of(key)}.{self.scheme.scale}"))
+
+    def fill(self, module: Any, name: str) -> None:
+        """Freeze a linear layer, or a module of experts, around the weights that are stored for it."""
+        stored, scheme = [self.quantized[key].keys for key in _weights(module, name)], self.scheme
+        for entry in (key.rpartition(".")[2] for key in _weights(module, name)):
+            setattr(module, entry, nn.Parameter(torch.empty_like(getattr(module, entry), device="meta")))
+        if is_experts(module):
+            recipe = experts.loaded_recipe(scheme, module.has_gate, self.files.shape(stored[0][0])[0])
+            to_inference(convert(module, recipe, experts=True))
+            for stack, keys in zip(module.fp8_stacks, stored, strict=True):
+                block, count = recipe.rules[1].block, stack.fp8_shape[0]
+                stack.fp8_set_cast(experts.join([self.read_cast(key) for key in keys], count, scheme, block))
+                stack.fp8_scheme = scheme.name
+            return
+        to_inference(convert(module, scheme.loaded)).fp8_set_cast(self.read_cast(key := stored[0][0]))
+        module.fp8_scheme = scheme.name  # in which it can always be saved again
+        if scheme.has_input_scale:
+            module.fp8_input_scale.copy_(self.read_scale(f"{module_of(key)}.{INPUT_SCALE}"))
+            module.fp8_input_initialized.fill_(True)
 
 
 def _build(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> Any:
@@ -182,8 +212,8 @@ def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
     with opened(name, hub) as files:
         checkpoint = Checkpoint(files, scheme, skeleton(cls, config, dtype))
         model = _build(checkpoint, dtype, {"attn_implementation": None} | options | kernels)
-        for key, stored in checkpoint.quantized.items():
-            checkpoint.fill(model.get_submodule(module_of(key)), stored.keys[0])
+        for path in checkpoint.modules:
+            checkpoint.fill(model.get_submodule(path), path)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate():
         with contextlib.suppress(OSError):  # a checkpoint need not have one

@@ -66,10 +66,5 @@ def as_saved(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return loading.revert_weight_conversion(model, tensors)
 
 
-def split_experts(stack: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Views of the `count` matrices that a stack of experts is stored as."""
-    return tuple(part for expert in stack for part in expert.chunk(count // len(stack)))
-
-
 def module_of(key: str) -> str:
     return key.rpartition(".")[0]

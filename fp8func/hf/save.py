@@ -1,5 +1,6 @@
 """`save_quantized`: a checkpoint that transformers and the inference servers read."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ def _ignored(export: Export) -> tuple[list[str], list[str]]:
     for key, like in source.skeleton.state_dict().items():
         name = module_of(key)
         saved = export.stored[key].keys if key in export.stored else []
-        if name in source.layers or isinstance(source.skeleton.get_submodule(name), nn.Embedding):
+        if key in source.layers or isinstance(source.skeleton.get_submodule(name), nn.Embedding):
             continue
         if like.ndim == 3 and "experts" in name:
             experts += [name, *(each.rpartition(".experts.")[0] + ".experts" for each in saved[:1])]
@@ -32,22 +33,29 @@ def _ignored(export: Export) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(layers)), list(dict.fromkeys(experts))
 
 
+def _ragged(export: Export, key: str) -> str | None:
+    """The shape of a weight's stored matrices, if transformers would take the wrong scales for them."""
+    *experts, rows, columns = export.source.expected[key].shape
+    own = rows * math.prod(experts) // len(export.stored[key].keys)
+    straddles = own % 128 and own < rows and rows > 128  # it joins gate and up, and would share a block between them
+    return f"{own} x {columns}" if straddles or any(n > 128 and n % 128 for n in (own, columns)) else None
+
+
 def _check_blocks(export: Export, ignored: list[str]) -> None:
     """Each of these would make transformers compute with wrong weights, in silence."""
     source, inherited = export.source, []
     skipped = [*ignored, *(source.skeleton._keep_in_fp32_modules or ())]
-    for name, layer in source.layers.items():
-        if not should_convert_module(name, skipped):
+    for key, layer in source.layers.items():
+        if not should_convert_module(name := module_of(key), skipped):
             raise ValueError(
                 f'with scheme="block", transformers would take {name} for a high-precision layer and drop its scales; '
                 'leave it out with convert\'s filter_fn, or pass scheme="channel"'
             )
-        shape = tuple(source.expected[f"{name}.weight"].shape)
-        if any(size > 128 and size % 128 for size in shape):
-            if not (getattr(layer, "fp8_from_file", False) and BLOCK.fits(layer.recipe)):
+        if shape := _ragged(export, key):
+            if getattr(layer, "fp8_scheme", None) != BLOCK.name:
                 raise ValueError(
-                    f'{name} is {shape[0]} x {shape[1]}, and transformers misreads scheme="block" when a size above '
-                    '128 is not a multiple of 128; pass scheme="channel", or leave it out with convert\'s filter_fn'
+                    f'{name} is {shape}, and transformers misreads scheme="block" at such a size, which is no multiple '
+                    'of 128; pass scheme="channel", or leave it out with convert\'s filter_fn'
                 )
             inherited.append(name)
     if inherited:
@@ -69,9 +77,18 @@ def _check_replaced(export: Export, method: str) -> None:
             )
 
 
+def _check_input_scales(export: Export) -> None:
+    for key in export.input_scales:
+        if export.how(key) == "experts":
+            raise ValueError(
+                f'transformers has no place for the input scales of {module_of(key)} in scheme="tensor"; '
+                'pass scheme="channel" or "block", or convert without experts=True'
+            )
+
+
 def _warn_of_head(export: Export) -> None:
     head = export.source.skeleton.get_output_embeddings()
-    for name in export.source.layers:
+    for name in map(module_of, export.source.layers):
         if export.source.skeleton.get_submodule(name) is head:
             warnings.warn(
                 f"{name} is saved in float8, and vLLM expects the head in high precision; "
@@ -122,6 +139,7 @@ def save_quantized(model: nn.Module, folder: str | os.PathLike[str], *, scheme: 
         _check_blocks(export, layers + experts)
     sharded, config = export.source.is_sharded, write_config(export.scheme, layers, experts)
     _check_replaced(export, config["quant_method"])
+    _check_input_scales(export)
     _warn_of_head(export)
     _by_the_writer(lambda: folders.check(folder), sharded)
     if sharded or _is_writer():

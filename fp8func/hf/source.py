@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from fp8func import scaling
 from fp8func.hf.names import module_of, skeleton
 from fp8func.nn.buffers import PREFIX
+from fp8func.nn.experts import Part
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.projection import Projection
 
@@ -76,15 +77,19 @@ class Source:
             config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
             self._build(config)
         # A tied head is stored once, as the embedding, whether or not it was converted.
-        tied = {module_of(key) for pair in self.tied.items() for key in pair}
+        tied = {key for pair in self.tied.items() for key in pair}
         self.expected = {key: like for key, like in self.skeleton.state_dict().items() if key not in self.tied}
-        self.layers = {
-            name: module
-            for name, module in self.modules.items()
-            if isinstance(module, Projection) and name not in tied and f"{name}.weight" in self.expected
-        }
+        self.layers = {key: layer for key, layer in self._layers().items() if key in self.expected and key not in tied}
         if not self.layers:
             raise ValueError("this model has no float8 layer to save; call fp8func.convert(model) first")
+
+    def _layers(self) -> dict[str, Any]:
+        """The float8 layers and stacks of experts, by the keys of their weights."""
+        return {
+            f"{module_of(name)}.{module.fp8_name}" if isinstance(module, Part) else f"{name}.weight": module
+            for name, module in self.modules.items()
+            if isinstance(module, Projection)
+        }
 
     def _build(self, config: Any) -> None:
         cls = next(each for each in type(self.model).__mro__ if not each.__module__.startswith("torch."))  # FSDP2's
@@ -104,7 +109,7 @@ class Source:
         return self._held(key) is self._held(other) or torch.equal(whole(self.tensors[key]), whole(self.tensors[other]))
 
     def _check_keys(self) -> None:
-        frozen = {f"{name}.weight": m.weight for name, m in self.modules.items() if isinstance(m, InferenceLayer)}
+        frozen = {key: layer.weight for key, layer in self._layers().items() if isinstance(layer, InferenceLayer)}
         own, wanted = self.tensors | frozen, self.skeleton.state_dict()
         problems = [f"it has no {key}" for key in wanted if key not in own]
         problems += [f"it also has {key}" for key in self.tensors if key not in wanted]

@@ -12,6 +12,7 @@ from tests.distributed.launch import case, folder
 from tests.fusion.models import batch, body
 from tests.helpers import assert_identical
 from tests.hf.models import SCHEMES, llama, read
+from tests.nn.test_experts import converted, moe
 
 
 @case(1, 2)
@@ -34,3 +35,11 @@ def save_quantized_from_fsdp2(device):
     assert type(hf.load_quantized(path / "tensor")) is type(plain)
     with pytest.raises((NotADirectoryError, RuntimeError), match="is a file"):  # on every rank
         hf.save_quantized(model, path / "block" / "config.json")
+
+
+@case(1, 2)
+def save_quantized_experts_from_fsdp2(device):
+    """Three experts do not divide among the ranks."""
+    model, plain = (converted(moe("mixtral", num_local_experts=3).to(device)) for _ in range(2))
+    hf.save_quantized(sharded(model, mesh_of(device), "float8", False), path := folder() / "experts")
+    assert_identical(read(path), {key: tensor.cpu() for key, tensor in hf.quantized_weights(plain)})

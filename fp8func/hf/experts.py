@@ -1,0 +1,46 @@
+"""A stack of experts has its gate and up in one matrix, and perhaps one scale for all. On disk each is by itself."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fp8func.hf.schemes import BLOCK, CHANNEL, Scheme
+from fp8func.ops import Float8
+from fp8func.recipe import TENSOR, Block, Dynamic, Recipe
+
+
+def matrices(stack: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Views of the `count` matrices that a stack is stored as."""
+    return tuple(part for expert in stack for part in expert.chunk(count // len(stack)))
+
+
+def _row_scales(cast: Float8, block: Block) -> Tensor:
+    rows = cast.data.shape[-2]
+    if block == TENSOR:
+        return cast.scale.expand(*cast.data.shape[:-1], 1)
+    return cast.scale.repeat_interleave(block[0], -2)[..., :rows, :]
+
+
+def split(cast: Float8, block: Block, count: int, scheme: Scheme) -> list[Float8] | None:
+    """A stack's cast as it is stored, or None if rows that must share a scale there have different ones."""
+    rows = _row_scales(cast, block).unflatten(1, (count // len(cast.data), -1)).flatten(0, 1)
+    height = scheme.rule.block[0] or rows.shape[1]
+    scales = rows[:, ::height]
+    if not torch.equal(scales.repeat_interleave(height, 1)[:, : rows.shape[1]], rows):
+        return None
+    return [Float8(data, scale.clone()) for data, scale in zip(matrices(cast.data, count), scales, strict=True)]
+
+
+def loaded_recipe(scheme: Scheme, has_gate: bool, rows: int) -> Recipe:
+    """One whose weight can hold the scales of stored matrices with this many rows. A scale for each row always can."""
+    if scheme is not BLOCK:
+        return CHANNEL.loaded
+    return replace(BLOCK.loaded, weight=Dynamic(granularity=(1, 128))) if has_gate and rows % 128 else BLOCK.loaded
+
+
+def join(stored: list[Float8], experts: int, scheme: Scheme, block: Block) -> Float8:
+    """The stack of these matrices, with scales for a `loaded_recipe`'s `block`."""
+    data = torch.cat([each.data.view(torch.uint8) for each in stored]).view(scheme.rule.dtype)
+    scales = torch.cat([_row_scales(each, scheme.rule.block) for each in stored])
+    return Float8(data.unflatten(0, (experts, -1)), scales.unflatten(0, (experts, -1))[:, :: block[0]])
