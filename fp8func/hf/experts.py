@@ -1,5 +1,6 @@
 """A stack of experts has its gate and up in one matrix, and perhaps one scale for all. On disk each is by itself."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -39,8 +40,8 @@ def loaded_recipe(scheme: Scheme, has_gate: bool, rows: int) -> Recipe:
     return replace(BLOCK.loaded, weight=Dynamic(granularity=(1, 128))) if has_gate and rows % 128 else BLOCK.loaded
 
 
-def join(stored: list[Float8], experts: int, scheme: Scheme, block: Block) -> Float8:
-    """The stack of these matrices, with scales for a `loaded_recipe`'s `block`."""
-    data = torch.cat([each.data.view(torch.uint8) for each in stored]).view(scheme.rule.dtype)
-    scales = torch.cat([_row_scales(each, scheme.rule.block) for each in stored])
-    return Float8(data.unflatten(0, (experts, -1)), scales.unflatten(0, (experts, -1))[:, :: block[0]])
+def put(stored: Iterable[Float8], count: int, scheme: Scheme, stack: Float8, block: Block) -> None:
+    """Copy `count` stored matrices, one at a time, into a stack with a `loaded_recipe`'s `block`."""
+    for each, data, scale in zip(stored, matrices(stack.data, count), matrices(stack.scale, count), strict=True):
+        data.copy_(each.data)
+        scale.copy_(_row_scales(each, scheme.rule.block)[:: block[0]])

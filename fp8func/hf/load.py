@@ -31,14 +31,14 @@ _REFUSED = (
 
 
 def _model_class(config: Any, options: dict[str, Any]) -> Any:
-    """The class that the checkpoint was saved from."""
+    """The class that the checkpoint was saved from; or, if that was a user's own, the language model of its type."""
     if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
         with torch.device("meta"):
             return type(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True))
     for name in config.architectures or ():
         if (cls := getattr(transformers, name, None)) is not None:
             return cls
-    if not config.architectures and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     raise ValueError(f"transformers has no class for architectures={config.architectures}; try trust_remote_code=True")
 
@@ -94,19 +94,19 @@ class Checkpoint:
 
     def _check(self, name: str, stored: Stored) -> None:
         module = self.model.get_submodule(module_of(name))
-        *stack, rows, columns = 1, *self.expected[name].shape
+        shape = tuple(self.expected[name].shape)
         if stored.how == "experts" and is_experts(module) and not module.is_transposed:
             parts = 2 if name.endswith("gate_up_proj") else 1
-            if len(stored.keys) != stack[-1] * parts:
-                raise ValueError(f"the checkpoint does not have {stack[-1]} experts for {name}; it is incomplete")
-            rows //= parts
+            if len(stored.keys) != shape[0] * parts:
+                raise ValueError(f"the checkpoint does not have {shape[0]} experts for {name}; it is incomplete")
+            shape = (shape[1] // parts, shape[2])
         elif not (stored.how == "whole" and name.endswith(".weight") and type(module).forward is nn.Linear.forward):
             raise ValueError(
                 f"{stored.keys[0]} is quantized, but in {type(module).__name__} it is not one expert or an ordinary "
                 "linear layer's whole weight; load this checkpoint with transformers' from_pretrained"
             )
         for key in stored.keys:
-            self._check_matrix(key, (rows, columns))
+            self._check_matrix(key, shape)
 
     def _check_matrix(self, key: str, shape: tuple[int, ...]) -> None:
         files = self.files
@@ -155,11 +155,12 @@ class Checkpoint:
             recipe = experts.loaded_recipe(scheme, module.has_gate, self.files.shape(stored[0][0])[0])
             to_inference(convert(module, recipe, experts=True))
             for stack, keys in zip(module.fp8_stacks, stored, strict=True):
-                block, count = recipe.rules[1].block, stack.fp8_shape[0]
-                stack.fp8_set_cast(experts.join([self.read_cast(key) for key in keys], count, scheme, block))
+                stack.fp8_allocate()
+                experts.put(map(self.read_cast, keys), len(keys), scheme, stack.fp8_cast(), recipe.rules[1].block)
                 stack.fp8_scheme = scheme.name
             return
-        to_inference(convert(module, scheme.loaded)).fp8_set_cast(self.read_cast(key := stored[0][0]))
+        to_inference(convert(module, scheme.loaded)).fp8_allocate()
+        module.fp8_set_cast(self.read_cast(key := stored[0][0]))
         module.fp8_scheme = scheme.name  # in which it can always be saved again
         if scheme.has_input_scale:
             module.fp8_input_scale.copy_(self.read_scale(f"{module_of(key)}.{INPUT_SCALE}"))

@@ -81,13 +81,13 @@ class InferenceLayer(Projection):
         """The weight as `(out, in)` without padding, in the layer's own memory."""
         return trimmed(Float8(self._fp8_data(), self.fp8_weight_scales), self.fp8_shape, self.recipe.rules[1].block)
 
+    def fp8_allocate(self) -> None:
+        """Give a layer that was frozen on the meta device a weight of zeros, on the CPU."""
+        self.fp8_weight_data = torch.zeros(self.fp8_weight_data.shape, dtype=torch.uint8, device="cpu")
+        self.fp8_weight_scales = torch.ones(self.fp8_weight_scales.shape, dtype=torch.float32, device="cpu")
+        self.fp8_weight_layout = torch.tensor(_layout(self.fp8_shape, self.recipe), dtype=torch.int32, device="cpu")
+
     def fp8_set_cast(self, cast: Float8) -> None:
-        """Overwrite what `fp8_cast` gives. A layer on the meta device gets its memory where the cast is."""
-        if self.fp8_weight_data.is_meta:
-            device, layout = cast.data.device, _layout(self.fp8_shape, self.recipe)
-            self.fp8_weight_data = torch.zeros(self.fp8_weight_data.shape, dtype=torch.uint8, device=device)
-            self.fp8_weight_scales = torch.ones(self.fp8_weight_scales.shape, dtype=torch.float32, device=device)
-            self.fp8_weight_layout = torch.tensor(layout, dtype=torch.int32, device=device)
         for own, new in zip(self.fp8_cast(), cast, strict=True):
             own.copy_(new)
 

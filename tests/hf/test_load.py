@@ -8,7 +8,7 @@ import torch
 
 import fp8func
 from fp8func import hf
-from tests.fusion.models import batch, build
+from tests.fusion.models import batch, body, build
 from tests.helpers import assert_identical, error
 from tests.hf.models import SCHEMES, Q, llama, logits, publish, read, trained
 
@@ -190,10 +190,12 @@ print(status("VmHWM") - before)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_peak_memory_is_that_of_the_files(saved, tmp_path):
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, "vocab_size": 16000}
-    hf.save_quantized(fp8func.convert(llama(**sizes).bfloat16(), filter_fn=lambda _, name: "proj" in name), tmp_path)
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_peak_memory_is_that_of_the_files(saved, kind, tmp_path):
+    hidden = 4096 if kind == "llama" else 1024
+    model = build(kind, hidden_size=1024, intermediate_size=hidden, num_hidden_layers=12, vocab_size=16000).bfloat16()
+    hf.save_quantized(fp8func.convert(model, filter_fn=body, experts=True), tmp_path)
     peak = int(subprocess.check_output([sys.executable, "-c", PEAK, saved / "block", tmp_path]))
     size = (tmp_path / "model.safetensors").stat().st_size
-    print(f"peak {peak / size:.3f}x the file's {size / 2**20:.0f} MiB")
+    print(f"{kind}: peak {peak / size:.3f}x the file's {size / 2**20:.0f} MiB")
     assert 0.9 * size < peak < 1.2 * size

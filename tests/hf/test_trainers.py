@@ -137,6 +137,21 @@ def test_dpo_starts_at_log_2_only_with_a_converted_reference(trl, tokenizer, tmp
     assert abs(run(False)[0] - math.log(2)) > 1e-3
 
 
+def test_dpo_with_lora_on_a_float8_base_is_its_own_reference(trl, tokenizer, tmp_path):
+    import peft
+
+    hf.save_quantized(trained(llama()), tmp_path / "base")
+    trainer = trl.DPOTrainer(
+        hf.load_quantized(tmp_path / "base"),
+        args=trl.DPOConfig(**arguments(tmp_path)),
+        train_dataset=texts("prompt", "chosen", "rejected"),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(target_modules="all-linear"),
+    )
+    trainer.train()
+    assert logged(trainer)[0] == pytest.approx(math.log(2), abs=1e-4) and logged(trainer)[-1] < 0.68
+
+
 def test_grpo(trl, tokenizer, tmp_path):
     def reward(completion_ids, **_):
         return [sum(ids) / 100 for ids in completion_ids]

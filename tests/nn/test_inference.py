@@ -208,6 +208,15 @@ def test_merging_keeps_the_adapter(device, recipe, dtype, size):
     assert snapshot(layer).keys() == keys and not layer.fp8_merges
 
 
+def test_a_safe_merge_in_bfloat16_keeps_a_small_adapter_too():
+    layer = fp8func.Linear(512, 512, dtype=torch.bfloat16, recipe="rowwise")
+    nn.init.normal_(layer.weight, std=0.02)
+    model, wanted = with_adapter(layer, 0.003)
+    before = exact_weight(layer)
+    model.merge_and_unload(safe_merge=True)
+    assert 0.9 < share_kept(exact_weight(layer) - before, wanted) < 1.1
+
+
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["lora", "dora"])
 @pytest.mark.parametrize("safe", [False, True])
 @pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
