@@ -1,0 +1,140 @@
+"""A converted model's tensors as a serving checkpoint holds them, one layer at a time."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import scaling
+from fp8func.functional.quantize import quantize_weight
+from fp8func.hf import experts
+from fp8func.hf.names import as_saved, locate, module_of
+from fp8func.hf.schemes import INPUT_SCALE, Scheme, as_scheme
+from fp8func.hf.source import Source, whole
+from fp8func.nn.inference import InferenceLayer, trimmed
+from fp8func.nn.state import get_state
+from fp8func.ops import Float8
+from fp8func.recipe import TENSOR
+from fp8func.state.types import LinearState, init_state
+
+
+def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
+    """The scale that the layer's next cast of its input would try, for e4m3."""
+    rule, scale = layer.recipe.rules[0], torch.zeros(())
+    if rule.kind == "static":
+        scale = scaling.scale_of(torch.tensor(rule.amax), rule)
+    elif rule.kind == "delayed":
+        own: Any = layer.fp8_own().state.input if isinstance(layer, InferenceLayer) else get_state(layer)[""].input
+        scale = scale if own.scale is None else scaling.prediction(own.scale, own.initialized)
+    if not scale > 0:
+        cause = "it has seen no training step" if rule.kind == "delayed" else "its recipe keeps none"
+        raise ValueError(
+            f'scheme="tensor" takes its input scales from the trained state, and {name} has none: {cause}. '
+            'Train a few steps with the default recipe, before any to_inference, or pass scheme="channel"'
+        )
+    return (scale * (rule.largest / scheme.rule.largest)).reshape(1)
+
+
+def _cast(weight: Tensor, state: LinearState) -> Float8:
+    return trimmed(quantize_weight(weight, state)[0].rows, weight.shape, state.recipe.rules[1].block)
+
+
+def _values(layer: Any, weight: Tensor | None) -> Tensor:
+    if weight is not None:
+        return whole(weight)
+    data, scale = layer.fp8_cast()
+    return scaling.dequantize(data, scale, layer.recipe.rules[1].block)
+
+
+def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> list[Float8]:
+    """A weight's `count` matrices: the bytes that the layer computes with, if the scheme can hold them.
+
+    A frozen layer has no `weight`.
+    """
+    own = scheme.fits(layer.recipe) or getattr(layer, "fp8_scheme", None) == scheme.name
+    if own and weight is None:
+        cast = layer.fp8_cast()
+    else:
+        weight = _values(layer, weight)
+        if own:
+            layer.fp8_mend(weight.device)
+        cast = _cast(weight, layer.fp8_state() if own else init_state(scheme.cast, device=weight.device))
+    if cast.data.ndim == 2:
+        return [cast]
+    if parts := experts.split(cast, (layer.recipe if own else scheme.cast).rules[1].block, count, scheme):
+        return parts
+    if own:
+        warnings.warn(
+            "these experts' blocks of 128 rows reach from gate into up, which are stored apart; "
+            "they are cast anew, and differ from the bytes that training computes with",
+            stacklevel=2,
+        )
+    state = init_state(scheme.cast, device=cast.data.device)
+    return [_cast(part, state) for part in experts.matrices(_values(layer, weight), count)]
+
+
+class Export:
+    """Building one makes every check, so that reading it is no more than gathering and casting."""
+
+    def __init__(self, model: nn.Module, scheme: str) -> None:
+        self.scheme, self.source = as_scheme(scheme), (source := Source(model))
+        self.stored = locate(source.skeleton, as_saved(source.skeleton, dict(source.expected)))
+        for key in source.layers:
+            self._check(key)
+        scaled = source.layers.items() if self.scheme.has_input_scale else ()
+        self.input_scales = {key: _input_scale(module_of(key), layer, self.scheme) for key, layer in scaled}
+
+    def how(self, key: str) -> str:
+        return self.stored[key].how if key in self.stored else "rearranged"
+
+    def _check(self, key: str) -> None:
+        module = self.source.skeleton.get_submodule(name := module_of(key))
+        if self.source.expected[key].ndim == 3:
+            if self.how(key) == "experts" and not (module.is_transposed or module.has_bias):
+                return
+            problem = "transformers reads float8 experts only where it stores them one by one, without biases"
+        elif type(module) is not nn.Linear:
+            problem = f"it is a {type(module).__name__}, and transformers reads float8 weights only into nn.Linear"
+        elif self.how(key) != "whole":
+            problem = "transformers cuts or joins its weight when it loads it, and would not do so to its scales"
+        else:
+            return
+        raise ValueError(f"{name} cannot be saved in float8: {problem}; leave it out with convert's filter_fn")
+
+    @torch.no_grad()
+    def _quantized(self, key: str) -> dict[str, Tensor]:
+        names, scheme, tensors = self.stored[key].keys, self.scheme, {}
+        casts = _stored(self.source.layers[key], self.source.tensors.get(key), len(names), scheme)
+        for name, (data, scale) in zip(names, casts, strict=True):
+            tensors[name] = data
+            tensors[f"{module_of(name)}.{scheme.scale}"] = scale.reshape(1) if scheme.rule.block == TENSOR else scale
+            if key in self.input_scales:
+                tensors[f"{module_of(name)}.{INPUT_SCALE}"] = self.input_scales[key].to(data.device, copy=True)
+        return tensors
+
+    def _plain(self, keys: list[str]) -> dict[str, Tensor]:
+        return as_saved(self.source.skeleton, {key: whole(self.source.tensors[key]) for key in keys})
+
+    def _groups(self) -> Iterator[dict[str, Tensor]]:
+        for key in self.source.expected:
+            if key in self.source.layers:
+                yield self._quantized(key)
+            elif self.how(key) == "whole":
+                yield {self.stored[key].keys[0]: whole(self.source.tensors[key])}
+            elif self.how(key) == "experts":
+                yield self._plain([key])
+        yield self._plain([key for key in self.source.expected if self.how(key) == "rearranged"])
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, tensor.contiguous()) for group in self._groups() for name, tensor in group.items())
+
+
+def quantized_weights(model: nn.Module, *, scheme: str = "block") -> Iterator[tuple[str, Tensor]]:
+    """The tensors that `save_quantized` writes, as `(name, tensor)`, on the model's device.
+
+    Each layer is cast when its turn comes, so finish reading before the next optimizer step. Some tensors share the
+    model's memory. Under FSDP2 every rank must read them all, and each gets them whole.
+    """
+    return iter(Export(model, scheme))
