@@ -15,13 +15,16 @@ GEMMS = {
     "grad_input": ("grad_output", "weight"),
     "grad_weight": ("grad_output", "input"),
 }
-PRESETS = ("delayed", "dynamic", "rowwise", "blockwise")
+PRESETS = ("delayed", "dynamic", "rowwise", "blockwise")  # those that Hopper runs natively
+NAMED = (*PRESETS, "mxfp8")
 
 # The extent of one scale, as (rows, elements along the contracted axis). 0 spans the whole axis.
 Block = tuple[int, int]
 TENSOR: Block = (0, 0)
 ROW: Block = (1, 0)
-_BLOCKS: dict[Any, Block] = {"tensorwise": TENSOR, "rowwise": ROW, (1, 128): (1, 128), (128, 128): (128, 128)}
+MX: Block = (1, 32)
+_FAMILIES = {TENSOR: "tensorwise", ROW: "rowwise", (1, 128): "blockwise", (128, 128): "blockwise", MX: "mxfp8"}
+_BLOCKS: dict[Any, Block] = {block if block[1] else name: block for block, name in _FAMILIES.items()}
 
 
 class Rule(NamedTuple):
@@ -55,7 +58,7 @@ class Rule(NamedTuple):
 
 def family(block: Block) -> str:
     """Both operands of a scaled GEMM must be of one family."""
-    return "tensorwise" if block == TENSOR else "rowwise" if block == ROW else "blockwise"
+    return _FAMILIES[block]
 
 
 def _require(holds: bool, name: str, value: object, wanted: str) -> None:
@@ -123,8 +126,10 @@ class Dynamic(_Scaling):
     def __post_init__(self) -> None:
         super().__post_init__()
         known = self.granularity in tuple(_BLOCKS)
-        _require(known, "granularity", self.granularity, "'tensorwise', 'rowwise', (1, 128) or (128, 128)")
+        _require(known, "granularity", self.granularity, "'tensorwise', 'rowwise', (1, 32), (1, 128) or (128, 128)")
         _require_flags(self, "power_of_two")
+        fits = self.power_of_two or self.granularity != MX
+        _require(fits, "power_of_two", False, "True for (1, 32) blocks, whose scales are stored as exponents")
 
     def _rule(self, default: str) -> Rule:
         block = _BLOCKS[self.granularity]
@@ -234,10 +239,10 @@ class Recipe:
             problem = f"one is {family(a.block)} and the other {family(b.block)}; give both one granularity"
         elif a.block == b.block == (128, 128):
             problem = "both have (128, 128) blocks; give one granularity=(1, 128)"
-        elif family(a.block) == "blockwise" and "e5m2" in (a.format, b.format):
-            problem = "blockwise GEMMs take no e5m2; give both dtype=torch.float8_e4m3fn"
-        elif family(a.block) == "blockwise" and gemm in self.fast_accum:
-            problem = "blockwise scales have no fast accumulator; pass fast_accum=()"
+        elif a.block[1] and "e5m2" in (a.format, b.format):
+            problem = f"{family(a.block)} GEMMs take no e5m2; give both dtype=torch.float8_e4m3fn"
+        elif a.block[1] and gemm in self.fast_accum:
+            problem = f"{family(a.block)} scales have no fast accumulator; pass fast_accum=()"
         else:
             return
         first, second = GEMMS[gemm]
@@ -250,7 +255,7 @@ class Recipe:
             own = [(f.name, getattr(self, f.name)) for f in fields(Recipe)]
             return [f"{key}={value!r}" for key, value in own if value != getattr(_PRESETS[name], key)]
 
-        nearest = min(PRESETS, key=lambda name: len(overrides(name)))
+        nearest = min(NAMED, key=lambda name: len(overrides(name)))
         return f"Recipe.{nearest}({', '.join(overrides(nearest))})"
 
     @classmethod
@@ -278,8 +283,14 @@ class Recipe:
         line, square = Dynamic(granularity=(1, 128)), Dynamic(granularity=(128, 128))
         return cls._with({"input": line, "weight": square, "grad_output": line, "fast_accum": ()}, overrides)
 
+    @classmethod
+    def mxfp8(cls, **overrides: Any) -> Self:
+        """Blackwell's recipe: a power-of-two scale for each 32 values along a GEMM's contracted axis, all in e4m3."""
+        scaling = Dynamic(granularity=MX, power_of_two=True)
+        return cls._with({**dict.fromkeys(OPERANDS, scaling), "fast_accum": ()}, overrides)
 
-_PRESETS: dict[str, Recipe] = {name: getattr(Recipe, name)() for name in PRESETS}
+
+_PRESETS: dict[str, Recipe] = {name: getattr(Recipe, name)() for name in NAMED}
 
 
 def as_recipe(recipe: Recipe | str | None) -> Recipe:
@@ -289,7 +300,7 @@ def as_recipe(recipe: Recipe | str | None) -> Recipe:
     if recipe is None:
         return _PRESETS["delayed"]
     if not isinstance(recipe, str):
-        raise TypeError(f"recipe must be a Recipe or one of {PRESETS}, got {recipe!r}; try Recipe(input=...)")
+        raise TypeError(f"recipe must be a Recipe or one of {NAMED}, got {recipe!r}; try Recipe(input=...)")
     if recipe not in _PRESETS:
-        raise ValueError(f"unknown preset {recipe!r}; choose one of {', '.join(PRESETS)}, or pass a Recipe")
+        raise ValueError(f"unknown preset {recipe!r}; choose one of {', '.join(NAMED)}, or pass a Recipe")
     return _PRESETS[recipe]

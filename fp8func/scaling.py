@@ -117,6 +117,23 @@ def spread(scale: Tensor, block: Block, shape: torch.Size) -> Tensor:
     return scale
 
 
+def packed(scales: Tensor) -> Tensor:
+    """MXFP8's scales as Blackwell reads them: exponent bytes, 512 for each 128 x 128 values.
+
+    Within those, the order is: row modulo 32, the row's quarter, and the block along the row.
+    """
+    exponents = (bitcast(scales, torch.int32) >> 23).to(torch.uint8)
+    return exponents.unflatten(-1, (-1, 4)).unflatten(-3, (-1, 4, 32)).transpose(-4, -2).flatten(-4)
+
+
+def unpacked(scale: Tensor) -> Tensor:
+    """Any cast's scales in float32, in the order of their blocks."""
+    if scale.dtype != torch.uint8:
+        return scale
+    exponents = scale.unflatten(-1, (-1, 32, 4, 4)).transpose(-4, -2).flatten(-5, -3).flatten(-2)
+    return bitcast(exponents.int().clamp(min=1) << 23, torch.float32)
+
+
 def dequantize(data: Tensor, scale: Tensor, block: Block) -> Tensor:
     """The float32 values that float8 data stand for."""
-    return data.float() * spread(scale, block, data.shape)
+    return data.float() * spread(unpacked(scale), block, data.shape)

@@ -18,7 +18,7 @@ from fp8func.cli.main import main
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
 PINNED = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", PAGE, re.MULTILINE))
 METHODS = {
-    "Recipe": ["delayed", "dynamic", "rowwise", "blockwise"],
+    "Recipe": ["delayed", "dynamic", "rowwise", "blockwise", "mxfp8"],
     "QuantizedTensor": ["dequantize"],
     "diagnostics.Report": ["filter_fn", "plot"],
 }
@@ -56,9 +56,10 @@ def test_fields():
 
 
 FLAGS = {
-    "train": "recipe text plot seed device width hidden layers context batch steps lr",
-    "quality": "recipes seeds json no-graph device width hidden layers context batch steps lr",
+    "train": "recipe text plot seed device width hidden experts layers context batch steps lr",
+    "quality": "recipes seeds json no-graph device width hidden experts layers context batch steps lr",
     "bench": "json plot profile only skip warm lap rounds device tiny",
+    "check": "device recipes dtypes",
 }
 
 

@@ -10,7 +10,7 @@ import fp8func
 from fp8func import Delayed, Dynamic, Recipe, Static
 from tests.oracles import E4M3, E5M2, OPERANDS
 
-PRESETS = ["delayed", "dynamic", "rowwise", "blockwise"]
+PRESETS = ["delayed", "dynamic", "rowwise", "blockwise", "mxfp8"]
 ROWS, LINES, SQUARES = (Dynamic(granularity=g) for g in ("rowwise", (1, 128), (128, 128)))
 CUSTOM = Recipe(input=Static(amax=3.0), weight=Delayed(history_len=4), high_precision=("grad_weight",))
 

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 import fp8func
-from fp8func import _torch, scaling
+from fp8func import _torch
 from fp8func.cli import model
 from fp8func.cli.text import Text, shuffled_starts, spaced_starts, windows
-from fp8func.recipe import OPERANDS, Recipe
-from fp8func.state.types import flatten_states
+from fp8func.recipe import Recipe
 
 WARM_UP_STEPS = 2
 VALIDATION_BATCHES = 16
@@ -54,22 +53,6 @@ def schedule(plan: Plan) -> Tensor:
     """Each step's learning rate: linearly up for a fifth of the run, then linearly down."""
     step, rising = torch.arange(plan.steps), max(1, plan.steps // 5)
     return plan.learning_rate * torch.minimum((step + 1) / rising, (plan.steps - step) / (plan.steps - rising + 1))
-
-
-def count_misses(before: Any, after: Any) -> list[Tensor]:
-    """`[misses, casts with a predicted scale]` for each kind of delayed operand, over all layers.
-
-    `before` is the state that a step started with, and `after` what it recorded, ahead of `update_state`.
-    """
-    (old, _), (new, _) = flatten_states(before, "count_misses"), flatten_states(after, "count_misses")
-    counts = []
-    for name, rule in zip(OPERANDS, old[0].recipe.rules if old else (), strict=False):
-        if rule.kind == "delayed":
-            amax = torch.stack([getattr(layer, name).amax_history for layer in new])[:, 0]
-            scale = torch.stack([getattr(layer, name).scale for layer in old])
-            predicted = torch.stack([getattr(layer, name).initialized for layer in old]) & (amax > 0)
-            counts.append(torch.stack([predicted & scaling.missed(amax, scale, rule), predicted]).sum(1))
-    return counts
 
 
 class Trainer:
@@ -115,8 +98,9 @@ class Trainer:
         (loss, state), grads = fp8func.value_and_grad(model.loss_fn)(self.params, self.state, tokens, self.rope)
         with torch.no_grad():
             self._optimize([grad.contiguous() for grad in fp8func.tree.leaves(grads)])
-            for counts in count_misses(self.state, state):
-                self.misses += counts
+            if fp8func.tree.leaves(state):
+                totals = fp8func.diagnostics.metrics(self.state, state)
+                self.misses += torch.stack([totals["misses"], totals["predictions"]]).long()
             state = fp8func.update_state(state, group=self.group)
             _torch.copy_all_(fp8func.tree.leaves(self.state), fp8func.tree.leaves(state))
             self.losses.index_copy_(0, self.position, loss[None])

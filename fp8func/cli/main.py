@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a small language model in float8 and in high precision, and compare them",
     "bench": "time float8 layers beside bfloat16 and torchao",
     "quality": "compare each recipe's validation loss with high precision over several seeds",
+    "check": "check each recipe's kernels against the reference, and show what runs natively here",
 }
 EXTRAS = {"tqdm": "cli", "matplotlib": "cli", "numpy": "cli", "torchao": "bench"}
 

@@ -12,10 +12,11 @@ import torch
 from fp8func.cli.errors import UsageError
 from fp8func.cli.loop import Plan
 from fp8func.cli.model import TOP, Shape
-from fp8func.recipe import OPERANDS, PRESETS, Delayed, Recipe, as_recipe
+from fp8func.recipe import NAMED, OPERANDS, Delayed, Recipe, as_recipe
 
+DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda if there is one)"
 _CLASSIC = Delayed(guard=False, margin=0, power_of_two=False)
-RECIPES = {name: as_recipe(name) for name in PRESETS}
+RECIPES = {name: as_recipe(name) for name in NAMED}
 RECIPES["classic"] = Recipe.delayed(**dict.fromkeys(OPERANDS, _CLASSIC))
 
 
@@ -56,7 +57,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, cpu: Sizes, gpu: Sizes) -
         return f"(default: {here}{unit})" if here == there else f"(default: {here} on a CPU, {there} on a GPU)"
 
     add = parser.add_argument
-    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--device", help=DEVICE_HELP)
     add("--width", type=_width, help=f"the model's width {default('width')}")
     add("--hidden", type=count, help=f"the MLP's width {default('expansion', ' x --width')}")
     add("--experts", type=_experts, nargs="?", const=8, default=0, metavar="N", help=_EXPERTS)

@@ -1,13 +1,18 @@
-"""What the training commands show: the set-up, tables and the loss plot."""
+"""What the commands show: the set-up, tables and the loss plot."""
 
+import importlib.metadata
+import platform
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+import fp8func
 from fp8func.cli.errors import UsageError
 from fp8func.cli.loop import Plan, Result, compute_dtype
 from fp8func.cli.options import check_writable
+from fp8func.ops import describe_path
 
 
 def baseline_name(device: torch.device) -> str:
@@ -16,6 +21,27 @@ def baseline_name(device: torch.device) -> str:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def describe_system(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "card": torch.cuda.get_device_name(device) if on_gpu else "cpu",
+        "capability": "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if on_gpu else None,
+        "path": describe_path(None, device),
+        "fp8func": fp8func.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        **{package: _version(package) for package in ("triton", "optree", "torchao", "liger-kernel", "transformers")},
+    }
 
 
 def describe_plan(plan: Plan, parameters: int) -> str:

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from fp8func.recipe import PRESETS, Recipe, as_recipe
+from fp8func.recipe import NAMED, Recipe, as_recipe
 from fp8func.state.types import LinearState, flatten_states
 
 
 def label_of(recipe: Recipe) -> str:
-    return next((name for name in PRESETS if as_recipe(name) == recipe), repr(recipe))
+    return next((name for name in NAMED if as_recipe(name) == recipe), repr(recipe))
 
 
 def named_states(state: Any, caller: str) -> dict[str, LinearState]:

@@ -29,17 +29,28 @@ class Report:
         self._in_order = rows
 
     def filter_fn(
-        self, recipe: Recipe | str | None = None, *, max_error: float = MAX_ERROR
+        self,
+        recipe: Recipe | str | None = None,
+        *,
+        max_error: float = MAX_ERROR,
+        max_cost: float | None = None,
+        large_only: bool = False,
     ) -> Callable[[nn.Module, str], bool]:
         """A filter for `convert` that keeps the layers whose three GEMMs' errors are within `max_error`.
 
-        `recipe` is one of the report's, or its label. None means the default recipe, or the report's first if
-        that was not measured. Layers without rows are left out.
+        It leaves out layers without rows, those whose `loss_cost` is above `max_cost`, and with `large_only` those that
+        are too small to gain speed. `recipe` is one of the report's, or its label. None means the default recipe, or
+        the report's first if that was not measured.
         """
-        if isinstance(max_error, bool) or not (isinstance(max_error, int | float) and max_error >= 0):
-            raise ValueError(f"max_error must be a number of at least 0, got {max_error!r}")
+        for name, bound in (("max_error", max_error), ("max_cost", 0 if max_cost is None else max_cost)):
+            if isinstance(bound, bool) or not (isinstance(bound, int | float) and bound >= 0):
+                raise ValueError(f"{name} must be a number of at least 0, got {bound!r}")
+        if not isinstance(large_only, bool):
+            raise TypeError(f"large_only must be True or False, got {large_only!r}")
         label = self._label(recipe)
-        kept = {row["layer"] for row in self.rows if row["recipe"] == label and largest_error(row) <= max_error}
+        rows = [row for row in self.rows if row["recipe"] == label and largest_error(row) <= max_error]
+        rows = [row for row in rows if max_cost is None or (row["loss_cost"] or 0.0) <= max_cost]
+        kept = {row["layer"] for row in rows if row["large_enough"] or not large_only}
         return lambda module, name: name in kept or all(f"{name}.{child}".lstrip(".") in kept for child in STACKS)
 
     def plot(self) -> "Figure":

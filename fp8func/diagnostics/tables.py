@@ -1,4 +1,4 @@
-"""A report as text and as HTML. Both draw the same tables."""
+"""Tables as text and as HTML, and those of a report."""
 
 import html
 import itertools
@@ -21,7 +21,7 @@ _STYLE = """<style>
 .fp8func thead {position: sticky; top: 0; background: var(--jp-layout-color0, var(--vscode-editor-background, Canvas))}
 .fp8func th[colspan] {text-align: center}
 .fp8func thead tr:last-child th {border-bottom: 1px solid #888}
-.fp8func tr > :first-child {text-align: left}
+.fp8func tr > :first-child, .fp8func .prose tr > :last-child {text-align: left}
 .fp8func tbody tr:nth-child(odd) {background: #8881}
 .fp8func .edge {border-left: 1px solid #8886}
 .fp8func .over {background: #e6550d55}
@@ -32,6 +32,7 @@ _STYLE = """<style>
 class Table(NamedTuple):
     columns: list[tuple[str, str]]  # each column's group and title
     lines: list[list[str]]
+    prose: bool = False  # the last column is aligned left
 
     def groups(self) -> list[tuple[str, range]]:
         runs = itertools.groupby(range(len(self.columns)), lambda i: self.columns[i][0])
@@ -84,23 +85,25 @@ def _details(rows: list[Row], label: str) -> Table:
     return Table(columns + list(itertools.product(OPERANDS, ("amax", "underflow", "saturation", "error"))), lines)
 
 
-def _text(table: Table) -> str:
+def table_text(table: Table) -> str:
     lines = [[title for _, title in table.columns], *table.lines]
     widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)]
     heading = ""
     for group, places in table.groups():
         widths[places[0]] += max(0, len(group) + 2 - sum(widths[i] for i in places))
         heading += group.rjust(sum(widths[i] for i in places))
+    if table.prose:
+        lines, widths[-1] = [[*line[:-1], f"  {line[-1]}".rstrip()] for line in lines], 0
     body = [line[0].ljust(widths[0]) + "".join(map(str.rjust, line[1:], widths[1:])) for line in lines]
     return "\n".join([heading, *body] if heading.strip() else body)
 
 
 def as_text(rows: list[Row], labels: list[str], skipped: dict[str, str]) -> str:
     notes = [_LEGEND, *(f"Not measured: {shown(name)}: {reason}" for name, reason in skipped.items())]
-    return "\n\n".join([_text(_summary(rows, labels)), _text(_overview(rows, labels)), "\n".join(notes)])
+    return "\n\n".join([table_text(_summary(rows, labels)), table_text(_overview(rows, labels)), "\n".join(notes)])
 
 
-def _html(table: Table) -> str:
+def table_html(table: Table) -> str:
     groups = table.groups()
     edges = {places[0] for _, places in groups[1:]}
 
@@ -115,15 +118,21 @@ def _html(table: Table) -> str:
     spans = "".join(f'<th colspan="{len(places)}">{html.escape(group)}</th>' for group, places in groups)
     head = (f"<tr>{spans}</tr>" if edges else "") + line("th", [title for _, title in table.columns])
     body = "".join(line("td", cells) for cells in table.lines)
-    return f'<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+    return (
+        f'<div class="scroll{" prose" * table.prose}"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+    )
 
 
 def as_html(rows: list[Row], labels: list[str], skipped: dict[str, str]) -> str:
-    folded = {f"{label}: each GEMM and operand": _html(_details(rows, label)) for label in labels}
+    folded = {f"{label}: each GEMM and operand": table_html(_details(rows, label)) for label in labels}
     if skipped:
         items = (html.escape(f"{shown(name)}: {reason}") for name, reason in skipped.items())
         folded[f"Not measured: {len(skipped)}"] = f"<ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>"
-    parts = [_html(_summary(rows, labels)), f"<p>{_LEGEND}</p>", _html(_overview(rows, labels))]
+    parts = [table_html(_summary(rows, labels)), f"<p>{_LEGEND}</p>", table_html(_overview(rows, labels))]
     parts += [f"<details><summary>{html.escape(title)}</summary>{body}</details>" for title, body in folded.items()]
+    return page(*parts)
+
+
+def page(*parts: str) -> str:
     # The last two classes keep MathJax from reading dollar signs in names as formulas.
     return f'{_STYLE}<div class="fp8func tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

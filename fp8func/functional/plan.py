@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fp8func.functional.loss import Head
 from fp8func.functional.project import Project
 from fp8func.functional.routed import Routed
 from fp8func.ops.spec import LONGEST_ROW
-from fp8func.recipe import resolve
+from fp8func.recipe import Resolved, resolve
 
 _traits = operator.attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
 _MOST_STAGES = 4096
@@ -70,6 +71,11 @@ def second_order_refusal(options: Options) -> str:
     )
 
 
+def can_share(recipes: Sequence[Resolved], readers: int) -> bool:
+    """Whether layers with these recipes fit one stage, in which the first few read one cast."""
+    return not any(r.high_precision for r in recipes) and len({(r.input, r.emulate) for r in recipes[:readers]}) < 2
+
+
 def has_stage(call: Call, options: Options) -> bool:
     """Whether one stage can run the call. If not, it is composed of plain layers."""
     if call.loss is not None and (_torch.in_vmap() or _torch.forward_mode_depth()):
@@ -81,10 +87,9 @@ def has_stage(call: Call, options: Options) -> bool:
     first = call.layers[:-1] if call.activation else call.layers
     if call.gain is None and not call.activation and len(first) == 1:
         return True
-    recipes = [resolve(layer.recipe) for layer in call.layers]
-    if options.exact or _torch.in_vmap() or call.x.dtype == torch.float64 or any(r.high_precision for r in recipes):
+    if options.exact or _torch.in_vmap() or call.x.dtype == torch.float64 or len({own.module for own in first}) > 1:
         return False
-    if len({(r.input, r.emulate, layer.module) for r, layer in zip(recipes, first, strict=False)}) > 1:
+    if not can_share([resolve(layer.recipe) for layer in call.layers], len(first)):
         return False
     # An output that depends on nothing trained must not require grad, and its layer's backward pass would not run.
     trains = {options._replace(layers=(own,)).differentiable for own in options.layers[: len(first)]}

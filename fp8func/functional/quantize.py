@@ -68,7 +68,8 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
 
 @torch.compiler.allow_in_graph
 def _cast_rows(matrix: Tensor, rule: tuple[Any, ...], emulate: bool) -> Float8:
-    return need(ops.cast(CastSpec(Rule(*rule), rows=True, emulate=emulate), Source(matrix)).rows)
+    data, scale = need(ops.cast(CastSpec(Rule(*rule), rows=True, emulate=emulate), Source(matrix)).rows)
+    return Float8(data, scaling.unpacked(scale))
 
 
 @dataclass(frozen=True, repr=False, eq=False)

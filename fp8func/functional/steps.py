@@ -8,7 +8,7 @@ from fp8func.functional.call import LayerOptions, Options
 from fp8func.ops import CastSpec, Float8, GemmSpec, Operand, Operators, Scales, Source, need
 from fp8func.ops.binding import Cast, Matmul
 from fp8func.ops.spec import make, pad, round_up
-from fp8func.recipe import GEMMS, TENSOR, Rule, family, resolve
+from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
 
 
 def bind_cast(spec: CastSpec, operators: Operators) -> Cast:
@@ -45,7 +45,7 @@ class Side:
         rule = spec.rule.given() if spec.rule.block == TENSOR else spec.rule
         producer = "rms_norm_again" if spec.producer == "rms_norm" else spec.producer
         self.again = operators.cast(spec._replace(rule=rule, rows=False, columns=True, report="", producer=producer))
-        if spec.producer == "rms_norm" and family(spec.rule.block) == "blockwise":  # whose tiles hold no whole row
+        if spec.producer == "rms_norm" and spec.rule.block[1]:  # a tile of blocks holds no whole row
             measure = operators.cast(spec._replace(rule=Rule("dynamic", rule.format), rows=False, report=""))
             cast = bind_cast(spec._replace(producer=producer), operators)
             self.cast = lambda source, scales: cast(source._replace(rstd=measure(source).byproduct))  # type: ignore[assignment, misc]

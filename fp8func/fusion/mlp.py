@@ -77,12 +77,12 @@ class MLP:
         self.between = tuple((child, type(child).forward) for child in trial.between)
         self.settings = tuple(probe.Settings(each) for each in (module, *trial.between))
 
+    def is_unchanged(self) -> bool:
+        plain = all(is_untouched(child) and type(child).forward is forward for child, forward in self.between)
+        return plain and all(settings.hold() for settings in self.settings)
+
     def holds(self) -> bool:
-        return (
-            all(can_join(layer, self.layers[0]) for layer in self.layers)
-            and all(is_untouched(child) and type(child).forward is forward for child, forward in self.between)
-            and all(settings.hold() for settings in self.settings)
-        )
+        return all(can_join(layer, self.layers[0]) for layer in self.layers) and self.is_unchanged()
 
     def __call__(self, x: Tensor) -> Tensor:
         for child in self.before:

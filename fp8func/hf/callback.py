@@ -1,19 +1,48 @@
 """End each step under transformers' `Trainer`, which builds its own optimizer."""
 
+import inspect
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
+from fp8func.diagnostics.watch import TOTALS, metrics
 from fp8func.nn.linear import require_layers
 from fp8func.nn.update import update_model
 
 
+def _may_log(args: Any, state: Any) -> bool:
+    """Whether the step in progress may be logged. `Trainer` decides that only after the update."""
+    step = state.global_step + 1
+    if args.logging_strategy == "steps":
+        return step % state.logging_steps == 0 or (step == 1 and args.logging_first_step)
+    return bool(args.logging_strategy == "epoch")
+
+
 class Callback(TrainerCallback):
-    """For `Trainer` and TRL's trainers: calls `update_model` after each optimizer step, over all the ranks."""
+    """For `Trainer` and TRL's trainers: calls `update_model` after each optimizer step, over all the ranks.
+
+    A logged step also gets the totals of `diagnostics.metrics`, as `fp8/miss_rate` and so on.
+    """
+
+    _totals: dict[str, Tensor] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         require_layers(kwargs["model"], "hf.Callback")
+        # Trainer calls its reporters, such as TensorBoard's, before a user's callbacks, and passes those no handler.
+        for frame in inspect.stack(0):
+            if isinstance(handler := frame.frame.f_locals.get("self"), CallbackHandler):
+                handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+                break
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        found = metrics(kwargs["model"]) if _may_log(args, state) else None
+        self._totals = found and {f"fp8/{name}": found[name] for name in TOTALS}
         update_model(kwargs["model"], group=dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._totals and "loss" in kwargs["logs"]:
+            for entry in (kwargs["logs"], *state.log_history[-1:]):  # the history has a copy
+                entry.update({name: total.item() for name, total in self._totals.items()})

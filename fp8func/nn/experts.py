@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import scaling
 from fp8func.functional.call import Call
 from fp8func.functional.experts import route_tokens
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.functional.routed import weighted_sum
 from fp8func.nn.buffers import real
-from fp8func.nn.frozen_weight import FrozenWeight, read_only
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
 from fp8func.nn.projection import is_untouched, run_together
@@ -38,7 +36,7 @@ def bias_of(module: Any, name: str) -> Tensor | None:
     return getattr(module, name + "_bias") if module.has_bias else None
 
 
-def _fused_activation(module: Any) -> str:
+def fused_activation(module: Any) -> str:
     """The activation, if the experts are gated MLPs that one stage can run."""
     usual = module.has_gate and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
     if not usual or type(module)._apply_gate.__name__ != "_default_apply_gate" or "_apply_gate" in vars(module):
@@ -60,7 +58,7 @@ def run_experts(
 ) -> Tensor:
     """What the module computes, given how to `run` a call whose layers are some of its two stacks."""
     tokens, weights, route = route_tokens(x, index, weights, stack)
-    if activation := _fused_activation(module):
+    if activation := fused_activation(module):
         (y,) = run(slice(2), Call(tokens, (), weights, activation=activation, merged=True, route=route))
     else:
         (inner,) = run(slice(1), Call(tokens, (), route=route))
@@ -116,18 +114,7 @@ class Stack(Part, Float8Layer):
 
 
 class FrozenStack(Part, InferenceLayer):
-    def _fp8_dequantized(self) -> Tensor:
-        values = scaling.dequantize(self._fp8_data(), self.fp8_weight_scales, self.recipe.rules[1].block)
-        return values[:, : self.fp8_shape[-2], : self.fp8_shape[-1]].to(self.fp8_like.dtype)
-
-    @property
-    def weight(self) -> Tensor:
-        def values() -> Tensor:
-            return self._fp8_dequantized().mT if self.fp8_transposed else self._fp8_dequantized()
-
-        if torch.compiler.is_compiling():
-            return read_only(values())
-        return FrozenWeight.lazy(self._fp8_blank().mT if self.fp8_transposed else self._fp8_blank(), values)
+    """A `Stack` after `to_inference`."""
 
 
 class Float8Experts(nn.Module):

@@ -78,8 +78,11 @@ class InferenceLayer(Projection):
         return self.fp8_weight_data.view(self.recipe.rules[1].dtype)
 
     def fp8_cast(self) -> Float8:
-        """The weight as `(out, in)` without padding, in the layer's own memory."""
-        return trimmed(Float8(self._fp8_data(), self.fp8_weight_scales), self.fp8_shape, self.recipe.rules[1].block)
+        """The weight as `(out, in)` without padding. All but MXFP8's scales are in the layer's own memory."""
+        return self._fp8_trimmed(scaling.unpacked(self.fp8_weight_scales))
+
+    def _fp8_trimmed(self, scales: Tensor) -> Float8:
+        return trimmed(Float8(self._fp8_data(), scales), self.fp8_shape, self.recipe.rules[1].block)
 
     def fp8_allocate(self) -> None:
         """Give a layer that was frozen on the meta device a weight of zeros, on the CPU."""
@@ -88,8 +91,11 @@ class InferenceLayer(Projection):
         self.fp8_weight_layout = torch.tensor(_layout(self.fp8_shape, self.recipe), dtype=torch.int32, device="cpu")
 
     def fp8_set_cast(self, cast: Float8) -> None:
-        for own, new in zip(self.fp8_cast(), cast, strict=True):
+        scales = scaling.unpacked(self.fp8_weight_scales)
+        for own, new in zip(self._fp8_trimmed(scales), cast, strict=True):
             own.copy_(new)
+        if scales is not self.fp8_weight_scales:
+            self.fp8_weight_scales.copy_(scaling.packed(scales))
 
     @torch.no_grad()
     def _fp8_merge(self, change: Tensor) -> None:
@@ -109,19 +115,20 @@ class InferenceLayer(Projection):
 
     def _fp8_dequantized(self) -> Tensor:
         values = scaling.dequantize(self._fp8_data(), self.fp8_weight_scales, self.recipe.rules[1].block)
-        return values[: self.fp8_shape[0], : self.fp8_shape[1]].to(self.fp8_like.dtype)
+        return values[..., : self.fp8_shape[-2], : self.fp8_shape[-1]].to(self.fp8_like.dtype)
 
     @property
     def weight(self) -> Tensor:
         """Models read this for its dtype, and cast their activations to it."""
 
         def values() -> Tensor:
-            return self._fp8_dequantized().t() if self.fp8_transposed else self._fp8_dequantized()
+            return self._fp8_dequantized().mT if self.fp8_transposed else self._fp8_dequantized()
 
         if torch.compiler.is_compiling():
             return read_only(values())
         blank = self._fp8_blank()
-        return FrozenWeight.lazy(blank.t() if self.fp8_transposed else blank, values, self._fp8_merge)
+        merge = self._fp8_merge if blank.ndim == 2 else None  # a stack of experts takes no adapter
+        return FrozenWeight.lazy(blank.mT if self.fp8_transposed else blank, values, merge)
 
     def _fp8_blank(self) -> Tensor:
         """The weight's shape, dtype and device, in one element of memory."""

@@ -74,7 +74,14 @@ class Stacks:
         learning = all(probes is None or probes.requires_grad for probes in self.probes)
         return same and learning and list(map(Tensor.data_ptr, buffers)) == self.addresses
 
-    def recorded(self) -> list[Group]:
+    def current(self) -> list[Group]:
+        """The groups, as the buffers hold them."""
+        if not self.staging:
+            return [stacked(*found) for found in self.found]
+        staged = (torch.cat(aliases) for *_, aliases in self.staging)
+        return [Group(rule, places, (next(staged), next(staged), next(staged))) for rule, places, _ in self.found]
+
+    def recorded(self, current: list[Group] | None = None) -> list[Group]:
         """The groups, after what the backward passes have reported."""
         grads = [None if p is None else p.grad for p in self.probes]
         idle = {p.device: p for p, grad in zip(self.probes, grads, strict=True) if grad is None and p is not None}
@@ -83,18 +90,14 @@ class Stacks:
             p if p is None else zeros[p.device] if grad is None else local(grad)
             for p, grad in zip(self.probes, grads, strict=True)
         ]
-        groups, wholes, staged = [], {}, (torch.cat(aliases) for *_, aliases in self.staging)
-        for (rule, places, leaves), picks in zip(self.found, self.picks, strict=True):
+        groups, wholes = [], {}
+        for group, picks in zip(current or self.current(), self.picks, strict=True):
             if picks is None:
-                probes = stack([pending[layer][at] for layer, at in places])
+                probes = stack([pending[layer][at] for layer, at in group.places])
             else:
                 if picks[0] not in wholes:
                     wholes[picks[0]] = stack([pending[layer] for layer in picks[0]])
                 probes = torch.stack([wholes[picks[0]][:, at] for at in picks[1]], 1).flatten(0, 1)
-            if self.staging:
-                group = Group(rule, places, (next(staged), next(staged), next(staged)))
-            else:
-                group = stacked(rule, places, leaves)
             groups.append(record_probes(group, probes))
         return groups
 
@@ -114,7 +117,7 @@ class Stacks:
 _stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()
 
 
-def _stacks_of(model: nn.Module, layers: list[Float8Layer]) -> Stacks:
+def stacks_of(model: nn.Module, layers: list[Float8Layer]) -> Stacks:
     if torch.compiler.is_compiling() or _torch.is_faked():
         return Stacks(layers)
     if (known := _stacks.get(model)) is None or not known.is_current(layers):
@@ -148,7 +151,7 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     With a process group or device mesh, the step's amaxes first go through one MAX all-reduce.
     """
     layers = list(require_layers(model, "update_model").values())
-    stacks, riders = _stacks_of(model, layers), passengers(layers)
+    stacks, riders = stacks_of(model, layers), passengers(layers)
     _require_group(riders, group, "update_model")
     groups = stacks.recorded()
     scales = _next_weight_scales(groups, layers) if riders else {}

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import _torch, scaling
 from fp8func.formats import FORMATS
-from fp8func.ops import cublaslt, reference, support
+from fp8func.ops import cublaslt, exact, reference, support, verify
 from fp8func.ops.spec import GemmSpec, alignment, pad, remember, round_up
 from fp8func.ops.values import Extent, Float8
-from fp8func.recipe import ROW, TENSOR
+from fp8func.recipe import MX, ROW, TENSOR
 
 # Under vmap, members below this many multiply-adds share one Triton launch. Larger ones keep the GPU busy
 # for longer than a cuBLAS call keeps the host.
@@ -44,6 +44,22 @@ def _blockwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype:
     return F.scaled_mm(a.data, b.data.t(), a_scale, a_kind, b_scale, b_kind, bias=bias, output_dtype=dtype)
 
 
+def _mxfp8(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    a_scale, b_scale = (each.scale.contiguous().view(torch.float8_e8m0fnu).flatten() for each in (a, b))
+    kind, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+    return F.scaled_mm(a.data, b.data.t(), a_scale, kind, b_scale, kind, swizzle, swizzle, bias, dtype)
+
+
+def _mxfp8_in_bfloat16(a: Float8, b: Float8, bias: Tensor | None) -> Tensor:
+    """bfloat16 holds MXFP8's values exactly, so its tensor cores give the reference's products, far sooner."""
+    left, right = (
+        data.bfloat16().unflatten(1, (-1, MX[1])).mul_(scaling.unpacked(scale).bfloat16()[..., None]).flatten(1)
+        for data, scale in (a, b)
+    )
+    exact.add_product_(out := left.new_empty((len(left), len(right)), dtype=torch.float32), left, right.T, True)
+    return out if bias is None else out.add_(bias)
+
+
 def _cublas(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if bias is not None and dtype == torch.float32:  # cuBLAS has no bias for float32 output
         return _cublas(spec, a, b, None, dtype).add_(bias)
@@ -53,7 +69,7 @@ def _cublas(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: to
     if bias is not None and (bias.data_ptr() % 16 or not bias.is_contiguous()):
         bias = bias.clone(memory_format=torch.contiguous_format)
     if spec.a_block != TENSOR:
-        return (_rowwise if spec.a_block == ROW else _blockwise)(spec, a, b, bias, dtype)
+        return {ROW: _rowwise, MX: _mxfp8}.get(spec.a_block, _blockwise)(spec, a, b, bias, dtype)
     if (direct := cublaslt.bind(a, b, bias, len(a.data), dtype, spec.fast_accum)) is not None:
         return direct(a, b, bias)
     return _torch.scaled_mm(a.data, b.data.t(), a.scale, b.scale, bias, None, dtype, spec.fast_accum)
@@ -94,7 +110,8 @@ def _general(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor 
     if bias is not None and columns != b.data.shape[-2]:
         bias = F.pad(bias, (0, b.data.shape[-2] - columns))
     if not _is_native(spec, a.data.device):
-        out = reference.matmul(spec, a, b, bias)
+        widens = spec.a_block == MX and a.data.ndim == 2 and not spec.emulate and support.has_triton(a.data.device)
+        out = _mxfp8_in_bfloat16(a, b, bias) if widens else reference.matmul(spec, a, b, bias)
     elif a.data.ndim > 2:
         out = _batched(spec, a, b, bias, dtype)
     else:  # dropping padded rows beforehand spares a copy of the output
@@ -114,7 +131,9 @@ def bind(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | No
 
     The result takes `a`, `b`, `bias`, `addend` and a tensor to write to, which may be the addend.
     """
-    if spec.a_block == TENSOR and extent.columns == b.data.shape[-2] and _is_native(spec, a.data.device):
+    if native := _is_native(spec, a.data.device):
+        verify.matmul(matmul, spec, a, _as_float8(spec, b), bias)
+    if native and spec.a_block == TENSOR and extent.columns == b.data.shape[-2]:
         dtype = getattr(torch, spec.dtype)
         if direct := cublaslt.bind(a, _as_float8(spec, b), bias, extent.rows, dtype, spec.fast_accum):
             return direct

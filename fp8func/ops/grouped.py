@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import scaling
-from fp8func.ops import library, routing, support
+from fp8func.ops import library, routing, support, verify
 from fp8func.ops.binding import DISPATCHED, Operators
 from fp8func.ops.spec import CastSpec, GemmSpec, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Route, Scales, Source, need
@@ -55,19 +55,28 @@ def _blank(text: str, rows: int, columns: int, _: int, __: int, a: Tensor, ___: 
     return a.new_empty(*groups, rows, columns, dtype=getattr(torch, library.gemm_spec(text).dtype))
 
 
-def _run(text: str, rows: int, columns: int, depth: int, copies: int, *tensors: Any) -> Tensor:
-    spec, (a, a_scale, b, b_scale, bias, groups, ends) = library.gemm_spec(text), tensors
-    if a_scale is None:
-        native = support.has_triton(a.device) and a.dtype != torch.float64
+def _product(
+    spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None, groups: Tensor, ends: Tensor
+) -> Tensor:
+    (rows, columns, _), device, wanted = extent, a.data.device, getattr(torch, spec.dtype)
+    if spec.emulate or not (a.data.numel() and b.data.numel()):
+        native = False
+    elif a.scale is None:
+        native = support.has_triton(device) and a.data.dtype != torch.float64
     else:
-        native = support.is_native(a.device, spec.a_block)
-    wanted = getattr(torch, spec.dtype)
-    if spec.emulate or not (native and a.numel() and b.numel()):
-        out = _reference(spec, Float8(a, a_scale), Float8(b, b_scale), bias, ends, Extent(rows, columns, depth))
-    else:
-        operands = Float8(_aligned(a), a_scale), Float8(_aligned(b), b_scale), bias
+        native = support.is_native(device, spec.a_block, False, True)
+    if native:
+        verify.grouped_matmul(_product, spec, a, b, bias)
+        operands = Float8(_aligned(a.data), a.scale), Float8(_aligned(b.data), b.scale), bias
         out = support.kernels().grouped_matmul(spec, *operands, groups, ends, rows, columns)
+    else:
+        out = _reference(spec, a, b, bias, ends, extent)
     return out.to(wanted) if out.shape[-1] == columns else out[..., :columns].to(wanted, copy=True).contiguous()
+
+
+def _run(text: str, rows: int, columns: int, depth: int, copies: int, *tensors: Any) -> Tensor:
+    a, b = Float8(*tensors[:2]), Float8(*tensors[2:4])
+    return _product(library.gemm_spec(text), a, b, Extent(rows, columns, depth), *tensors[4:])
 
 
 _grouped_matmul = library.define_gemm(

@@ -19,7 +19,7 @@ from fp8func.ops import gemm, reference, support
 from fp8func.ops.producers import buffers_for
 from fp8func.ops.spec import CastSpec, GemmSpec, allocate, make, pad, picker, reader, remember, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
-from fp8func.recipe import TENSOR, Rule
+from fp8func.recipe import MX, TENSOR, Rule
 from fp8func.state.stack import batch_first
 
 _library = torch.library.Library("fp8func", "FRAGMENT")
@@ -68,7 +68,8 @@ def is_current(x: Tensor) -> bool:
 def has_kernel(x: Tensor, spec: CastSpec) -> bool:
     # ptxas crashes on a kernel that writes rows of one element, as a layer with one output has.
     suits = x.numel() > 0 and not (spec.rows and x.shape[-1] == 1)
-    return not spec.emulate and support.is_native(x.device, spec.rule.block) and suits
+    block = TENSOR if spec.rule.block == MX else spec.rule.block  # MXFP8's casts run even where its GEMM does not
+    return not spec.emulate and support.is_native(x.device, block) and suits
 
 
 def _run_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:

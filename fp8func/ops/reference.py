@@ -12,14 +12,17 @@ from fp8func.ops import probe
 from fp8func.ops.producers import PRODUCERS, buffers_for
 from fp8func.ops.spec import CastSpec, GemmSpec, allocate, pad
 from fp8func.ops.values import Amaxes, Float8, Scales, Source, need
-from fp8func.recipe import TENSOR, Rule
+from fp8func.recipe import MX, TENSOR, Rule
 
 
 def _cast_blocks(x: Tensor, rule: Rule, out: Float8) -> None:
     x = F.pad(x, (0, out.data.shape[-1] - x.shape[-1], 0, out.data.shape[-2] - x.shape[-2]))
-    scales = scaling.scale_of(scaling.block_amax(x, rule.block), rule)
+    scales = scaling.scale_of(amax := scaling.block_amax(x, rule.block), rule)
     out.data.copy_(scaling.to_float8(x, scaling.spread(scales, rule.block, x.shape), rule))
-    out.scale.copy_(F.pad(scales, (0, out.scale.shape[-1] - scales.shape[-1]), value=1.0))
+    if rule.block == MX:  # a block of zeros has the exponent 0, as padding has in other libraries
+        out.scale.copy_(scaling.packed(scales * (amax > 0)))
+    else:
+        out.scale.copy_(F.pad(scales, (0, out.scale.shape[-1] - scales.shape[-1]), value=1.0))
 
 
 def _report(amax: Tensor, spec: CastSpec, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:

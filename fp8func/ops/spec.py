@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8func.ops.probe import BUCKETS
 from fp8func.ops.values import Float8, Operand, Scales, Source
-from fp8func.recipe import ROW, TENSOR, Block, Rule
+from fp8func.recipe import MX, ROW, TENSOR, Block, Rule
 
 LONGEST_ROW = 32768  # that one tile of a kernel can hold
 make: Any = tuple.__new__  # a named tuple from all its fields, at a third of its constructor's cost
@@ -90,7 +90,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def alignment(block: Block) -> int:
     """The multiple to which both axes of float8 data are padded."""
-    return block[1] or 16
+    return 128 if block[1] else 16
 
 
 def dense(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Buffer:
@@ -105,6 +105,8 @@ def _scales(batch: tuple[int, ...], rows: int, columns: int, block: Block) -> Bu
     """Scales as cuBLAS reads them. It accepts other layouts and returns garbage."""
     if block == ROW:
         return dense((*batch, rows, 1))
+    if block == MX:  # see `scaling.packed`
+        return dense((*batch, rows // 128, columns * 4), torch.uint8)
     if block[0] == 1:
         *outer, major, minor = dense((*batch, columns // 128, rows)).strides
         return Buffer((*batch, rows, columns // 128), (*outer, minor, major), torch.float32)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8func.recipe import GEMMS, OPERANDS, Recipe, as_recipe, family
+from fp8func.recipe import GEMMS, OPERANDS, Block, Recipe, as_recipe, family
 
 
 class Hardware(NamedTuple):
@@ -30,7 +30,9 @@ NATIVE = {
     "tensorwise": [Cell((8, 9), (12, 9), (12, 0))],
     "rowwise": [Cell((9, 0), (9, 0), (12, 9)), Cell((8, 9), (12, 9), (12, 0), cutlass=True)],
     "blockwise": [Cell((9, 0), (9, 0), (12, 9))],
+    "mxfp8": [Cell((10, 0), (10, 9), (12, 8))],
 }
+TESTED = Cell((9, 0), (9, 0), (12, 9))  # on any other GPU, `verify` checks each kernel before its first use
 
 
 def hardware(device: torch.device) -> Hardware:
@@ -55,6 +57,14 @@ def uses_cutlass(device: torch.device) -> bool:
 
 
 @functools.cache
+def is_untested(device: torch.device) -> bool:
+    found = hardware(device)
+    return found.backend == "cuda" and not (
+        TESTED.first <= found.capability <= TESTED.last and found.cuda >= TESTED.cuda
+    )
+
+
+@functools.cache
 def has_triton(device: torch.device) -> bool:
     """Whether kernels that need no float8 hardware run there."""
     return hardware(device).triton and hardware(device).capability >= (8, 0)
@@ -66,7 +76,7 @@ def kernels() -> Any:
     return importlib.import_module("fp8func.ops.kernels")
 
 
-def obstacle(found: Hardware, scaling: str, float32_output: bool = False) -> str | None:
+def obstacle(found: Hardware, scaling: str, float32_output: bool = False, grouped: bool = False) -> str | None:
     """Why this hardware cannot run a family of scalings natively, or None if it can."""
     if found.backend != "cuda":
         return f"{found.backend} has no supported float8 tensor cores"
@@ -75,7 +85,9 @@ def obstacle(found: Hardware, scaling: str, float32_output: bool = False) -> str
         return f"{chip} has no {scaling} float8 GEMM"
     if not (recent := [cell for cell in cells if found.cuda >= cell.cuda]):
         return "{} scaling needs a torch built for CUDA {}.{} or later".format(scaling, *cells[-1].cuda)
-    if float32_output and found.torch < (2, 14) and all(cell.cutlass for cell in recent):
+    if grouped and scaling == "mxfp8":
+        return "experts have no mxfp8 GEMM"
+    if float32_output and not grouped and found.torch < (2, 14) and all(cell.cutlass for cell in recent):
         return f"without autocast or torch 2.14, {scaling} GEMMs on {chip} write only bfloat16 and float16"
     return None if found.triton else "Triton is not installed"
 
@@ -90,17 +102,24 @@ def _warn_once(reason: str) -> None:
 
 
 @functools.cache
-def is_native(device: torch.device, block: tuple[int, int], float32_output: bool = False) -> bool:
-    reason = obstacle(hardware(device), family(block), float32_output)
+def is_native(device: torch.device, block: Block, float32_output: bool = False, grouped: bool = False) -> bool:
+    reason = obstacle(hardware(device), family(block), float32_output, grouped)
     if reason is not None:
         _warn_once(reason)
     return reason is None
 
 
-def describe_path(recipe: Recipe | str | None, device: torch.device | str) -> str:
-    """One line that says how a recipe runs on a device, for 16-bit tensors."""
-    recipe, found = as_recipe(recipe), hardware(torch.device(device))
+def why_emulated(
+    recipe: Recipe, device: torch.device, float32_output: bool = False, grouped: bool = False
+) -> str | None:
+    """Why some of a recipe's float8 GEMMs are emulated on a device, or None if none is."""
     blocks = {name: rule.block for name, rule in zip(OPERANDS, recipe.rules, strict=True)}
     used = [family(blocks[a]) for gemm, (a, _) in GEMMS.items() if gemm not in recipe.high_precision]
-    reason = "emulate=True" if recipe.emulate else next(filter(None, (obstacle(found, f) for f in used)), None)
+    reasons = (obstacle(hardware(device), each, float32_output, grouped) for each in used)
+    return "emulate=True" if recipe.emulate else next(filter(None, reasons), None)
+
+
+def describe_path(recipe: Recipe | str | None, device: torch.device | str) -> str:
+    """One line that says how a recipe runs on a device, for 16-bit tensors."""
+    reason = why_emulated(as_recipe(recipe), torch.device(device))
     return f"reference path ({reason})" if reason else "tuned path (Triton casts, float8 tensor cores)"

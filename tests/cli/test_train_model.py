@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8func
 from fp8func.cli import loop, model, text
-from fp8func.cli.loop import Plan, Trainer, count_misses, schedule
+from fp8func.cli.loop import Plan, Trainer, schedule
 from fp8func.cli.options import RECIPES
 from tests.functional.test_experts import differentiate, layer, looped_experts
 from tests.helpers import assert_identical, error
@@ -154,18 +154,15 @@ def test_a_bfloat16_step_reads_nothing_back_to_the_host(name, monkeypatch):
     assert trainer.result().losses == pytest.approx(expected, rel=0.03)
 
 
-def test_misses_are_counted_for_the_operands_that_jump():
-    def loss_fn(w, state, x):
-        y, state = fp8func.linear(x, w, state)
-        return y.sum(), state
-
-    x, w, state, counts = torch.randn(16, 16), torch.randn(16, 16), fp8func.init_state(), []
-    for factor in (1, 1, 1000, 1e-3):
-        (_, recorded), _ = fp8func.value_and_grad(loss_fn)(w, state, x * factor)
-        counts.append([count.tolist() for count in count_misses(state, recorded)])
-        state = fp8func.update_state(recorded)
-    hit, miss = [0, 1], [1, 1]
-    assert counts == [[[0, 0]] * 3, [hit] * 3, [miss, hit, hit], [miss, hit, hit]]
+def test_the_miss_rate_counts_casts_that_had_a_prediction():
+    trainer = Trainer(PLAN, RECIPES["delayed"], some_text())
+    trainer.reset(0)
+    trainer.advance(2)
+    next(iter(named_states(trainer.state, "").values())).weight.scale.fill_(2.0**-60)
+    before = trainer.misses.clone()
+    trainer.advance(1)
+    casts = 3 * 4 * PLAN.shape.layers
+    assert before[1] == casts and (trainer.misses - before).tolist() == [1, casts]
 
 
 @pytest.mark.gpu

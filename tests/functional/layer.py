@@ -8,7 +8,7 @@ from fp8func import Delayed, Dynamic, Recipe, Static
 from tests import oracles
 from tests.helpers import error
 
-PRESETS = ["delayed", "dynamic", "rowwise", "blockwise"]
+PRESETS = ["delayed", "dynamic", "rowwise", "blockwise", "mxfp8"]
 CLASSIC = Delayed(guard=False, margin=0, power_of_two=False)
 MIXED = Recipe(input=Static(amax=4.0), weight=Dynamic(), grad_output=Delayed(history_len=3))
 

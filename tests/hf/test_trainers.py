@@ -49,6 +49,22 @@ def test_the_callback_ends_each_optimizer_step(device, tmp_path):
         run_trainer(llama(), tmp_path, device)
 
 
+def test_the_callbacks_totals_reach_the_history_and_the_reporters_before_it(tmp_path):
+    import transformers
+
+    class Reporter(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            model.get_submodule(Q).fp8_weight_scale.fill_(2.0**-60)
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            reported.append(logs.get("fp8/misses"))
+
+    model, reported = fp8func.convert(llama(), filter_fn=lambda _, name: name == Q), []
+    trainer = run_trainer(model, tmp_path, "cpu", [Reporter(), hf.Callback()], logging_steps=2)
+    assert reported == [1, None] and logged(trainer, "fp8/predictions") == [3]
+    assert logged(trainer, "fp8/miss_rate") == [pytest.approx(1 / 3)]
+
+
 @pytest.mark.parametrize(("scheme", "reentrant"), [("block", False), ("channel", True), ("tensor", False)])
 def test_lora_on_a_loaded_checkpoint_and_back(device, scheme, reentrant, tmp_path):
     import peft

@@ -131,10 +131,6 @@ def with_lora(model, rows, float8):
 def under_trainer(model, rows, float8):
     import transformers
 
-    class UpdateScales(transformers.TrainerCallback):
-        def on_optimizer_step(self, args, state, control, model, **kwargs):
-            fp8func.update_model(model)
-
     args = transformers.TrainingArguments(
         ".",
         max_steps=STEPS,
@@ -145,7 +141,7 @@ def under_trainer(model, rows, float8):
         report_to=[],
     )
     data = [{"input_ids": row, "labels": row} for row in rows]
-    transformers.Trainer(model, args, train_dataset=data, callbacks=[UpdateScales] if float8 else []).train()
+    transformers.Trainer(model, args, train_dataset=data, callbacks=[fp8func.hf.Callback()] if float8 else []).train()
     return model
 
 
@@ -170,6 +166,47 @@ def test_a_short_fine_tune_keeps_up_with_float32(name, tune, tmp_path, monkeypat
     assert after[1] < before[1] and after[1] == pytest.approx(wanted[1], rel=0.05)
     last = list(fp8func.get_state(model).values())[-1]
     assert [operand.amax_history.count_nonzero() for operand in (last.input, last.grad_output)] == [STEPS] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(4 * 3600)
+def test_a_long_fine_tune_ends_where_bfloat16_autocast_does():
+    """Prints the table in docs/training.md. The text is the part of Python's reference that ships with it."""
+    import pydoc_data.topics
+
+    import transformers
+
+    topics, encode = sorted(set(pydoc_data.topics.topics.values())), transformers.AutoTokenizer.from_pretrained(GPT2)
+    lines = dict.fromkeys(" ".join(part.split()) for topic in topics for part in topic.split("\n\n"))  # topics overlap
+    ids = torch.tensor(encode("\n".join(lines)).input_ids)
+    rows = ids[: len(ids) // 128 * 128].view(-1, 128)
+    rows = rows[torch.randperm(len(rows))]
+    held_out, batches = rows[:24].split(4), rows[24:424].split(2)
+
+    @torch.no_grad()
+    def validate(model):
+        return sum(model(part, labels=part).loss.item() for part in held_out) / len(held_out)
+
+    def tune(float8):
+        model, losses = load(GPT2), []
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+        if float8:
+            fp8func.update_after_step(fp8func.fuse(fp8func.convert(model)), optimizer)
+        for batch in batches:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        with torch.autocast("cpu", torch.bfloat16):
+            as_trained = validate(model)
+        return sum(losses[-50:]) / 50, as_trained, validate(fp8func.revert(model))
+
+    before, ours, wanted = validate(load(GPT2)), tune(True), tune(False)
+    print(f"{len(batches)} steps from {before:.4f}: training loss, held out as trained, held out in float32")
+    print("bfloat16 {:.4f} {:.4f} {:.4f}\nfloat8 {:.4f} {:.4f} {:.4f}".format(*wanted, *ours))
+    assert wanted[2] < before - 0.3 and ours == pytest.approx(wanted, rel=0.01)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ DYNAMIC = Rule("dynamic", "e4m3")
 GIVEN = Rule("given", "e4m3")
 ROWWISE = Rule("dynamic", "e4m3", ROW, power_of_two=True)
 LINES, SQUARES = Rule("dynamic", "e4m3", (1, 128)), Rule("dynamic", "e4m3", (128, 128))
+MICRO = Rule("dynamic", "e4m3", (1, 32), power_of_two=True)
 
 SPECS = {
     "guarded": CastSpec(GUARDED, True, True, "state"),
@@ -30,12 +31,15 @@ SPECS = {
     "rowwise-columns": CastSpec(ROWWISE, False, True),
     "lines": CastSpec(LINES, True, True),
     "lines-rows": CastSpec(LINES, True, False),
+    "mx": CastSpec(MICRO, True, True),
+    "mx-rows": CastSpec(MICRO, True, False),
+    "mx-columns": CastSpec(MICRO, False, True),
     "squares": CastSpec(SQUARES, True, True),
     "squares-columns": CastSpec(SQUARES, False, True),
 }
 SPECS |= {
     f"{name}-weight": SPECS[name]._replace(rule=SPECS[name].rule._replace(via_bfloat16=True))
-    for name in ("guarded", "guarded-rows", "dynamic", "given", "rowwise", "rowwise-rows", "lines", "squares")
+    for name in ("guarded", "guarded-rows", "dynamic", "given", "rowwise", "rowwise-rows", "lines", "squares", "mx")
 }
 PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
@@ -56,6 +60,7 @@ PRODUCERS = {
     "up_grad": CastSpec(GRADIENT, True, True, "probes", producer="activated", activation="silu"),
     "gate_grad-rowwise": CastSpec(ROWWISE, True, True, producer="activated_grad", activation="silu"),
     "gate_grad-lines": CastSpec(LINES, True, True, producer="activated_grad", activation="gelu"),
+    "gate_grad-mx": CastSpec(MICRO, True, True, producer="activated_grad", activation="silu"),
     "gathered": CastSpec(GRADIENT, True, True, "probes", producer="gathered"),
     "gathered-rowwise": CastSpec(ROWWISE, True, True, producer="gathered"),
     "gathered-lines": CastSpec(LINES, True, True, producer="gathered"),

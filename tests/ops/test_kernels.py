@@ -44,12 +44,12 @@ def test_casts_match_the_reference(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", ["guarded", "rowwise", "lines", "squares"])
+@pytest.mark.parametrize("name", ["guarded", "rowwise", "lines", "squares", "mx"])
 def test_ragged_rows(name, dtype):
     check(wide_range(301, 203, dtype=dtype), SPECS[name])
 
 
-@pytest.mark.parametrize("name", ["guarded", "gradient", "dynamic", "static", "rowwise", "lines", "squares"])
+@pytest.mark.parametrize("name", ["guarded", "gradient", "dynamic", "static", "rowwise", "lines", "squares", "mx"])
 def test_each_member_of_a_batch_has_its_own_scales(name):
     x = wide_range(2, 3, 130, 272, dtype=torch.bfloat16)
     check(x * 7.0 ** torch.arange(6, device="cuda", dtype=x.dtype).view(2, 3, 1, 1), SPECS[name])
@@ -76,7 +76,7 @@ def test_whole_row_tiles(width):
 
 @pytest.mark.parametrize("magnitude", [0.0, 1e-42, 1e-36, 1e-30, 1e30, 1e34])
 def test_extreme_magnitudes(magnitude):
-    for name in ["guarded", "dynamic", "lines"]:
+    for name in ["guarded", "dynamic", "lines", "mx"]:
         check(wide_range(128, 256, dtype=torch.float32) * magnitude, SPECS[name])
 
 
@@ -140,6 +140,7 @@ def test_transpose(shape):
         (ROWWISE, ROWWISE),
         (ROWWISE._replace(format="e5m2"), ROWWISE),
         (ROWWISE, ROWWISE._replace(format="e5m2")),
+        (SPECS["mx"].rule,) * 2,
         *[(SPECS[a].rule, SPECS[b].rule) for a, b in [("lines",) * 2, ("lines", "squares"), ("squares", "lines")]],
     ],
     ids=lambda rules: "-".join(f"{rule.format}{rule.block}" for rule in rules),

@@ -12,10 +12,7 @@ from fp8func.ops import describe_path, library, support
 from fp8func.ops.support import Hardware
 from tests import oracles
 from tests.functional.layer import assert_within, operands, run_backward
-
-
-def nvidia(*capability, cuda=(13, 0), triton=True):
-    return Hardware("cuda", capability, cuda, triton)
+from tests.ops.faked import nvidia, pretending
 
 
 @pytest.mark.parametrize(
@@ -24,7 +21,8 @@ def nvidia(*capability, cuda=(13, 0), triton=True):
         (nvidia(9, 0), {"tensorwise", "rowwise", "blockwise"}),
         (nvidia(9, 0, cuda=(12, 8)), {"tensorwise", "rowwise"}),
         (nvidia(8, 9), {"tensorwise", "rowwise"}),
-        (nvidia(10, 0), {"tensorwise", "rowwise"}),
+        (nvidia(10, 0), {"tensorwise", "rowwise", "mxfp8"}),
+        (nvidia(12, 0), {"tensorwise", "rowwise"}),
         (nvidia(8, 0), set()),
         (nvidia(9, 0, triton=False), set()),
         (Hardware("rocm"), set()),
@@ -78,15 +76,10 @@ def cutlass(a, b, a_scale, b_scale, bias, _, dtype, fast):
 @pytest.fixture
 def ada(monkeypatch):
     """The CPU routes GEMMs as an sm_89 would. Yields the calls of torch's."""
-    caches = (support.is_native, support.uses_cutlass, support._warn_once)
-    monkeypatch.setattr(support, "hardware", lambda device: nvidia(8, 9))
     monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
     monkeypatch.setattr(_torch, "scaled_mm", mock.Mock(side_effect=cutlass))
-    for cache in caches:
-        cache.cache_clear()
-    yield _torch.scaled_mm
-    for cache in caches:
-        cache.cache_clear()
+    with pretending(nvidia(8, 9), checks=False):
+        yield _torch.scaled_mm
 
 
 @pytest.mark.parametrize("biased", [False, True])

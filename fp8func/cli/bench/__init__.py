@@ -15,6 +15,7 @@ import torch
 from fp8func.cli.bench import report
 from fp8func.cli.bench.harness import LLAMA, TINY, Bench
 from fp8func.cli.errors import UsageError
+from fp8func.cli.report import describe_system
 
 # A suite is a generator of figures, whose docstring is the title of its table.
 SUITES = {
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
     _validate(args, suites)
     options = {name: getattr(args, name) for name in ("lap", "rounds", "warm", "only", "skip", "profile")}
     bench = Bench(torch.device(args.device), TINY if args.tiny else LLAMA, **options)
-    system, results = report.describe_system(bench.device), {}
+    system, results = describe_system(bench.device), {}
     print(", ".join(f"{key}: {value}" for key, value in system.items() if value), flush=True)
     if not bench.has_torchao:
         print("torchao is not installed, so its figures are left out; to get them: pip install torchao")

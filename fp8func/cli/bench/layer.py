@@ -12,7 +12,6 @@ from fp8func import _torch, ops, scaling
 from fp8func.cli.bench.harness import Bench, Entry, sample
 from fp8func.cli.bench.problem import Problem, llama_problems, observe, randn
 from fp8func.cli.bench.report import Figure, Target, with_means
-from fp8func.recipe import OPERANDS
 
 _MISS_STEPS = 6
 
@@ -37,8 +36,7 @@ def miss_rate(problem: Problem) -> float:
         x = randn(problem.bench, *problem.x.shape, seed=100 + step)
         grad_output = randn(problem.bench, *problem.grad_output.shape, seed=200 + step)
         seen, grad = observe(state, x, w, grad_output)
-        for name, rule in zip(OPERANDS, state.recipe.rules, strict=True):
-            misses.append(scaling.missed(getattr(seen, name).amax_history[0], getattr(state, name).scale, rule))
+        misses.append(fp8func.diagnostics.metrics(state, seen)["miss_rate"])
         state, w = fp8func.update_state(seen), w - 1e-5 * grad
     return float(torch.stack(misses).float().mean())
 
@@ -100,16 +98,17 @@ def _copy(problem: Problem) -> Entry:
     return Entry(lambda: out.copy_(x), lambda: (out.copy_(x), out.T))
 
 
-def _cast(problem: Problem, graphed: bool) -> Entry:
-    x, state = problem.x, problem.warm_state()
+def _cast(problem: Problem, graphed: bool, recipe: str | None = None) -> Entry:
+    x, state = problem.x, problem.warm_state(recipe)
     spec = ops.CastSpec(state.recipe.rules[0], rows=True, columns=True)
-    scales = ops.Scales(None, state.input.scale, state.input.initialized)
+    scales = ops.Scales() if state.input is None else ops.Scales(None, state.input.scale, state.input.initialized)
     entry = Entry(lambda: ops.cast(spec, ops.Source(x), scales))
     entry = problem.bench.graphed(entry) if graphed else entry
 
     def results() -> list[Tensor]:
-        out = entry.step()
-        return [data.float().mul_(scale) for data, scale in (out.rows, out.columns)]
+        (height, width), (rows, columns, *_) = x.shape, entry.step()
+        values = [scaling.dequantize(*each, spec.rule.block) for each in (rows, columns)]
+        return [values[0][:height, :width], values[1][:width, :height]]
 
     return entry._replace(results=results)
 
@@ -120,16 +119,17 @@ def _cast_figures(problem: Problem) -> Iterator[Figure]:
         "copy": partial(_copy, problem),
         "cast-graphed": partial(_cast, problem, True),
         "cast-eager": partial(_cast, problem, False),
+        "mxfp8-graphed": partial(_cast, problem, True, "mxfp8"),
     }
     outcome = problem.bench.measure(case, builders, lambda: [sample(problem.x), sample(problem.x.T)], 0.04)
     moved = 4 * problem.tokens * problem.inputs  # both read two bytes an element and write two
     for name in builders:
         yield Figure(case, name, moved / outcome.seconds[name] / 1e12, "TB/s")
-    for name, target in (("cast-graphed", Target(90)), ("cast-eager", None)):
+    for name, target in (("cast-graphed", Target(90)), ("cast-eager", None), ("mxfp8-graphed", Target(85))):
         yield Figure(case, f"{name}, of copy's bandwidth", 100 * outcome.speedup(name, "copy"), "%", target)
 
 
 def cast(bench: Bench) -> Iterable[Figure]:
-    """bf16 to both float8 layouts, with amax and guard; graphed leaves out the host's time"""
+    """bf16 to both float8 layouts, with amax and guard or with MXFP8's scales; graphed leaves out the host's time"""
     for width in sorted({inputs for inputs, _ in bench.sizes.shapes}):
         yield from _cast_figures(Problem(bench, bench.sizes.tokens, width, 128))

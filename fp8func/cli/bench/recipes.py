@@ -12,7 +12,7 @@ import fp8func
 from fp8func.cli.bench.harness import Bench, Entry, sample
 from fp8func.cli.bench.problem import Problem, llama_problems
 from fp8func.cli.bench.report import Figure, Target, with_means
-from fp8func.recipe import GEMMS, PRESETS
+from fp8func.recipe import GEMMS, NAMED
 
 _MICROBATCHES = 8
 _OUTLIER = 1e6
@@ -114,7 +114,7 @@ def recipes(bench: Bench) -> Iterable[Figure]:
     }
     peers = {"dynamic": "tensorwise", "rowwise": "rowwise", "blockwise": None}
     yield from with_means((f for problem in llama_problems(bench) for f in _speed(problem, peers)), targets)
-    for recipe in ("bf16", *PRESETS):
+    for recipe in ("bf16", *NAMED):
         if bench.wants("errors", recipe):
             with bench.surviving(f"errors/{recipe}"):
                 yield from _errors(bench, recipe, "ordinary")

@@ -1,16 +1,11 @@
 """Figures, and their tables and plot."""
 
-import importlib.metadata
 import importlib.util
 import math
-import platform
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from fp8func import ops
 from fp8func.cli.bench.harness import Bench, Outcome
 from fp8func.cli.errors import UsageError
 
@@ -87,24 +82,6 @@ def render(title: str, figures: list[Figure]) -> str:
     sections = dict.fromkeys(figure.section for figure in figures)
     tables = [_table(name, [figure for figure in figures if figure.section == name]) for name in sections]
     return "\n\n".join([f"\n{title}", *tables])
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def describe_system(device: torch.device) -> dict[str, Any]:
-    return {
-        "card": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "path": ops.describe_path(None, device),
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "cuda": torch.version.cuda,
-        **{package: _version(package) for package in ("triton", "torchao", "liger-kernel", "transformers", "fp8func")},
-    }
 
 
 def check_plot(path: Path) -> None:

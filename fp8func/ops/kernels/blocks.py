@@ -53,12 +53,31 @@ def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, 
     tl.store(scales + line * pitch + block + ahead, tl.where(ahead == 0, scale, 1.0), mine)
 
 
+@triton.jit
+def _cast_mx(
+    value: Value, data: Value, scales: Value, top: Value, left: Value, height: Value, width: Value,
+    LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Cast a tile with a scale for each 32 values along its rows, and store those as `scaling.packed` has them."""
+    ROWS: tl.constexpr = value.shape[0]
+    COLUMNS: tl.constexpr = value.shape[1]
+    blocks = tl.reshape(value, (ROWS, COLUMNS // 32, 32))
+    amax = amax_of(blocks, 2)
+    bits = scale_of(amax, LARGEST, 1.0, True).to(tl.int32, bitcast=True)
+    inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)
+    r, b = top + tl.arange(0, ROWS), left // 32 + tl.arange(0, COLUMNS // 32)
+    tile = tl.reshape(to_float8(blocks, inverse[:, :, None], data), (ROWS, COLUMNS))
+    store(data, tile, r, left + tl.arange(0, COLUMNS), height, width)
+    lines = (r // 128).to(tl.int64) * (4 * width) + r % 32 * 16 + r % 128 // 32 * 4
+    tl.store(scales + lines[:, None] + (b // 4 * 512 + b % 4)[None, :], tl.where(amax > 0, bits >> 23, 0).to(tl.uint8))
+
+
 @triton.jit(do_not_specialize=["rows", "tiles", "scale_size", "scale_t_size"])
 def cast_blocks(
     source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value, byproduct: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, scale_size: Value, scale_t_size: Value,
-    SQUARE: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    SQUARE: tl.constexpr, MX: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -87,6 +106,12 @@ def cast_blocks(
         if data_t is not None:
             _store_square_scale(scale_t, shared, j, i, padded_rows // ROWS)
         store_both(data, data_t, value, reciprocal(shared), r, c, m)
+    elif MX:
+        value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
+        if data is not None:
+            _cast_mx(value, data, scale, i * ROWS, j * COLUMNS, padded_rows, padded_columns, LARGEST)
+        if data_t is not None:
+            _cast_mx(tl.trans(value), data_t, scale_t, j * COLUMNS, i * ROWS, padded_columns, padded_rows, LARGEST)
     else:
         HEIGHT: tl.constexpr = ROWS // STRIPS if STRIPS else ROWS
         WIDTH: tl.constexpr = COLUMNS // STRIPS if STRIPS else COLUMNS

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fp8func.ops import activations, reference
+from fp8func.ops import activations, reference, verify
 from fp8func.ops.kernels import blocks, tensorwise
 from fp8func.ops.kernels import rows as row_kernels
 from fp8func.ops.kernels.launch import Launch, bind
@@ -17,7 +17,7 @@ from fp8func.ops.producers import PRODUCERS, buffers_for, plain
 from fp8func.ops.spec import LONGEST_ROW, Buffer, CastSpec, alignment, dense, round_up
 from fp8func.ops.tiles import Tile
 from fp8func.ops.values import Amaxes, Scales, Source
-from fp8func.recipe import ROW, TENSOR
+from fp8func.recipe import MX, ROW, TENSOR
 
 # What `launch.bind` gives, and the names of the buffers that it returns.
 Bound = tuple[Callable[..., Sequence[Any]], tuple[str, ...]]
@@ -32,6 +32,7 @@ TILES = {
     "dynamic": Tile(128, 128, 8),
     "unquantized": Tile(8, 1024, 4),
     "lines": Tile(128, 64, 4),
+    "1x32": Tile(64, 128, 4),
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
 }
@@ -100,7 +101,7 @@ def _blockwise(spec: CastSpec, shape: tuple[int, ...], stride: int, buffers: dic
     size, size_t = (math.prod(buffers[name].shape[-2:]) if name in buffers else 0 for name in ("scale", "scale_t"))
     cast_blocks = grid.launch(
         blocks.cast_blocks, grid.tiles * (tile.strips * (spec.rows + spec.columns) or 1),
-        scale_size=size, scale_t_size=size_t, SQUARE=block[0] > 1, STRIPS=tile.strips,
+        scale_size=size, scale_t_size=size_t, SQUARE=block[0] > 1, MX=block == MX, STRIPS=tile.strips,
     )  # fmt: skip
     if not two_passes:
         return {}, cast_blocks
@@ -136,6 +137,7 @@ def _prepare(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: i
 def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> Bound:
     """The cast for arguments just like these, on the current device."""
     x, rule = source.x, spec.rule
+    verify.cast(cast, spec, source, scales, earlier)
     if rule.kind == "delayed" and scales.scale is None:  # as for an inference layer's grad_output
         rule = rule._replace(kind="dynamic")
     spec = spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and x.dtype != torch.bfloat16))
@@ -182,6 +184,7 @@ def _transposer(shape: torch.Size, dtype: torch.dtype, index: int) -> Callable[.
 
 
 def transpose(data: Tensor) -> Tensor:
+    verify.transpose(transpose, data)
     with torch.cuda.device_of(data):
         return _transposer(data.shape, data.dtype, data.get_device())([_aligned(data)])[0]
 

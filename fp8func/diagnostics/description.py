@@ -1,0 +1,122 @@
+"""What a model's layers run as, and why anything is off. It is read from the model, which does not run."""
+
+import itertools
+import math
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8func import scaling
+from fp8func.diagnostics import tables
+from fp8func.diagnostics.names import label_of, shown
+from fp8func.diagnostics.rows import Row
+from fp8func.fusion.status import fusion_status
+from fp8func.nn.buffers import local
+from fp8func.nn.convert import candidates, is_linear, stacked_experts
+from fp8func.nn.experts import Float8Experts, is_experts, weight_names
+from fp8func.nn.inference import InferenceLayer
+from fp8func.nn.linear import Float8Layer
+from fp8func.nn.projection import Projection
+from fp8func.ops import probe, support
+from fp8func.state.types import delayed_operands
+
+FLAGS = ("float8", "fused", "native")
+_OVERDUE = 100  # backward passes; few accumulate gradients for longer
+
+
+class Description:
+    """A model's layers. Prints as a table, and shows as HTML in a notebook."""
+
+    rows: list[Row]
+    """One flat dict for each linear layer and module of experts, in the model's order."""
+    totals: dict[str, float]
+    """The share of those layers' weights that is `float8`, `fused` and `native`."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        whole = sum(row["weights"] for row in rows) or 1
+        self.rows, self.totals = rows, {flag: sum(r["weights"] for r in rows if r[flag]) / whole for flag in FLAGS}
+
+    def _table(self) -> tables.Table:
+        """Layers that differ only in their numbers share a line."""
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for row in self.rows:
+            cells = (row["recipe"] or "-", *("yes" if row[flag] else "no" for flag in FLAGS), row["note"])
+            alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", row["name"]), *cells), []).append(row["name"])
+        lines = [[key[0] if names[1:] else shown(names[0]), str(len(names)), *key[1:]] for key, names in alike.items()]
+        return tables.Table([("", title) for title in ("layer", "count", "recipe", *FLAGS, "note")], lines, prose=True)
+
+    def _summary(self) -> str:
+        return "Of these layers' weights: " + ", ".join(f"{share:.1%} {flag}" for flag, share in self.totals.items())
+
+    def __repr__(self) -> str:
+        return f"{tables.table_text(self._table())}\n\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        return tables.page(tables.table_html(self._table()), f"<p>{self._summary()}</p>")
+
+
+def _state_note(layer: Projection) -> str:
+    if not (isinstance(layer, Float8Layer) and (names := delayed_operands(layer.recipe))):
+        return ""
+    operands, probes = [getattr(layer.fp8_state(), name) for name in names], layer.fp8_probes
+    if any(operand.scale.is_meta for operand in operands):
+        return "has not run in training"
+    pending = torch.zeros(1, probe.BUCKETS) if probes is None or probes.grad is None else local(probes.grad).float()
+    if any(scaling.prediction(operand.scale, operand.initialized) > 0 for operand in operands):
+        passes = int((pending.sum(-1) / probe.decode(pending)).nan_to_num(0.0, 0.0).max())  # each adds about an amax
+        problem = f"its state was last updated about {passes} backward passes ago" if passes >= _OVERDUE else ""
+    elif pending.any() or any(scaling.sound_amaxes(operand.amax_history[0]) > 0 for operand in operands):
+        problem = "its state has never been updated"
+    else:
+        return "has not run in training"
+    return problem and f"{problem}: call update_model after each step"
+
+
+def _weights(module: nn.Module, layers: tuple[Any, ...]) -> int:
+    """Without reading a weight, which may be computed."""
+    if layers and isinstance(layers[0], InferenceLayer):
+        return sum(math.prod(layer.fp8_shape) for layer in layers)
+    if is_linear(module):
+        own: Any = module
+        return own.in_features * own.out_features if isinstance(module, nn.Linear) else own.nx * own.nf
+    if is_experts(module):
+        return sum(getattr(module, name).numel() for name in weight_names(module))
+    return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
+
+
+def _row(name: str, module: nn.Module, obstacle: str | None, fused: bool, why_unfused: str) -> Row:
+    grouped = isinstance(module, Float8Experts)
+    layers: Any = module.fp8_stacks if grouped else (module,) * isinstance(module, Projection)
+    row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
+    notes = [obstacle or ("convert left it out" if is_linear(module) else "convert left it out: see experts=True")]
+    if layers:
+        recipe, device = layers[0].recipe, next(itertools.chain(module.parameters(), module.buffers())).device
+        emulated = support.why_emulated(recipe, device, grouped=grouped)
+        float8 = len(recipe.high_precision) < 3
+        row |= {"recipe": label_of(recipe), "float8": float8, "native": float8 and not emulated}
+        notes = [f"emulated: {emulated}" if emulated else "", "" if float8 else "its recipe has no float8 GEMM"]
+        if not emulated and any(parameter.dtype == torch.float32 for parameter in module.parameters()):
+            notes.append(support.why_emulated(recipe, device, True, grouped) or "")
+        notes += [_state_note(layer) for layer in layers if float8]
+    notes.append(why_unfused and f"not fused: {why_unfused}")
+    return row | {"weights": _weights(module, layers), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
+
+
+@torch.no_grad()
+def describe(model: nn.Module) -> Description:
+    """For each linear layer and module of experts: whether it is in float8, fused and native, and if not, why."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"describe takes a torch.nn.Module, got {type(model).__name__}")
+    obstacles = dict.fromkeys(stacked_experts(model), "convert takes only experts that transformers can group")
+    obstacles |= {module: reason for _, module, reason in candidates(model, experts=True)}  # type: ignore[misc]
+    status = fusion_status(model)
+    rows = [
+        _row(name, module, obstacles[module], *status.get(module, (False, "")))
+        for name, module in model.named_modules()
+        if module in obstacles
+    ]
+    if not rows:
+        raise ValueError("describe found no nn.Linear, Conv1D or module of experts in this model")
+    return Description(rows)

@@ -1,0 +1,140 @@
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import fp8func
+from fp8func import Recipe
+from fp8func.diagnostics import describe
+from fp8func.functional.project import Project
+from tests.fusion.models import batch, body, build
+
+
+def rows(model):
+    """By the last part of the name, from the first layer that has it."""
+    return {row["name"].rpartition(".")[2]: row for row in reversed(describe(model).rows)}
+
+
+def fused(model):
+    return {row["name"] for row in describe(model).rows if row["fused"] and row["float8"]}
+
+
+def really_fused(model):
+    """The layers that a forward pass runs with a producer, an activation or another layer."""
+    names, seen, project = (
+        {id(m.weight): n for n, m in model.named_modules() if hasattr(m, "recipe")},
+        set(),
+        Project.project,
+    )
+
+    def spy(self, source, layers):
+        if layers[1:] or self.options.producer != "plain":
+            seen.update(names[id(layer.weight)] for layer in layers)
+        return project(self, source, layers)
+
+    with mock.patch.object(Project, "project", spy):
+        model(batch()["input_ids"])
+    return seen
+
+
+def llama(recipe=None):
+    return fp8func.fuse(fp8func.convert(build("llama"), recipe, filter_fn=body))
+
+
+def test_flags_totals_and_text(device):
+    model = llama().to(device)
+    found, described = rows(model), describe(model)
+    assert [found["up_proj"][key] for key in ("recipe", "float8", "fused", "native")] == [
+        "delayed",
+        True,
+        True,
+        device == "cuda",
+    ]
+    assert ("emulated: cpu" in found["up_proj"]["note"]) == (device == "cpu")
+    assert not found["o_proj"]["fused"] and "nothing to join" in found["o_proj"]["note"]
+    assert [found["lm_head"][key] for key in ("float8", "fused", "note")] == [False, True, "convert left it out"]
+    weights = {name: m.weight.numel() for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    assert {row["name"]: row["weights"] for row in described.rows} == weights
+    assert described.totals["float8"] == pytest.approx(1 - weights["lm_head"] / sum(weights.values()))
+    assert repr(described).count("model.layers.*.mlp.up_proj") == 1 and f"{described.totals['float8']:.1%}" in repr(
+        described
+    )
+
+
+def hook(path):
+    return lambda model: model.get_submodule(f"model.layers.0.{path}").register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("change", "layer", "note"),
+    [
+        (lambda model: None, "down_proj", "has not run"),
+        (hook("self_attn.k_proj"), "k_proj", "a hook is on model.layers.0.self_attn.k_proj"),
+        (hook("mlp.up_proj"), "down_proj", "a hook is on model.layers.0.mlp.up_proj"),
+        (
+            lambda model: fp8func.convert(model, Recipe(high_precision=("grad_weight",)), filter_fn=body),
+            "q_proj",
+            "high_precision",
+        ),
+        (lambda model: fp8func.convert(fp8func.revert(model), filter_fn=body), "q_proj", "call fuse"),
+    ],
+)
+def test_fused_is_what_runs(change, layer, note):
+    change(model := llama())
+    assert fused(model) == really_fused(model) and note in rows(model)[layer]["note"]
+
+
+def test_a_global_hook_an_adapter_and_a_changed_module():
+    import peft
+
+    model = llama()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert fused(model) == really_fused(model) == set() and "global hook" in rows(model)["q_proj"]["note"]
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up_proj", "lm_head"]), model)
+    found = {row["name"]: row for row in describe(model).rows}
+    for name in ("model.layers.0.mlp.down_proj", "lm_head.base_layer"):
+        assert not found[name]["fused"] and "adapter" in found[name]["note"]
+
+
+def test_a_state_that_is_never_updated_and_a_layer_that_has_not_run():
+    model, x = fp8func.convert(nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 16)])), torch.randn(4, 16)
+    model[0](x).sum().backward()
+    assert "never been updated" in rows(model)["0"]["note"] and "has not run" in rows(model)["1"]["note"]
+    fp8func.update_model(model)
+    model[0](x).sum().backward()
+    assert "updated" not in rows(model)["0"]["note"] and "has not run" not in rows(model)["0"]["note"]
+    for _ in range(119):
+        model[0](x).sum().backward()
+    assert "last updated about 1" in rows(model)["0"]["note"]
+
+
+@pytest.mark.filterwarnings("ignore:fp8func.convert left")
+def test_experts_and_frozen_layers():
+    model = fp8func.convert(build("mixtral"), filter_fn=body)
+    size = sum(parameter.numel() for parameter in model.model.layers[0].mlp.experts.parameters())
+    assert "experts=True" in rows(model)["experts"]["note"] and rows(model)["experts"]["weights"] == size
+    fp8func.convert(model, "rowwise", filter_fn=body, experts=True)
+    for _ in range(2):
+        assert [rows(model)["experts"][key] for key in ("recipe", "float8", "fused", "weights")] == [
+            "rowwise",
+            True,
+            True,
+            size,
+        ]
+        fp8func.to_inference(model)
+    assert rows(model)["q_proj"]["float8"] and "dropped" not in repr(describe(model))
+    assert "biases" in rows(fp8func.convert(build("gpt_oss"), experts=True))["experts"]["note"]
+    own = nn.ModuleDict({"experts": nn.ParameterDict({"w": torch.zeros(4, 8, 8)})})
+    assert rows(own)["experts"]["weights"] == 256 and not rows(own)["experts"]["float8"]
+
+
+@pytest.mark.filterwarnings("ignore:fp8func.convert left")
+def test_obstacles_fused_modules_and_names_that_stay_text():
+    mlp = fp8func.SwiGLUMLP(nn.Linear(16, 32), nn.Linear(16, 16), nn.RMSNorm(16))
+    model = fp8func.convert(nn.ModuleDict({"attention": nn.MultiheadAttention(16, 2), "<b>": mlp}))
+    assert "never calls it" in rows(model)["out_proj"]["note"] and fused(model) == {"<b>.gate_up", "<b>.down"}
+    assert "<b>" not in describe(model)._repr_html_() and "&lt;b&gt;.down" in describe(model)._repr_html_()
+    assert describe(model.to("meta")).totals["native"] == 0
+    with pytest.raises(ValueError, match="found no nn.Linear"):
+        describe(nn.ReLU())
