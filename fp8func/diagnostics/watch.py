@@ -35,7 +35,7 @@ def metrics(before: Any, after: Any = None, /) -> dict[str, Tensor]:
     groups, recorded = group_operands(list(old.values())), group_operands(list(new.values()))
     if list(old) != list(new) or list(map(_form, groups)) != list(map(_form, recorded)):
         raise ValueError(
-            "metrics takes two states with the same layers, recipes and stacking; after vmap, merge_state along dim first"
+            "metrics takes two states of the same layers, recipes and stacking; after vmap, call merge_state first"
         )
     return _metrics(list(old), groups, recorded)
 

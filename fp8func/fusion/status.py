@@ -41,8 +41,12 @@ def _misfit(layers: Sequence[Any], readers: Sequence[Any]) -> str:
     """Why these layers cannot be one stage. The `readers` among them share the input."""
     if not all(isinstance(layer, Projection) and type(layer).forward is Projection.forward for layer in layers):
         return "one of its group is not a plain float8 layer"
+    return _recipe_misfit(layers, len(readers))
+
+
+def _recipe_misfit(layers: Sequence[Any], readers: int) -> str:
     recipes = [resolve(layer.recipe.key) for layer in layers]
-    if any(recipe.higher_order for recipe in recipes) or not can_share(recipes, len(readers)):
+    if any(recipe.higher_order for recipe in recipes) or not can_share(recipes, readers):
         return "its group's recipes differ, or have high_precision or higher_order"
     return ""
 
@@ -61,7 +65,7 @@ def _reasons(module: Any, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Modu
     stale = _CHANGED if patch is not None and type(module).forward is not patch.examined else ""
     if isinstance(module, Float8Experts):
         own = "" if fused_activation(module) else "they have biases or an activation of their own"
-        yield module, own or _misfit(module.fp8_stacks, ())
+        yield module, own or _recipe_misfit(module.fp8_stacks, 0)
     elif isinstance(module, RMSNormLinear | SwiGLUMLP):
         layers = [module.linear] if isinstance(module, RMSNormLinear) else [module.gate_up, module.down]
         reason = _disturbance(list(module.children()), names) or _misfit(layers, ())

@@ -11,6 +11,7 @@ import fp8func
 from fp8func.cli import loop, model, text
 from fp8func.cli.loop import Plan, Trainer, schedule
 from fp8func.cli.options import RECIPES
+from fp8func.diagnostics.names import named_states
 from tests.functional.test_experts import differentiate, layer, looped_experts
 from tests.helpers import assert_identical, error
 

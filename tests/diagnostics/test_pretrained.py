@@ -45,7 +45,7 @@ def test_the_ranking_agrees_with_converting_one_layer_at_a_time(recipe, device):
     for row, value in zip(report.rows, measured, strict=True):
         errors = [f"{row[f'{gemm}_error']:.3f}" for gemm in ("output", "grad_input", "grad_weight")]
         print(f"{row['layer']:30} estimate {row['loss_cost']:.5f}  KL {value:.5f}  GEMM errors", *errors)
-    filters = {"every layer": None, "report.filter_fn()": report.filter_fn(recipe)}
+    filters = {"every layer": None, "max_cost=0.005": report.filter_fn(recipe, max_cost=0.005)}
     filters |= {f"all but the costliest {count}": only(*names[count:]) for count in (1, 3)}
     results = {title: divergence(filter_fn) for title, filter_fn in filters.items()}
     for title, keep in filters.items():
@@ -56,4 +56,4 @@ def test_the_ranking_agrees_with_converting_one_layer_at_a_time(recipe, device):
     assert measured.argmax() == 0
     assert (estimated / measured).log2().abs().max() < 2
     assert results["all but the costliest 3"] < 0.6 * results["every layer"]
-    assert results["report.filter_fn()"] <= results["every layer"]
+    assert results["max_cost=0.005"] < 0.8 * results["every layer"]

@@ -55,6 +55,23 @@ def test_the_filter_judges_the_backward_gemms_of_the_recipe_named():
         report.filter_fn(max_error=float("nan"))
 
 
+def test_the_filter_leaves_out_costly_and_small_layers():
+    model = nn.Sequential(nn.Linear(16, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 16))
+    report = diagnose(model, lambda m: m(torch.randn(4096, 16)).square().mean(), recipes=["delayed"])
+
+    def kept(**options):
+        return {name for name in "012" if report.filter_fn(**options)(None, name)}
+
+    worst, second, _ = report.rows
+    assert kept() == kept(max_cost=worst["loss_cost"]) == set("012")
+    assert kept(max_cost=second["loss_cost"]) == set("012") - {worst["layer"]}
+    assert kept(large_only=True) == {"1"} and kept(max_cost=0, large_only=True) == set()
+    with pytest.raises(ValueError, match="max_cost must be a number"):
+        kept(max_cost=-1)
+    with pytest.raises(TypeError, match="large_only"):
+        kept(large_only=2048)
+
+
 def test_rows_suit_pandas(report):
     frame = pytest.importorskip("pandas").DataFrame(report.rows)
     assert frame.shape == (12, 22)

@@ -99,6 +99,7 @@ def test_a_casts_check_sees_a_fault_in_any_buffer(name):
         def run(*args):
             out = reference.cast(*args)
             if spoiled:
+                out[spoiled] = out[spoiled].contiguous()
                 out[spoiled].view(-1)[::4] = 0
             return out
 
@@ -107,10 +108,9 @@ def test_a_casts_check_sees_a_fault_in_any_buffer(name):
 
     with pretending(nvidia(8, 9)):
         check(None)
-        for buffer, values in reference.cast(spec, *args).items():
-            if values.is_contiguous() and buffer != "seen":
-                with pytest.raises(verify.KernelError, match="the cast of .* in float32 is wrong"):
-                    check(buffer)
+        for buffer in set(reference.cast(spec, *args)) - {"seen"}:
+            with pytest.raises(verify.KernelError, match=r"the cast of .* in float32 is wrong"):
+                check(buffer)
 
 
 @pytest.mark.gpu
