@@ -48,9 +48,9 @@ def test_every_recipe_runs_on_the_same_seeds(device, tmp_path, capsys):
     assert main([*TINY, "--device", device, "--seeds", "4", "7", "--json", str(tmp_path / "out.json")]) == 0
     saved, output = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
     baseline, *recipes = saved["summary"]
-    assert recipes == ["delayed", "dynamic", "rowwise", "blockwise", "classic"]
+    assert recipes == ["delayed", "dynamic", "rowwise", "blockwise", "mxfp8", "classic"]
     loss = {(run["recipe"], run["seed"]): run["validation_loss"] for run in saved["runs"]}
-    assert len(set(loss.values())) == 12
+    assert len(set(loss.values())) == 14
     for name in recipes:
         difference = statistics.mean(loss[name, seed] / loss[baseline, seed] - 1 for seed in (4, 7))
         assert saved["summary"][name]["difference"] == pytest.approx(difference)
