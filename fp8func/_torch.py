@@ -201,6 +201,9 @@ def uncompiled(function: Any) -> Any:
     return function._torchdynamo_orig_callable if compiled else function
 
 
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, with a child that has two names under both, and with those that are None."""
     return module._modules

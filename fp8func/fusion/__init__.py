@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from torch import nn
 
-from fp8func.fusion.block import FusedBlock, find_readers, projection_in
+from fp8func.fusion.block import FusedBlock, find_readers, overwritten, projection_in
 from fp8func.fusion.head import find_loss
 from fp8func.fusion.mlp import find_mlp
-from fp8func.fusion.norm import FusedNorm, find_formula
+from fp8func.fusion.norm import FusedNorm, find_norm
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import Patch, is_free, unfuse
@@ -24,8 +24,10 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
     """A module's patch. Its children have theirs, and its norms learn here who reads them."""
     children = list(module.children())
     if not children:
-        return None if (formula := find_formula(module)) is None else FusedNorm(module, formula)
+        return find_norm(module)
     norms = [patch for child in children if isinstance(patch := patches.get(child), FusedNorm)]
+    for child in overwritten(module, [norm.module for norm in norms], norms[0].width) if norms else ():
+        unfuse(child)
     if (head := find_loss(module)) is not None:
         return head if loss else None
     layers = [child for child in children if projection_in(child) is not None]

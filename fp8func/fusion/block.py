@@ -29,6 +29,10 @@ def _parameters(module: nn.Module) -> list[inspect.Parameter]:
     return [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
+def _required(module: nn.Module) -> list[str]:
+    return [each.name for each in _parameters(module)[1:] if each.default is each.empty]
+
+
 def _trace(module: nn.Module, width: int, repeats: bool) -> Readers:
     """The forward method lacks its real arguments, so it may fail; by then it has usually called its first layers."""
     x = torch.zeros(2, 4, width, device="cpu")
@@ -47,8 +51,7 @@ def _trace(module: nn.Module, width: int, repeats: bool) -> Readers:
         return call
 
     with probe.attempt():
-        others = [each.name for each in _parameters(module)[1:] if each.default is each.empty]
-        probe.stand_in(module, True, calls)(x, **dict.fromkeys(others, x if repeats else None))
+        probe.stand_in(module, True, calls)(x, **dict.fromkeys(_required(module), x if repeats else None))
     return {maker: own for maker, own in found.items() if len({layer.fp8_features[1] for layer in own}) == 1}
 
 
@@ -57,6 +60,23 @@ def find_readers(module: nn.Module) -> Readers:
     widths = {layer.fp8_features[1] for child in module.children() if (layer := projection_in(child)) is not None}
     found = [_trace(module, width, repeats) for width in sorted(widths) for repeats in (False, True)]
     return max(found, key=lambda readers: sum(map(len, readers.values())), default={})
+
+
+def overwritten(module: nn.Module, norms: list[nn.Module], width: int) -> list[nn.Module]:
+    """The norms whose input the module goes on to write to, as `x += f(norm(x))` does. A fused norm would need it."""
+    seen: list[tuple[nn.Module, Tensor, Any]] = []
+
+    def calls(child: nn.Module) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Tensor:
+            given = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            seen.append((child, given, _torch.versions([given])))
+            return given.clone()
+
+        return call
+
+    with probe.attempt():
+        probe.stand_in(module, True, calls)(torch.zeros(2, 4, width), **dict.fromkeys(_required(module)))
+    return [child for child, given, before in seen if child in norms and _torch.versions([given]) != before]
 
 
 def _is_another_input(value: Any, x: Tensor) -> bool:
@@ -75,7 +95,7 @@ class FusedBlock(Patch):
         if not probe.is_tokens(x):
             return self.examined(module, *args, **kwargs)
         hooked = _torch.has_hooks(module)  # a hook may have kept `x`, to ask for its gradient
-        if self.mlp is not None and len(args) + len(kwargs) == 1 and self.mlp.holds():
+        if self.mlp is not None and len(args) + len(kwargs) == 1 and self.mlp.takes(x):
             return self.mlp(x.view_as(x) if hooked else x)
         if self.readers and not any(_is_another_input(value, x) for value in (*args, *kwargs.values())):
             # On a new alias, the note cannot outlive this call.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8func import _torch
-from fp8func.functional.call import Layer
+from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import layer_of
 from fp8func.functional.run import run
 from fp8func.fusion import probe
@@ -41,10 +41,15 @@ class _View:
 
 def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
     """The head as it is now, and how to run its loss."""
+
+    def run_call(call: Call) -> Tensor:
+        is_stateless = call.layers[0].probe is None and getattr(head, "fp8_slot", None) is None
+        return run(call)[0][0] if is_stateless else run_modules((head,), call)[0]
+
     if not isinstance(head, Projection):
-        return layer_of(head.weight, head.bias, _EXACT, True), lambda call: run(call)[0][0]
+        return layer_of(head.weight, head.bias, _EXACT, True), run_call
     layer = head.fp8_checked(head.fp8_own())
-    return layer if head.fp8_slot is None else layer._replace(probe=None), lambda call: run_modules((head,), call)[0]
+    return layer if head.fp8_slot is None else layer._replace(probe=None), run_call
 
 
 def _can_defer(head: Any) -> bool:

@@ -83,20 +83,25 @@ class Pending:
         self.waiting.append(weakref.ref(logits))
         return logits
 
+    def _alive(self) -> list["Logits"]:
+        return [logits for each in self.waiting if (logits := each()) is not None]
+
     def settle(self) -> None:
         """Compute all at once, since from now on anything may write to any of them."""
-        waiting, self.waiting, self.run_call = self.waiting, [], None
-        for logits in [each() for each in waiting]:
-            if logits is not None:
-                with torch.inference_mode(logits.is_inference()), torch.no_grad():
-                    logits.fp8_value, logits.fp8_compute = logits.fp8_compute(), None
+        waiting, self.waiting, self.run_call = self._alive(), [], None
+        for logits in waiting:
+            with torch.inference_mode(logits.is_inference()), torch.no_grad():
+                logits.fp8_value, logits.fp8_compute = logits.fp8_compute(), None
+            logits.fp8_pending = None  # whoever keeps the logits must not keep a copy of the weight too
 
     def seal(self) -> None:
         """Take copies, for readers that come after an optimizer's step, or after FSDP has freed the weight."""
         self._require_unchanged()
         layer, self.run_call = self.call.layers[0], None
-        if not self.waiting:  # only the backward pass is still to come, and it checks the versions
+        if not self._alive():  # only the backward pass is still to come, and it checks the versions
             return
+        if not torch.is_grad_enabled() and self.call.x.shape[:-1].numel() < layer.weight.shape[1]:  # they are smaller
+            return self.settle()
         kept = {"weight": layer.weight, "probe": layer.probe} if layer.cast else {"probe": layer.probe}
         bare = layer._replace(cast=layer.cast and layer.cast._replace(source=None), **dict.fromkeys(kept))  # type: ignore[arg-type]
         x, copy = tree.map(lambda t: t.detach().clone() if isinstance(t, Tensor) else t, (self.call.x, bare))
@@ -116,12 +121,16 @@ class Pending:
         self._require_unchanged()
         for step in form.rows:
             x = step(x)
+        for each in self._alive():
+            each.fp8_bypassed = True
+        layer = self.call.layers[0]
         if not math.isclose(scale := form.scale * (form.cap or 1.0), 1.0):
-            x, bias = x * scale, None if bias is None else bias * scale
+            x, layer = x * scale, layer._replace(bias=None if bias is None else bias * scale)
+            if scale < 1:  # the state must not learn an amax below that of the head's own input
+                layer = layer._replace(probe=None)
         dtype = logits.dtype if checks.autocast_dtype(x) is None else torch.float32
         rest = [options[name] for name in ("ignore_index", "reduction", "label_smoothing")]
         with torch.autocast(x.device.type, self.autocast, self.autocast is not None):
-            layer = self.call.layers[0]._replace(bias=bias)
             return cross_entropy_by(self.run_call, x, layer, target, *rest, form.cap).to(dtype)  # type: ignore[call-arg]
 
 
@@ -132,10 +141,11 @@ def _trainable(call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
 class Logits(Tensor):
     """A tensor whose values are computed when they are first read."""
 
-    fp8_pending: Pending
     fp8_form: Form | None
-    fp8_compute: Any = None  # None once there is a value
+    fp8_pending: Any = None  # both are None once there is a value
+    fp8_compute: Any = None
     fp8_value: Tensor
+    fp8_bypassed = False  # a fused loss has taken its gradient past them
 
     @staticmethod
     def __new__(cls, like: Tensor, device: torch.device) -> Self:
@@ -166,13 +176,15 @@ class Logits(Tensor):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             pass
-        elif func is F.cross_entropy and isinstance(args[0], Logits):
+        elif func is F.cross_entropy and (pending := getattr(args[0], "fp8_pending", None)):
             options = _CROSS_ENTROPY.bind(*args, **kwargs)
             options.apply_defaults()
-            if (loss := args[0].fp8_pending.loss(args[0], options.arguments)) is not None:
+            if (loss := pending.loss(args[0], options.arguments)) is not None:
                 return loss
-        elif func in (Tensor.register_hook, Tensor.retain_grad):  # the loss's gradient must then pass through here
-            args[0].fp8_pending.run_call = None
+        elif func is Tensor.retain_grad and args[0].fp8_bypassed:
+            raise RuntimeError("the fused loss gives the logits no gradient; to get one, use fuse(model, loss=False)")
+        elif func in (Tensor.register_hook, Tensor.retain_grad) and (pending := args[0].fp8_pending):
+            pending.run_call = None  # the loss's gradient must pass through here
         elif func in _READERS or func in _COPIERS:
             return func(args[0].fp8_read(), *args[1:], **kwargs)
         return _torch.no_torch_function(func, types, args, kwargs)
@@ -184,6 +196,8 @@ class Logits(Tensor):
             if name in ("to", "reshape", "contiguous"):  # these arrive whole in inference mode
                 return func.decompose(*args, **kwargs)
             stays = kwargs.get("device", first.device) == first.device and "rounding_mode" not in kwargs
+            if name == "slice" and first.fp8_pending.run_call is None:  # a part may be kept for long
+                stays = False
             if name in _PENDING and stays and not any(isinstance(value, Tensor) for value in rest):
                 meta = _on_meta(first)
                 like = func(meta, *rest, **{key: value for key, value in kwargs.items() if key != "device"})

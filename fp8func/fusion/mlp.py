@@ -17,22 +17,27 @@ from fp8func.ops.producers.activated import activate, split
 class _Trial:
     """One run of a module whose layers give set values. Its other children are sorted by what they are called on."""
 
-    def __init__(self, module: nn.Module, training: bool, dtype: torch.dtype, width: int, count: int) -> None:
-        self.training, self.dtype, self.count = training, dtype, count
+    def __init__(
+        self, module: nn.Module, layers: list[Projection], rank: int, dtype: torch.dtype, training: bool
+    ) -> None:
+        self.training, self.dtype, self.rank, self.count = training, dtype, rank, (count := len(layers))
         self.before: list[nn.Module] = []
         self.layers: list[Any] = []
         self.between: list[nn.Module] = []
         self.after: list[nn.Module] = []
         self.given: list[Tensor] = []  # by the layers
-        self.latest = self._fresh(width)  # the one tensor that may go on outside the activation
-        with probe.OnlySmooth():
+        self.latest = self._fresh(layers[0].fp8_features[1])  # the one tensor that may go on outside the activation
+        with probe.autocast_flags(training), probe.OnlySmooth():  # to notice a module that sets its own precision
+            self.autocast = probe.autocast_state()
             output = probe.stand_in(module, training, self._calls)(self.latest)
         self._take(output)
         probe.require(len(set(self.layers)) == len(self.layers) == count and self.hidden.dtype == dtype)
+        self.calls = (*self.before, None, *self.layers, *self.between, None, *self.after)
 
     def _fresh(self, width: int) -> Tensor:
         with _torch.without_dispatch_modes():
-            values = probe.sample(2, 1 + 256 // width, width, seed=len(self.given)).to(self.dtype)
+            values = probe.sample(*probe.leading(self.rank, 1 + 256 // width), width, seed=len(self.given))
+            values = values.to(self.dtype)
             self.unchanged = values.clone()
         return values
 
@@ -44,21 +49,21 @@ class _Trial:
         return lambda x: self._project(child, x) if isinstance(child, Projection) else self._other(child, x)
 
     def _project(self, layer: Projection, x: Tensor) -> Tensor:
-        probe.require(torch.is_grad_enabled())
+        probe.require(torch.is_grad_enabled() and probe.autocast_state() == self.autocast)
         self.layers.append(layer)
         if len(self.layers) == self.count:
             self.hidden, self.latest = x, self._fresh(layer.fp8_features[0])
             return self.latest
         self._take(x)
         with _torch.without_dispatch_modes():
-            values = probe.sample(2, 16, layer.fp8_features[0], seed=1 + len(self.given))
+            values = probe.sample(*probe.leading(self.rank, 16), layer.fp8_features[0], seed=1 + len(self.given))
             self.given.append(values.to(self.dtype).requires_grad_())
             return self.given[-1].clone()
 
     def _other(self, child: nn.Module, x: Tensor) -> Tensor:
         if not self.layers or len(self.layers) == self.count:
             self._take(x)
-            probe.require(torch.is_grad_enabled())
+            probe.require(torch.is_grad_enabled() and probe.autocast_state() == self.autocast)
             (self.after if self.layers else self.before).append(child)
             self.latest = self._fresh(x.shape[-1])
             return self.latest
@@ -70,19 +75,26 @@ class _Trial:
 class MLP:
     """The children before the first layer and after the last are called as ever. The rest run as one fused call."""
 
-    def __init__(self, module: nn.Module, trial: _Trial, order: tuple[int, ...], activation: str) -> None:
+    def __init__(
+        self, module: nn.Module, trial: _Trial, order: tuple[int, ...], activation: str, ranks: tuple[int, ...]
+    ) -> None:
         self.before, self.after, self.activation = tuple(trial.before), tuple(trial.after), activation
         self.layers = (*[trial.layers[i] for i in order], trial.layers[-1])
         self.merged = len(order) == 1 and trial.given[0].shape != trial.hidden.shape
         self.between = tuple((child, type(child).forward) for child in trial.between)
+        self.ranks = ranks
         self.settings = tuple(probe.Settings(each) for each in (module, *trial.between))
 
     def is_unchanged(self) -> bool:
         plain = all(is_untouched(child) and type(child).forward is forward for child, forward in self.between)
         return plain and all(settings.hold() for settings in self.settings)
 
-    def holds(self) -> bool:
-        return all(can_join(layer, self.layers[0]) for layer in self.layers) and self.is_unchanged()
+    def takes(self, x: Tensor) -> bool:
+        return (
+            x.ndim in self.ranks
+            and all(can_join(layer, self.layers[0]) for layer in self.layers)
+            and self.is_unchanged()
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         for child in self.before:
@@ -106,10 +118,15 @@ def find_mlp(module: nn.Module) -> MLP | None:
     if len(layers) not in (2, 3) or probe.has_tensors(module, recurse=False):
         return None
     with probe.attempt():
-        ways = itertools.product(probe.DTYPES, (True, False))
-        trials = [_Trial(module, training, dtype, layers[0].fp8_features[1], len(layers)) for dtype, training in ways]
-        probe.require(len({(*t.before, None, *t.layers, *t.between, None, *t.after) for t in trials}) == 1)
-        for order, activation in itertools.product(itertools.permutations(range(len(layers) - 1)), activations.NAMES):
-            if all(_explains(trial, order, activation) for trial in trials[:2]):
-                return MLP(module, trials[0], order, activation)
+        trials = [_Trial(module, layers, 3, *way) for way in itertools.product(probe.DTYPES, (True, False))]
+        (calls,) = {trial.calls for trial in trials}
+        orders = itertools.permutations(range(len(layers) - 1))
+        ways = itertools.product(orders, activations.NAMES)
+        way = next(way for way in ways if all(_explains(trial, *way) for trial in trials[:2]))
+
+        def matches(rank: int) -> bool:
+            trial = trials[0] if rank == 3 else _Trial(module, layers, rank, torch.float32, True)
+            return trial.calls == calls and _explains(trial, *way)
+
+        return MLP(module, trials[0], *way, probe.matching_ranks(matches))
     return None

@@ -26,41 +26,55 @@ class Formula(NamedTuple):
         return F.rms_norm(x.to(gain.dtype), gain.shape, gain, self.eps).to(x.dtype)
 
 
-def find_formula(module: nn.Module) -> Formula | None:
+def _result(module: nn.Module, x: Tensor, weight: Tensor, dtype: torch.dtype, training: bool) -> Tensor:
+    forward = probe.stand_in(module, training, lambda child: child, weight=weight.to(dtype))
+    given = x.to(dtype, copy=True)
+    with probe.OnlySmooth():
+        y = forward(given)
+    probe.require(y.dtype == dtype and torch.equal(given, x.to(dtype)))
+    return y
+
+
+def _explains(formula: Formula, y: Tensor, x: Tensor, weight: Tensor) -> bool:
+    expected, size = formula(x, formula.gain(weight)), formula(x, 1 + weight.abs())
+    if y.dtype == torch.float32:
+        return probe.agrees(y, expected, size) and probe.same_gradients(y, expected, (x, weight))
+    # An epsilon may depend on the dtype. The probes are beyond float16's range.
+    return y.dtype == torch.float16 or bool(((y - expected).abs() <= 0.05 * size.abs()).all())
+
+
+def find_norm(module: nn.Module) -> "FusedNorm | None":
     parameters = dict(module.named_parameters())
     if list(parameters) != ["weight"] or [*module.buffers(), *module.children()]:
         return None
     with probe.attempt():
         (width,) = parameters["weight"].shape
-        x, weight = probe.sample(2, 16, width, each=2), probe.sample(width, seed=1).clamp(-3, 3)
-        results, leaves = [], (x.requires_grad_(), weight.requires_grad_())
-        for training, dtype in itertools.product((True, False), probe.DTYPES):
-            forward = probe.stand_in(module, training, lambda child: child, weight=weight.to(dtype))
-            given = x.to(dtype, copy=True)
-            with probe.OnlySmooth():
-                y = forward(given)
-            probe.require(y.dtype == dtype and torch.equal(given, x.to(dtype)))
-            results += [y] * (dtype == torch.float32)
+        weight = probe.sample(width, seed=1).clamp(-3, 3).requires_grad_()
+        xs = {rank: probe.sample(*probe.leading(rank, 16), width, each=-1).requires_grad_() for rank in probe.RANKS}
+        results = [_result(module, xs[3], weight, *way) for way in itertools.product(probe.DTYPES, (True, False))]
         numbers = [value for value in vars(module).values() if isinstance(value, float) and 0 <= value < 1]
-        for eps, offset in itertools.product([*numbers, checks.eps(None, x), 1e-5, 1e-6], (False, True)):
-            formula = Formula(eps, offset)
-            expected, size = formula(x, formula.gain(weight)), formula(x, 1 + weight.abs())
-            if all(probe.agrees(y, expected, size) and probe.same_gradients(y, expected, leaves) for y in results):
-                return formula
+        formulas = map(Formula._make, itertools.product([*numbers, checks.eps(None, xs[3]), 1e-5, 1e-6], (False, True)))
+        formula = next(each for each in formulas if all(_explains(each, y, xs[3], weight) for y in results))
+
+        def matches(rank: int) -> bool:
+            return _explains(formula, _result(module, xs[rank], weight, torch.float32, True), xs[rank], weight)
+
+        return FusedNorm(module, formula, width, probe.matching_ranks(matches))
     return None
 
 
 class FusedNorm(Patch):
-    def __init__(self, module: nn.Module, formula: Formula) -> None:
+    def __init__(self, module: nn.Module, formula: Formula, width: int, ranks: tuple[int, ...]) -> None:
         super().__init__(module)
         self.eps, self.offset, self.settings = *formula, probe.Settings(module)
+        self.width, self.ranks = width, ranks
         self.hands_over = False  # a sibling may read the result
         self.readers: tuple[nn.Module, ...] = ()  # the sibling layers that do
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, weight = probe.only_input(args, kwargs), module.weight
         suits = probe.is_tokens(x) and probe.is_tokens(weight) and weight.shape == x.shape[-1:]
-        if not (suits and x.dtype == weight.dtype and self.settings.hold()):
+        if not (suits and x.ndim in self.ranks and x.dtype == weight.dtype and self.settings.hold()):
             return self.examined(module, *args, **kwargs)
         formula = Formula(self.eps, self.offset)
         gain = formula.gain(weight)

@@ -5,6 +5,7 @@ Values alone could miss a clamp or a branch that only rare ones reach, so the op
 
 import contextlib
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,12 +16,14 @@ from torch import Tensor, nn
 from fp8func import _torch
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+RANKS = (2, 3, 4)  # of the inputs that are tried; a module may treat an image's axes in its own way
 # Those that neither draw random numbers, nor compare values, nor hand them to Python.
 _SMOOTH = {
     "add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "erf", "tanh", "sigmoid",
     "silu", "gelu", "relu", "mean", "sum", "linalg_vector_norm", "fused_rms_norm", "to_copy", "clone", "cat", "alias",
     "detach", "view", "unsafe_view", "unsqueeze", "expand", "slice", "split", "split_with_sizes",
 }  # fmt: skip
+_NO_SETTINGS = ("training", "forward")
 
 
 class Mismatch(Exception):
@@ -53,6 +56,33 @@ def attempt() -> Iterator[None]:
         contextlib.suppress(Exception),
     ):
         yield
+
+
+def autocast_state() -> tuple[Any, ...]:
+    return tuple((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda"))
+
+
+@contextlib.contextmanager
+def autocast_flags(enabled: bool) -> Iterator[None]:
+    """`torch.autocast` would leave a GPU's flag off where there is none."""
+    with contextlib.ExitStack() as stack:
+        for kind in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, enabled)
+        yield
+
+
+def matching_ranks(matches: Callable[[int], bool]) -> tuple[int, ...]:
+    ranks = []
+    for rank in RANKS:
+        with attempt():
+            ranks += [rank] * matches(rank)
+    return tuple(ranks)
+
+
+def leading(rank: int, tokens: int) -> tuple[int, ...]:
+    """All but the last axis of a probe."""
+    return (*[2] * (rank - 2), tokens)
 
 
 def sample(*shape: int, seed: int = 0, each: int | None = None) -> Tensor:
@@ -106,15 +136,20 @@ class Settings:
     def __init__(self, module: nn.Module) -> None:
         plain = bool | int | float | str | None
         self.module, self.children = module, tuple(_torch.children(module).values())
-        public = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
-        self.values = tuple((name, value) for name, value in public.items() if isinstance(value, plain))
-        self.functions = tuple((name, value) for name, value in public.items() if callable(value))
+        named = getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
+        own = {k: v for k, v in vars(module).items() if (k[0] != "_" or k in named) and k not in _NO_SETTINGS}
+        self.values = tuple((name, value) for name, value in own.items() if isinstance(value, plain) or callable(value))
+        # Of an object such as a configuration, only what the forward method names.
+        inner = ((outer, name) for outer in own if outer in named for name in named if hasattr(own[outer], name))
+        found = ((outer, name, getattr(own[outer], name)) for outer, name in inner)
+        self.nested = tuple(each for each in found if isinstance(each[-1], plain))
 
     def hold(self) -> bool:
         module, children = self.module, tuple(_torch.children(self.module).values())
         if len(children) != len(self.children) or any(a is not b for a, b in zip(children, self.children, strict=True)):
             return False
-        return all(getattr(module, name, None) == value for name, value in self.values + self.functions)
+        nested = all(getattr(getattr(module, outer, None), name, None) == value for outer, name, value in self.nested)
+        return nested and all(getattr(module, name, None) == value for name, value in self.values)
 
 
 def is_tokens(x: Any) -> bool:

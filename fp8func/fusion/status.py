@@ -12,6 +12,7 @@ from fp8func.fusion.head import FusedLoss
 from fp8func.fusion.norm import FusedNorm
 from fp8func.nn.experts import Float8Experts, fused_activation
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
+from fp8func.nn.patch import is_overridden
 from fp8func.nn.projection import Projection
 from fp8func.recipe import resolve
 
@@ -63,6 +64,8 @@ def _reasons(module: Any, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Modu
     """For each layer that this module would fuse: why it does not, or ""."""
     patch = vars(module).get("fp8_patch")
     stale = _CHANGED if patch is not None and type(module).forward is not patch.examined else ""
+    if patch is not None and not is_overridden(module):
+        stale = "its module's forward method was reset; call fuse again"
     if isinstance(module, Float8Experts):
         own = "" if fused_activation(module) else "they have biases or an activation of their own"
         yield module, own or _recipe_misfit(module.fp8_stacks, 0)

@@ -1,5 +1,7 @@
 """Layers whose weight exists only as its float8 cast."""
 
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -20,6 +22,16 @@ from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import TENSOR, Block, Recipe
 from fp8func.state.flat import check_header
 from fp8func.state.types import init_state
+
+_UNREADABLE = (
+    "from_pretrained would give this model's frozen float8 layers random weights: only load_state_dict reads what "
+    "save_pretrained writes for them. To get a checkpoint that transformers loads, call fp8func.hf.save_quantized"
+)
+
+
+def _is_save_pretrained(frame: Any) -> bool:
+    """transformers has no hook for saving, and a layer does not know its model."""
+    return frame.f_code.co_name == "save_pretrained" and frame.f_globals["__name__"] == "transformers.modeling_utils"
 
 
 def _layout(shape: Sequence[int], recipe: Recipe) -> list[int]:
@@ -175,6 +187,8 @@ class InferenceLayer(Projection):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if any(_is_save_pretrained(frame) for frame, _ in traceback.walk_stack(None)):
+            warnings.warn(_UNREADABLE, stacklevel=1)
         if not keep_vars:
             rewrite_header(self.recipe, destination, prefix)
 

@@ -1,11 +1,14 @@
 """What `fuse` puts in front of one module's forward method."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from fp8func import _torch
 
 
 @functools.cache
@@ -31,7 +34,9 @@ class Patch:
 
     def install(self) -> None:
         vars(self.module)["fp8_patch"] = self
-        vars(self.module).setdefault("forward", types.MethodType(_method(self.examined), self.module))
+        if not is_overridden(self.module):
+            vars(self.module)["forward"] = types.MethodType(_method(self.examined), self.module)
+        vars(self.module)[_torch.REPLICATE] = functools.partial(_replica, self.module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""
@@ -39,12 +44,27 @@ class Patch:
         self.install()
 
 
+def _replica(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies attributes as they are, so a patch would run the original's layers."""
+    replica = getattr(type(module), _torch.REPLICATE)(module)
+    unfuse(replica)
+    return replica
+
+
+def is_overridden(module: nn.Module) -> bool:
+    """Whether a module has a forward method of its own. accelerate's `unwrap_model` leaves the class's there."""
+    usual = type(module).forward, inspect.unwrap(type(module).forward)
+    return "forward" in vars(module) and getattr(module.forward, "__func__", None) not in usual
+
+
 def is_free(module: nn.Module) -> bool:
     """Whether a patch would be called, and would stand for the class's forward method alone."""
-    return "forward" not in vars(module) or "fp8_patch" in vars(module)
+    return not is_overridden(module) or "fp8_patch" in vars(module)
 
 
 def unfuse(module: nn.Module) -> None:
     patch = vars(module).pop("fp8_patch", None)
+    if patch is not None:
+        del vars(module)[_torch.REPLICATE]
     if patch is not None and getattr(module.forward, "__func__", None) is _method(patch.examined):
         del vars(module)["forward"]

@@ -1,5 +1,7 @@
 """Serving checkpoints from FSDP2. The reference is a model that was never sharded, with the same weights and state."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,7 +27,8 @@ def save_quantized_from_fsdp2(device):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     model(**batch(device=device, seed=dist.get_rank()), use_cache=False).loss.backward()
     optimizer.step()
-    hf.Callback().on_optimizer_step(None, None, None, model=model)
+    quiet = SimpleNamespace(logging_strategy="no")
+    hf.Callback().on_optimizer_step(quiet, SimpleNamespace(global_step=0), None, model=model)
     plain.load_state_dict({key: whole(tensor) for key, tensor in model.state_dict().items()})
     for scheme in SCHEMES:
         wanted = dict(hf.quantized_weights(plain, scheme=scheme))

@@ -1,7 +1,9 @@
 """With labels the loss is fused, and the logits are still there for whoever reads them."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -11,10 +13,13 @@ import fp8func
 from tests.fusion.models import VOCABULARY, LanguageModel, batch, build, gradient, pair, results, stages
 from tests.helpers import error
 
+EXACT = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
+
 
 @pytest.fixture
 def models():
-    return pair(build("gemma2", final_logit_softcapping=2.0))
+    """In float8, the last bit of a gradient could tip a rounding, and hide a small fault in the loss."""
+    return pair(build("gemma2", final_logit_softcapping=2.0), EXACT)
 
 
 def assert_alike(models, fn):
@@ -176,3 +181,36 @@ def test_a_converted_head_learns_its_scales():
     model(**batch()).loss.backward()
     fp8func.update_model(model)
     assert all(state.input.initialized and state.weight.initialized for state in fp8func.get_state(model).values())
+
+
+@pytest.mark.parametrize("keep", [lambda logits: logits[:, -1:].clone(), lambda logits: (logits.max(), logits)])
+def test_logits_that_are_kept_hold_no_copy_of_the_weight(models, keep):
+    with torch.no_grad():
+        logits = models[1](**batch()).logits
+    weight, kept = weakref.ref(logits.fp8_pending.call.layers[0].weight), keep(logits)
+    del logits
+    gc.collect()
+    assert weight() is None and kept is not None
+
+
+def test_logits_that_the_loss_passed_by_refuse_to_retain_a_gradient(models):
+    with pytest.raises(RuntimeError, match="loss=False"):
+        models[1](**batch()).logits.retain_grad()
+
+
+def test_a_head_does_not_learn_its_input_from_scaled_logits():
+    model = fp8func.fuse(fp8func.convert(build("granite", logits_scaling=8.0)))
+    model(**batch()).loss.backward()
+    assert not fp8func.get_state(model)["lm_head"].input.initialized
+
+
+def test_fusing_again_after_accelerate_has_unwrapped_the_model(models):
+    accelerator = pytest.importorskip("accelerate").Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        model = accelerator.unwrap_model(accelerator.prepare(models[1]), keep_fp32_wrapper=False)
+    finally:
+        accelerator.state._reset_state(reset_partial_state=True)
+    assert "call fuse again" in fp8func.diagnostics.describe(model).rows[-1]["note"]
+    with stages() as counts:
+        fp8func.fuse(model)(**batch())
+    assert counts["loss"] == 1

@@ -1,6 +1,7 @@
 """A user's own modules: those that have a known shape are fused, and those that only seem to keep their results."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -62,7 +63,13 @@ def hooked(m, x):
     return m.a(h) * m.b(h)
 
 
+def without_autocast(m, x):
+    with torch.autocast("cuda", enabled=False):
+        return m.c(m.act(m.a(x)) * m.b(x))
+
+
 BODIES = {
+    "its own precision": (without_autocast, {"2": 1, "1": 1}),
     "gated": (lambda m, x: m.c(m.act(m.a(x)) * m.b(x)), {"silu": 1}),
     "up first": (lambda m, x: m.c(m.a(x) * F.gelu(m.b(x))), {"gelu": 1}),
     "norm and dropout": (lambda m, x: m.drop(m.c(m.b(h := m.norm(x)) * m.a(h).relu().square())), {"norm+relu2": 1}),
@@ -118,6 +125,7 @@ class Norm(nn.Module):
         self.weight, self.eps, self.body = nn.Parameter(torch.randn(16)), 1e-3, body
 
     def forward(self, x):
+        self.dtype = x.dtype
         return self.body(self, x.float()).to(x.dtype)
 
 
@@ -129,6 +137,7 @@ NORMS = {
     "plain": (lambda m, x: unit(x, m.eps) * m.weight, True),
     "one plus": (lambda m, x: unit(x, m.eps) * (1 + m.weight), True),
     "literal eps": (lambda m, x: unit(x, 1e-5) * m.weight, True),
+    "eps by dtype": (lambda m, x: unit(x, torch.finfo(m.dtype).eps) * m.weight, False),
     "other eps": (lambda m, x: unit(x, 3e-7) * m.weight, False),
     "eps outside": (lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps) * m.weight, False),
     "centred": (lambda m, x: unit(x - x.mean(-1, keepdim=True), m.eps) * m.weight, False),
@@ -206,3 +215,53 @@ def test_probing_leaves_no_trace():
     fp8func.fuse(model)
     assert (model.log, model.limit) == ([], 0.0)
     assert_identical((model.state_dict(), torch.get_rng_state()), (before, generator))
+
+
+def channels_first(body):
+    return lambda m, x: body(m, x.movedim(1, -1)).movedim(-1, 1) if x.ndim == 4 else body(m, x)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "norm"])
+def test_a_module_that_treats_images_in_its_own_way(kind):
+    norm = nn.Sequential(Norm(channels_first(NORMS["plain"][0])), nn.Linear(16, 16))
+    converted, fused = pair(norm if kind == "norm" else Custom(channels_first(BODIES["gated"][0])))
+    for shape, calls in (((2, 16, 16, 16), 0), ((2, 16, 16), 1)):
+        with stages() as counts:
+            y = fused(x := torch.randn(shape))
+        assert error(y, converted(x)) < 1e-5 and counts["norm+1"] + counts["silu"] == calls
+
+
+class Configured(Custom):
+    def forward(self, x):
+        hidden = self.act(self.a(x)) * self.b(x)
+        return self.c(hidden * self.config.gain * self._gain)
+
+
+@pytest.mark.parametrize("change", [lambda m: setattr(m.config, "gain", 2), lambda m: setattr(m, "_gain", 2)])
+def test_a_later_change_of_a_nested_or_private_setting(change):
+    model = Configured(None)
+    model.config, model._gain = SimpleNamespace(gain=1), 1
+    converted, fused = pair(model)
+    with stages() as counts:
+        outcome(fused)
+    assert counts == {"silu": 1}
+    change(converted), change(fused)
+    assert_alike(converted, fused)
+
+
+def test_a_residual_that_is_added_in_place():
+    def body(m, x):
+        x += m.a(m.norm(x))
+        return x
+
+    model = Custom(body)
+    model.norm = Norm(NORMS["plain"][0])
+    converted, fused = pair(model.bfloat16())
+    assert_identical(*(outcome(each, lambda x, each=each: each(x.bfloat16())) for each in (converted, fused)))
+
+
+def test_a_replica_for_data_parallel_runs_its_own_layers():
+    converted, fused = pair(Custom(BODIES["gated"][0]))
+    replica, x = fused._replicate_for_data_parallel(), torch.randn(2, 8, 16)
+    replica.c = converted.c = nn.Tanh()
+    assert_identical(replica(x), converted(x))

@@ -3,6 +3,7 @@ import functools
 import pathlib
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -269,3 +270,12 @@ def test_transformers_is_optional():
     program = "import sys; sys.modules['transformers'] = None; from fp8func import *; hf.Callback"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "hf.Callback needs transformers: pip install" in result.stderr
+
+
+def test_save_pretrained_of_a_frozen_model_names_save_quantized(tmp_path):
+    model = fp8func.to_inference(fp8func.convert(llama(), filter_fn=body))
+    with pytest.warns(UserWarning, match="random weights.*save_quantized"):
+        model.save_pretrained(tmp_path / "unreadable")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*random weights")
+        hf.save_quantized(model, tmp_path / "served")
