@@ -44,13 +44,16 @@ def prediction(scale: Tensor, initialized: Tensor) -> Tensor:
     return torch.where(torch.logical_and(initialized, (scale >= 2.0**-126) & (scale <= 2.0**126)), scale, 0.0)
 
 
+def power_of_two_above(x: Tensor) -> Tensor:
+    """Of positive, normal float32 values."""
+    return bitcast((bitcast(x, torch.int32) + 0x007FFFFF) & 0x7F800000, torch.float32)
+
+
 def scale_of(amax: Tensor, rule: Rule) -> Tensor:
     """The dequantizing scale for an amax. The clamp keeps both it and its reciprocal normal."""
     scale = (amax.double() / rule.largest).float() * 2.0**rule.margin
     scale = scale.clamp(2.0**-126, 2.0**126)
-    if rule.power_of_two:
-        return bitcast((bitcast(scale, torch.int32) + 0x007FFFFF) & 0x7F800000, torch.float32)
-    return scale
+    return power_of_two_above(scale) if rule.power_of_two else scale
 
 
 def missed(amax: Tensor, scale: Tensor, rule: Rule) -> Tensor:

@@ -17,14 +17,15 @@ from fp8func.recipe import NAMED, Recipe, as_recipe
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # Float8's rounding through two layers and back stays under 0.13. A wrong result is off by about 1.
 _TOLERANCE = 0.2
-_TOKENS, _WIDTH, _EXPERTS = 64, 128, 2
+_TOKENS, _WIDTH, _EXPERTS = 64, verify.COLUMNS, 2  # so that the checks and the functions share their kernels
+_DTYPES_HELP = "the first is tried in every function, and the others in `linear` (default: all)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help=options.DEVICE_HELP)
     add("--recipes", nargs="+", choices=NAMED, default=list(NAMED), help="what to check (default: all)")
-    add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help="(default: all)")
+    add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help=_DTYPES_HELP)
 
 
 # Each takes a state, or None for plain torch; the input; a stack of weights; and a vector.
@@ -94,8 +95,10 @@ def run(args: argparse.Namespace) -> int:
         warnings.filterwarnings("ignore", "fp8func is emulating")  # the table says so
         for label in args.recipes:
             rows.append([label])
+            print(f"Checking {label}...", flush=True)
             for name in args.dtypes:
-                found = [_failure(each, as_recipe(label), device, DTYPES[name]) for each in FUNCTIONS]
+                functions = FUNCTIONS if name == args.dtypes[0] else ["linear"]  # each dtype has kernels of its own
+                found = [_failure(each, as_recipe(label), device, DTYPES[name]) for each in functions]
                 failures += [f"Failed: {label}, {name}, {each}" for each in found if each]
                 reason = support.why_emulated(as_recipe(label), device, name == "float32")
                 rows[-1].append("failed" if any(found) else "emulated" if reason else "native")

@@ -18,7 +18,7 @@ from fp8func.functional.call import Call
 from fp8func.functional.grad import graph_nodes
 from fp8func.functional.linear import apply, layer_of
 from fp8func.nn.convert import candidates, is_linear
-from fp8func.nn.experts import STACKS, bias_of, run_experts, weight_names
+from fp8func.nn.experts import STACKS, bias_of, in_order, run_experts, weight_names
 from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
 from fp8func.state.foreign import flatten_any
@@ -156,22 +156,15 @@ def _linear(layer: Any, states: list[LinearState], anchor: Tensor, *args: Tensor
     return linear(x, w, states[0], bias=bias + anchor.to(bias))[0]
 
 
-def _experts(
-    module: Any,
-    states: list[LinearState],
-    anchor: Tensor,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-) -> Tensor:
+def _experts(module: Any, states: list[LinearState], anchor: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
     pairs = [(getattr(module, name), bias_of(module, name)) for name in weight_names(module)]
     layers = [layer_of(w.mT if module.is_transposed else w, bias, states[0], True) for w, bias in pairs]
 
     def run(which: slice, call: Call) -> Sequence[Tensor]:
         return apply(call._replace(layers=tuple(layers[which])), states[which])[0]
 
-    x = hidden_states + anchor.to(hidden_states)
-    return run_experts(module, layers[0].weight, run, x, top_k_index, top_k_weights)
+    x, index, weights = in_order(module, args, kwargs)
+    return run_experts(module, layers[0].weight, run, x + anchor.to(x), index, weights)
 
 
 @contextlib.contextmanager

@@ -57,11 +57,15 @@ class MLP:
         ]
 
     def backward(
-        self, grads: Sequence[Tensor | None], kept: tuple[Kept, Kept], picks: Tensor | None = None
+        self,
+        grads: Sequence[Tensor | None],
+        kept: tuple[Kept, Kept],
+        picks: Tensor | None = None,
+        factors: Tensor | None = None,
     ) -> Gradients:
-        """Each large tensor is dropped as soon as it can be."""
+        """Each large tensor is dropped as soon as it can be. `factors` multiply the picked rows of grad_output."""
         up, down = kept
-        outer, inner = self.down.cast_gradient(0, Source(need(grads[0]), picks=picks), down), []
+        outer, inner = self.down.cast_gradient(0, Source(need(grads[0]), picks=picks, weight=factors), down), []
         grad_weights = None
         if self.up.differentiable:
             source = need(down.x.source)._replace(hidden_scale=down.x.scale if self.recasts else None)

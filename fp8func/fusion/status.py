@@ -68,7 +68,8 @@ def _reasons(module: Any, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Modu
         stale = "its module's forward method was reset; call fuse again"
     if isinstance(module, Float8Experts):
         own = "" if fused_activation(module) else "they have biases or an activation of their own"
-        yield module, own or _recipe_misfit(module.fp8_stacks, 0)
+        odd = "their hidden size is not a multiple of 16" * bool(module.fp8_stacks[1].fp8_own().weight.shape[-1] % 16)
+        yield module, own or odd or _recipe_misfit(module.fp8_stacks, 0)
     elif isinstance(module, RMSNormLinear | SwiGLUMLP):
         layers = [module.linear] if isinstance(module, RMSNormLinear) else [module.gate_up, module.down]
         reason = _disturbance(list(module.children()), names) or _misfit(layers, ())

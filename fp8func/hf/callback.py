@@ -18,7 +18,10 @@ def _may_log(args: Any, state: Any) -> bool:
     step = state.global_step + 1
     if args.logging_strategy == "steps":
         return step % state.logging_steps == 0 or (step == 1 and args.logging_first_step)
-    return bool(args.logging_strategy == "epoch")
+    if args.logging_strategy != "epoch":
+        return False
+    pace = state.epoch / state.global_step if state.global_step else 1.0  # epochs a step, near enough
+    return bool(step >= state.max_steps or state.epoch % 1 + 2 * pace >= 1)
 
 
 class Callback(TrainerCallback):

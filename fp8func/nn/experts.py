@@ -4,6 +4,7 @@ The parameters stay on the module, under their own names. It gains two children 
 states of its two stacks, and so look like any other float8 layers to whatever handles states.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,14 @@ def fused_activation(module: Any) -> str:
 
 def _is_bare(function: Any) -> bool:
     return isinstance(function, nn.Module) and is_untouched(function)
+
+
+def in_order(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    """The tokens, the index and the weights. Models have their own names for them."""
+    if not kwargs:
+        return args
+    original = getattr(module, "fp8_original", type(module)).forward
+    return inspect.signature(original).bind(module, *args, **kwargs).args[1:]
 
 
 def run_experts(
@@ -124,13 +133,13 @@ class Float8Experts(nn.Module):
     def fp8_stacks(self) -> tuple[Any, Any]:
         return self._modules[STACKS[0]], self._modules[STACKS[1]]
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         stacks = self.fp8_stacks
 
         def run(which: slice, call: Call) -> Sequence[Tensor]:
             return run_together(stacks[which], call)
 
-        return run_experts(self, stacks[0].fp8_own().weight, run, hidden_states, top_k_index, top_k_weights)
+        return run_experts(self, stacks[0].fp8_own().weight, run, *in_order(self, args, kwargs))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """A child sees only its own keys, and must know an unconverted checkpoint from one that leaves it out."""

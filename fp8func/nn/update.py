@@ -111,7 +111,8 @@ class Stacks:
             _torch.copy_all_(aliases, views)
 
     def forget_pending(self) -> None:
-        _torch.zero_all_([local(grad) for p in self.probes if p is not None and (grad := p.grad) is not None])
+        grads = [p.grad for p in self.probes if p is not None]
+        _torch.zero_all_([local(grad) for grad in grads if grad is not None])
 
 
 _stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()

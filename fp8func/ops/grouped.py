@@ -17,7 +17,7 @@ from fp8func.ops import library, routing, support, verify
 from fp8func.ops.binding import DISPATCHED, Operators
 from fp8func.ops.spec import CastSpec, GemmSpec, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Route, Scales, Source, need
-from fp8func.recipe import TENSOR, Rule
+from fp8func.recipe import MX, TENSOR, Rule
 
 
 def _reference(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, ends: Tensor, extent: Extent) -> Tensor:
@@ -65,6 +65,10 @@ def _product(
         native = support.has_triton(device) and a.data.dtype != torch.float64
     else:
         native = support.is_native(device, spec.a_block, False, True)
+    if spec.a_block == MX and a.scale is not None and not spec.emulate and support.has_triton(device):
+        # bfloat16 holds MXFP8's values exactly, and the kernel then reads no size on the host.
+        a, b = (Float8(scaling.dequantize(*each, MX).bfloat16(), None) for each in (a, b))  # type: ignore[arg-type]
+        return _product(spec._replace(a_block=TENSOR, b_block=TENSOR), a, b, extent, bias, groups, ends)
     if native:
         verify.grouped_matmul(_product, spec, a, b, bias)
         operands = Float8(_aligned(a.data), a.scale), Float8(_aligned(b.data), b.scale), bias
@@ -95,8 +99,8 @@ def _matmul(
     return _grouped_matmul(repr(tuple(spec)), *extent, route.slots.numel(), *a, *b, bias, route.groups, route.ends)
 
 
-def _exact(route: Route, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    spec = GemmSpec(TENSOR, TENSOR, str(a.dtype).removeprefix("torch."), False, False)
+def _exact(route: Route, emulate: bool, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    spec = GemmSpec(TENSOR, TENSOR, str(a.dtype).removeprefix("torch."), False, emulate)
     left, right = (Float8(data, None) for data in (a, b))  # type: ignore[arg-type]
     return _matmul(route, spec, left, right, Extent(a.shape[0], b.shape[-2], a.shape[1]), bias)
 
@@ -137,16 +141,16 @@ def _cast(
     once = library.cast(spec._replace(rows=True, columns=False), Source(source.x), scales, earlier, after)
     (data, scale), same = need(once.rows), Rule("static", spec.rule.format, amax=spec.rule.largest)
     copying = CastSpec(same, spec.rows, spec.columns, emulate=spec.emulate, producer="gathered")
-    rows, columns, *_ = library.cast(copying, Source(data, picks=source.picks))
+    rows, columns, *_ = library.cast(copying, source._replace(x=data))
     return once._replace(
         rows=rows and Float8(rows.data, scale), columns=columns and Float8(columns.data, scale), source=source
     )
 
 
-def operators(route: Route) -> Operators:
+def operators(route: Route, emulate: bool) -> Operators:
     return DISPATCHED._replace(
         cast=lambda spec: partial(_cast, route, spec),
         matmul=lambda spec: partial(_matmul, route, spec),
-        exact=partial(_exact, route),
+        exact=partial(_exact, route, emulate),
         total=lambda source, dtype: routing.sum_rows(source.x, need(source.picks), route.ends, None, dtype),
     )

@@ -77,8 +77,14 @@ def reader(names: tuple[str, ...], spec: CastSpec) -> Callable[[Sequence[Any], S
     return read
 
 
+# Checks of `verify` that wait for the end of a graph capture. Binding an operator again is what runs them.
+postponed: dict[Any, Callable[[], None]] = {}
+
+
 def remember(bound: dict[Any, Any], key: Any, operator: Any) -> Any:
     """Add to a cache of bound operators, which token counts that keep changing must not fill."""
+    if postponed:
+        return operator
     if len(bound) >= 4096:
         bound.clear()
     return bound.setdefault(key, operator)

@@ -16,19 +16,19 @@ from fp8func import _torch, scaling
 from fp8func.formats import NAMES
 from fp8func.ops import reference, support
 from fp8func.ops.producers import PRODUCERS
-from fp8func.ops.spec import CastSpec, GemmSpec
+from fp8func.ops.spec import CastSpec, GemmSpec, postponed
 from fp8func.ops.values import GROUP_ROWS, NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Scales, Source
 from fp8func.recipe import TENSOR, Block, Rule, family
 from fp8func.state.types import tree
 
 # Neither is a whole number of tiles. A depth of three blocks of 128 shows blockwise scales in a wrong layout.
-_ROWS, _COLUMNS = 144, 272
-# Relative errors. On sm_89 Triton casts through float16, which moves about 0.4% of the values by one step.
-_CAST_TOLERANCE, _GEMM_TOLERANCE = 0.02, 0.01
+_ROWS, COLUMNS = 144, 272
+# Relative errors. On sm_89 Triton casts through float16, which moves about 0.4% of the values by one step:
+# in e5m2 that can reach 0.016.
+_CAST_TOLERANCE, _GEMM_TOLERANCE = 0.04, 0.01
 
 Case = Callable[[torch.device], tuple[list[Tensor], list[Tensor]]]  # what a device gives, and what it should
 outcomes: dict[Any, str | None] = {}  # by kind: what is wrong with it
-_waiting: dict[Any, Callable[[], None]] = {}
 _forced = False
 
 
@@ -99,12 +99,12 @@ def _once(kind: Any, case: Case, tolerance: float, what: str, block: Block, dtyp
     key = (what, kind, device)
     if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         check()
-        while _waiting:
-            _waiting.popitem()[1]()
+        while postponed:
+            postponed.popitem()[1]()
     elif key in outcomes:
         check()
     else:
-        _waiting[key] = check
+        postponed[key] = check
         warnings.warn(
             "fp8func cannot check its kernels on this untested GPU during a graph capture; "
             "run one step before capturing, or run `python -m fp8func check`",
@@ -132,10 +132,11 @@ def _sample(*shape: int, seed: int = 0) -> Tensor:
 
 
 def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, ...]) -> tuple[Source, Scales, Amaxes]:
-    x, line, one = _sample(*batch, _ROWS, _COLUMNS * PRODUCERS[spec.producer].reads), _sample(_ROWS), torch.ones(batch)
+    x, line, one = _sample(*batch, _ROWS, COLUMNS * PRODUCERS[spec.producer].reads), _sample(_ROWS), torch.ones(batch)
+    weight = _sample(2 * GROUP_ROWS) if spec.producer == "gathered" else line
     source = Source(
-        x, gain=_sample(_COLUMNS), rstd=line.abs()[:, None], up=_sample(*x.shape, seed=1),
-        grad=_sample(_ROWS, _COLUMNS, seed=2), hidden_scale=one / 8, centre=_sample(_COLUMNS), weight=line,
+        x, gain=_sample(COLUMNS), rstd=line.abs()[:, None], up=_sample(*x.shape, seed=1),
+        grad=_sample(_ROWS, COLUMNS, seed=2), hidden_scale=one / 8, centre=_sample(COLUMNS), weight=weight,
         target=torch.arange(_ROWS), lse=x.logsumexp(-1), picks=torch.arange(2 * GROUP_ROWS) % (_ROWS + 1) - 1,
     )  # fmt: skip
     scale = scaling.scale_of(scaling.block_amax(x, TENSOR), spec.rule)
@@ -169,7 +170,7 @@ def transpose(run: Callable[[Tensor], Tensor], data: Tensor) -> None:
     dtype = data.dtype
 
     def case(device: torch.device) -> Any:
-        values = _sample(_ROWS, _COLUMNS).abs().to(dtype)
+        values = _sample(_ROWS, COLUMNS).abs().to(dtype)
         return [run(values.to(device))], [values.T]
 
     if _is_due(data.device):
@@ -201,10 +202,10 @@ def matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Float8, bia
     batch, dtypes = (2,) * (a.data.ndim > 2), _dtypes(*a, *b, bias)
 
     def arguments() -> Any:
-        left = _operand(spec.a_block, dtypes[:2], *batch, _ROWS, _COLUMNS)
-        right = _operand(spec.b_block, dtypes[2:4], *batch, 256, _COLUMNS)
+        left = _operand(spec.a_block, dtypes[:2], *batch, _ROWS, COLUMNS)
+        right = _operand(spec.b_block, dtypes[2:4], *batch, 256, COLUMNS)
         added = None if dtypes[4] is None else (8 * _sample(*batch, 256)).to(dtypes[4])
-        return left, right, Extent(_ROWS, 256, _COLUMNS), added
+        return left, right, Extent(_ROWS, 256, COLUMNS), added
 
     _check_gemm("GEMM", run, spec, (batch, dtypes), arguments, a.data.device)
 
@@ -216,7 +217,7 @@ def grouped_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Flo
 
     def arguments() -> Any:
         groups, ends = torch.tensor([0, 0, 0, 2]).int(), torch.tensor([3, 3, 4]).int() * GROUP_ROWS
-        extent = Extent(_ROWS, 256, slots) if by_depth else Extent(slots, 256, _COLUMNS)
+        extent = Extent(_ROWS, 256, slots) if by_depth else Extent(slots, 256, COLUMNS)
         left = _operand(spec.a_block, dtypes[:2], extent.rows, extent.depth)
         right = _operand(spec.b_block, dtypes[2:4], *(() if by_depth else (3,)), 256, extent.depth, shared=True)
         return left, right, extent, None if dtypes[4] is None else (8 * _sample(3, 256)).to(dtypes[4]), groups, ends

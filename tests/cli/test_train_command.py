@@ -86,7 +86,7 @@ def test_two_ranks_match_one_process(capsys):
         (["--text", "."], "give the path of a file"),
         (["--text", "empty.txt"], "empty.txt is too short"),
         (["--text", "short.txt"], "a longer text or a smaller --context"),
-        (["--recipe", "mxfp8"], "blockwise"),
+        (["--recipe", "fp4"], "blockwise"),
         (["--steps", "0"], "--steps: must be a positive integer"),
         (["--width", "100"], "multiple of 16"),
         (["--lr", "nan"], "must be a positive number"),
@@ -111,7 +111,7 @@ def test_a_batch_that_the_ranks_cannot_share(monkeypatch, capsys):
 
 
 def test_no_command_lists_the_commands(capsys):
-    assert "{train,bench,quality}" in refusal(capsys)
+    assert "{train,bench,quality,check}" in refusal(capsys)
 
 
 @pytest.mark.parametrize("module", ["tqdm", "matplotlib.backend_bases"])

@@ -31,7 +31,7 @@ TALL = (1024, 256, 128)
 def test_backward_keeps_float8_copies_only(device, recipe):
     x, w, _ = (t.requires_grad_() for t in operands(device, TALL, torch.bfloat16))
     saved = saved_tensors(lambda: fp8func.linear(x, w, fp8func.init_state(recipe, device=device)))
-    limit = 0.52 if recipe == "blockwise" else 0.51  # a float32 scale for each 128 bytes
+    limit = 0.52 if recipe in ("blockwise", "mxfp8") else 0.51  # a byte of scales for each 32 values
     assert x.numel() <= count_bytes(saved) - w.numel() <= limit * x.nbytes
 
 

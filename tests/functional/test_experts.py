@@ -171,6 +171,18 @@ def test_routing_weights_of_any_size(device, name, size):
     assert_near_the_loop([x, weights * size, *stacks], index, g, RECIPES[name])
 
 
+@pytest.mark.parametrize("name", ["delayed", "dynamic", "rowwise"])
+@pytest.mark.parametrize(("outlier", "share"), [(60, 0.05), (1, 1e-4)])
+def test_an_expert_with_small_weights_keeps_its_gradient(device, name, outlier, share):
+    (x, weights, *stacks), index, g = layer(device)
+    index[0], x[0] = torch.tensor([1, 2]), x[0] * outlier
+    leaves = x, torch.where(index == 0, weights * share, weights), *stacks
+    got = differentiate(ours(index, fresh(RECIPES[name], device, 2)), g, *leaves)
+    wanted = differentiate(lambda *own: looped_experts(*own, index), g, *leaves)
+    assert error(got[-1][0], wanted[-1][0]) < 0.13
+    assert error(got[2][index == 0], wanted[2][index == 0]) < 0.13
+
+
 @pytest.mark.parametrize("name", ["delayed", "blockwise", "exact output"])
 def test_an_index_outside_the_experts_contributes_nothing(device, name):
     leaves, index, g = layer(device, torch.bfloat16)

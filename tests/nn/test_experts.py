@@ -172,7 +172,7 @@ def test_layers_compile_once(device):
         train(model, device)
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 def test_to_inference(device, kind, recipe):
     model, inputs = train(converted(moe(kind), recipe).to(device), device, 1), routed(device)
@@ -204,3 +204,8 @@ def test_diagnose_measures_experts_converted_or_not(device, kind):
     assert all(0.02 < row[f"{gemm}_error"] < 0.08 for gemm in GEMMS)
     assert row["weight_amax"] == experts_of(model).gate_up_proj.abs().max()
     assert hasattr(experts_of(fp8func.convert(model, filter_fn=reports[0].filter_fn(), experts=True)), "fp8_in")
+
+
+def test_experts_keep_their_own_names_for_arguments():
+    experts, (x, index, weights) = experts_of(converted(moe("gpt_oss"))), routed("cpu", torch.float32)
+    assert_identical(experts(x, routing_weights=weights, router_indices=index), experts(x, index, weights))

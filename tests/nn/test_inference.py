@@ -12,7 +12,7 @@ from tests.helpers import assert_identical, error
 from tests.nn.models import batch, conv1d, converted, loss_of, mlp, snapshot, train
 from tests.nn.test_checkpoints import through_safetensors, through_torch
 
-RECIPES = ["delayed", "dynamic", "rowwise", "blockwise"]
+RECIPES = ["delayed", "dynamic", "rowwise", "blockwise", "mxfp8"]
 
 
 def odd_model(device="cpu", recipe=None, seed=0):

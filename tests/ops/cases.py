@@ -114,6 +114,7 @@ def arguments(x, spec, prediction=2.0):
         source["weight"] = torch.rand(rows, **options)
     if spec.producer == "gathered":
         source["picks"] = torch.randint(-1, rows, (384,), dtype=torch.int32, **options)
+        source["weight"] = None if spec.rule.block == (1, 0) else 0.5 ** torch.randint(4, (384,), **options)
     if spec.hidden:
         source["hidden_scale"] = torch.tensor(2.0**-5, **options)
     if spec.producer == "centred":

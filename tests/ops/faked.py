@@ -16,7 +16,7 @@ def forget():
     """As in a new process."""
     for cache in (support.is_native, support.uses_cutlass, support.is_untested, support.has_triton, support._warn_once):
         cache.cache_clear()
-    for bound in (plan.DIRECT, library._bound, gemm._bound, verify.outcomes, verify._waiting):
+    for bound in (plan.DIRECT, library._bound, gemm._bound, verify.outcomes, verify.postponed):
         bound.clear()
 
 

@@ -142,11 +142,11 @@ def test_a_first_use_inside_a_capture_is_checked_afterwards():
     with pretending(nvidia(8, 9), "cuda"):
         with pytest.warns(UserWarning, match="during a graph capture"), torch.cuda.graph(graph):
             y = fp8func.linear(x, w, state)[0]
-        waiting = set(verify._waiting)
+        waiting = set(verify.postponed)
         assert waiting and not verify.outcomes
         graph.replay()
         assert_identical(y, expected)
-        fp8func.linear(x[:16], w, state)
+        fp8func.linear(x, w, state)
         assert waiting <= set(verify.outcomes)
 
 
@@ -185,11 +185,11 @@ def test_the_command_fails_on_a_wrong_result(capsys, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("recipe", ["delayed", "dynamic", "rowwise", "blockwise", "mxfp8"])
-def test_the_command_on_a_gpu(recipe, dtype, capsys):
+def test_the_command_on_a_gpu(recipe, capsys):
     forget()
-    status = main(["check", "--recipes", recipe, "--dtypes", dtype])
+    status = main(["check", "--recipes", recipe])
     output = capsys.readouterr().out
     assert status == 0, output
-    assert table(output) == {recipe: ["emulated" if recipe == "mxfp8" else "native"]} and len(verify.outcomes) > 5
+    assert table(output) == {recipe: ["emulated" if recipe == "mxfp8" else "native"] * 3}
+    assert len(verify.outcomes) > 5

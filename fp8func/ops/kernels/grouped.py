@@ -20,8 +20,6 @@ class Plan(NamedTuple):
     stages: int  # at most
     units: int = 1  # in a step, each of 128 bytes along the depth
     promote: int = 0  # add to float32 after this many steps; two accumulators leave no room for a wide tile
-    band: int = 8  # tiles of rows that share a pass over the columns, so that both operands stay in L2
-    imprecise: int | None = None
 
 
 # Hopper's accumulator drops low bits. On data of one sign that costs 0.6% over 512 values, and half that over 256.
@@ -32,6 +30,7 @@ PLANS = {
     "narrow, promoted": Plan(128, 4, 1, 2),
 }
 _UNIT_BYTES = 128
+_BAND = 8  # tiles of rows that share a pass over the columns, so that both operands stay in L2
 
 
 @triton.jit
@@ -78,7 +77,7 @@ def _grouped(
     a: Value, b: Value, out: Value, a_scale: Value, b_scale: Value, bias: Value, groups: Value, ends: Value,
     a_strides: Value, b_strides: Value, rows: Value, columns: Value, depth: Value, count: Value,
     BY_DEPTH: tl.constexpr, SCALES: tl.constexpr, A_SQUARE: tl.constexpr, B_SQUARE: tl.constexpr,
-    UNITS: tl.constexpr, PROMOTE: tl.constexpr, IMPRECISE: tl.constexpr, BAND: tl.constexpr,
+    UNITS: tl.constexpr, PROMOTE: tl.constexpr, BAND: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One loop runs over all the steps of all a program's tiles, so that its loads never drain.
@@ -125,7 +124,7 @@ def _grouped(
             right_scales = _scales(b_scale, b_strides, member, j * COLUMNS, block, columns, COLUMNS, B_SQUARE)
             part = tl.fma(tl.dot(left, right.T), left_scales[:, None] * right_scales[None, :], part)
         else:
-            part = tl.dot(left, right.T, part, input_precision="tf32x3", max_num_imprecise_acc=IMPRECISE)
+            part = tl.dot(left, right.T, part, input_precision="tf32x3")
         k += UNITS
         last = k >= length
         # Even where this always holds, the test lets the next loads start while the product runs.
@@ -200,7 +199,7 @@ def grouped_matmul(
             a.scale, b.scale, None if bias is None else bias.contiguous(), groups, ends,
             _strides(a.scale), _strides(b.scale), rows, columns, depth, ends.shape[0],
             by_depth, scales, spec.a_block[0] > 1, spec.b_block[0] > 1,
-            plan.units, plan.promote, plan.imprecise, plan.band, GROUP_ROWS, plan.columns, unit,
+            plan.units, plan.promote, _BAND, GROUP_ROWS, plan.columns, unit,
             num_warps=8, num_stages=stages,
         )  # fmt: skip
     return out
