@@ -95,7 +95,7 @@ class Meter:
         tokens, each = (len(x),) * 2 if route is None else (len(route.slots), route.slots.numel() // len(w))
         self.shape = max(self.shape, (each, x.shape[1], w.shape[-2]), key=math.prod)
         self.differentiated += 0 if g is None else tokens
-        self.multiply = torch.nn.functional.linear if route is None else grouped.operators(route).exact
+        self.multiply = torch.nn.functional.linear if route is None else grouped.operators(route, False).exact
         tensors = zip(OPERANDS, (x, w, g), strict=True)
         operands = {name: _Operand(tensor) for name, tensor in tensors if tensor is not None}
         for name, operand in operands.items():

@@ -96,7 +96,7 @@ def fusion_status(model: nn.Module) -> dict[nn.Module, Status]:
     names = {module: name or "the model" for name, module in model.named_modules()}
     was_fused = any("fp8_patch" in vars(module) for module in names)
     unmatched = Status(False, "fuse found nothing to join it with" if was_fused else "call fuse")
-    status = {module: unmatched for module in names if isinstance(module, Projection)}
+    status: dict[nn.Module, Status] = {module: unmatched for module in names if isinstance(module, Projection)}
     for module in names:
         for layer, reason in _reasons(module, names):
             if status.get(layer) != _FUSED:

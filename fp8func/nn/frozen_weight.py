@@ -77,9 +77,11 @@ class FrozenWeight(_ReadOnly):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """`weight.data += change` ends by assigning the data to themselves."""
-        if not (isinstance(value, FrozenWeight) and self.merge is not None and value.merge == self.merge):
+        """Older peft merges by assignment, and `weight.data += change` ends by assigning the data to themselves."""
+        if self.merge is None:
             no_weight()
+        if not (isinstance(value, FrozenWeight) and value.merge == self.merge):
+            self.data.copy_(value)
 
     def read(self) -> Tensor:
         return self.held if self.compute is None else self.compute().contiguous()
@@ -105,7 +107,7 @@ class FrozenWeight(_ReadOnly):
 
 
 class _Data(FrozenWeight):
-    """`weight.data`, through which peft merges. It takes a whole matrix, by `+=`, `-=` or `copy_`."""
+    """`weight.data`, through which peft merges. It takes a whole matrix, by `=`, `+=`, `-=` or `copy_`."""
 
     def _change(self, other: Any, options: dict[str, Any], of: Callable[[Tensor], Tensor]) -> Self:
         if self.merge is None or options or not isinstance(other, Tensor) or other.shape != self.shape:

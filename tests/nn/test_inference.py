@@ -79,7 +79,7 @@ def test_gradients_still_reach_the_input_and_bias(recipe, device):
         lambda layer: layer.weight.add_(1),
         lambda layer: layer.weight.__setitem__(0, 1),
         lambda layer: layer.weight.data.add_(1),
-        lambda layer: setattr(layer.weight, "data", batch()),
+        lambda layer: setattr(layer.weight, "data", batch()[:3]),
         lambda layer: layer.weight.detach().mul_(2),
         lambda layer: layer.weight[3].zero_(),
         lambda layer: layer.weight.t()[:, :2].fill_(1),
@@ -239,6 +239,12 @@ def test_unmerging_brings_back_the_very_bytes(device, safe, options):
         assert_identical(snapshot(layer), before)
     assert_identical(*results)
     assert not torch.equal(results[0]["fp8_weight_data"], before["fp8_weight_data"])
+
+
+def test_assigning_the_data_sets_the_weight():
+    layer, wanted = fp8func.to_inference(fp8func.Linear(48, 32)), torch.randn(32, 48)
+    layer.weight.data = wanted
+    assert error(exact_weight(layer), wanted) < 0.05
 
 
 def test_changes_add_up_and_leave_the_random_stream_alone():

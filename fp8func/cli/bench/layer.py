@@ -107,7 +107,7 @@ def _cast(problem: Problem, graphed: bool, recipe: str | None = None) -> Entry:
 
     def results() -> list[Tensor]:
         (height, width), (rows, columns, *_) = x.shape, entry.step()
-        values = [scaling.dequantize(*each, spec.rule.block) for each in (rows, columns)]
+        values = [scaling.dequantize(each.data, each.scale, spec.rule.block) for each in (rows, columns)]
         return [values[0][:height, :width], values[1][:width, :height]]
 
     return entry._replace(results=results)
