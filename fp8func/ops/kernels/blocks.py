@@ -63,7 +63,9 @@ def _cast_mx(
     COLUMNS: tl.constexpr = value.shape[1]
     blocks = tl.reshape(value, (ROWS, COLUMNS // 32, 32))
     amax = amax_of(blocks, 2)
-    bits = scale_of(amax, LARGEST, 1.0, True).to(tl.int32, bitcast=True)
+    # `scale_of` without its division: the mantissas' difference carries into the exponent where the quotient rounds up.
+    excess = amax.to(tl.int32, bitcast=True) - tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True)
+    bits = tl.maximum((excess + 0x3FFFFFFF) >> 23, 1) << 23
     inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)
     r, b = top + tl.arange(0, ROWS), left // 32 + tl.arange(0, COLUMNS // 32)
     tile = tl.reshape(to_float8(blocks, inverse[:, :, None], data), (ROWS, COLUMNS))

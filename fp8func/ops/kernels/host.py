@@ -32,7 +32,7 @@ TILES = {
     "dynamic": Tile(128, 128, 8),
     "unquantized": Tile(8, 1024, 4),
     "lines": Tile(128, 64, 4),
-    "1x32": Tile(64, 128, 4),
+    "1x32": Tile(32, 128, 1),
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
 }
