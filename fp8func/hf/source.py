@@ -71,7 +71,8 @@ class Source:
             raise ValueError(f"{absent[0]} is on the meta device; load the model, and do not offload it")
         self.is_sharded = any(hasattr(tensor, "placements") for tensor in tensors.values())
         self.tensors = {key: tensor for key, tensor in tensors.items() if PREFIX not in key.rpartition(".")[2]}
-        self._build(config := copy.deepcopy(model.config))
+        config: Any = copy.deepcopy(model.config)
+        self._build(config)
         self._check_keys()
         if not all(self._is_tied(*pair) for pair in self.tied.items()):
             config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False

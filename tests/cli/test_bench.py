@@ -54,9 +54,17 @@ def values(document, suite):
     return {(f["case"], f["name"]): f["value"] for f in document["suites"][suite]["figures"]}
 
 
-@pytest.mark.parametrize("suite", SUITES)
-def test_suite_checks_and_times_its_entries(bench, suite, capsys):
-    status, document = bench(suite)
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(suite for suite in SUITES if suite != "model"),
+        "model --only llama-1b",
+        pytest.param("model", marks=pytest.mark.slow),
+    ],
+)
+def test_suite_checks_and_times_its_entries(bench, command, capsys):
+    suite, *options = command.split()
+    status, document = bench(suite, *options)
     assert (status, document["suites"][suite]["failures"]) == (0, [])
     figures, printed = values(document, suite), capsys.readouterr().out
     for case, name in EXPECTED[suite]:

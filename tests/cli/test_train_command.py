@@ -39,6 +39,7 @@ def refusal(capsys, *args):
     return output.err
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_and_agree():
     output = python("-m", "fp8func", "train", "--device", "cpu")
     (_, baseline), (_, float8) = losses(output)

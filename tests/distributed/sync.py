@@ -64,7 +64,7 @@ def nothing_to_reduce(device):
         fp8func.update_model(build(device, "rowwise"), group=dist.group.WORLD)
 
 
-@case(1, 2)
+@case(1, slow=(2,))
 def update_state_under_inductor(device):
     update = torch.compile(lambda states: fp8func.update_state(states, group=dist.group.WORLD), fullgraph=True)
     states = [fp8func.init_state(RECIPES[1], device=device) for _ in range(2)]

@@ -218,7 +218,7 @@ def test_remat_saves_memory_inside_a_compiled_value_and_grad(backend):
     assert peaks[1] < 0.6 * peaks[0]
 
 
-@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("tracked", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiled_remat_replays_dropout(tracked):
     args, results = clone(deep_problem(2)), []
     tree.map(lambda w: w.requires_grad_(tracked), args[0])

@@ -10,17 +10,18 @@ from tests.ops.cases import SPECS
 pytest.importorskip("triton")
 
 
-def run(mode, **env):
-    command = [sys.executable, "-m", "tests.ops.without_gpu", mode]
+def run(*arguments, **env):
+    command = [sys.executable, "-m", "tests.ops.without_gpu", *arguments]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=os.environ | env, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, done.stderr
     return set(done.stdout.split())
 
 
-def test_every_kernel_compiles_for_sm_90():
+@pytest.mark.parametrize("variants", ["3", pytest.param("inf", marks=pytest.mark.slow)])
+def test_every_kernel_compiles_for_sm_90(variants):
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
-    assert run("compile") == casts | {
+    assert run("compile", variants) == casts | {
         "_grouped",
         "_fill_slots",
         "_sum_rows",

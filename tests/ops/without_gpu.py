@@ -3,6 +3,7 @@
 A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
 """
 
+import collections
 import itertools
 import sys
 from unittest import mock
@@ -19,16 +20,19 @@ from tests.ops import grouped_cases
 from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
 
 
-def compile_all():
+def compile_all(variants):
+    """Builds the first `variants` launches of each kernel."""
     target = GPUTarget("cuda", 90, 32)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
-    built = {}
+    built, launches = {}, collections.Counter()
 
     def build(kernel, grid):
         def instead_of_launching(*args, **options):
-            compiled = kernel.warmup(*args, grid=grid, **options)
-            built[compiled.hash] = compiled
+            launches[kernel.fn] += 1
+            if launches[kernel.fn] <= variants:
+                compiled = kernel.warmup(*args, grid=grid, **options)
+                built[compiled.hash] = compiled
 
         return instead_of_launching
 
@@ -122,7 +126,7 @@ def pretend_gpu(major):
 if __name__ == "__main__":
     if sys.argv[1] == "compile":
         pretend_gpu(9)
-        print(*{compiled.name for compiled in compile_all() if compiled.asm["cubin"]})
+        print(*{compiled.name for compiled in compile_all(float(sys.argv[2])) if compiled.asm["cubin"]})
     else:
         pretend_gpu(8)  # the interpreter has no overlapping launches
         interpret_all()
