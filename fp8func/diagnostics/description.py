@@ -86,7 +86,7 @@ def _weights(module: nn.Module, layers: tuple[Any, ...]) -> int:
     return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
 
 
-def _row(name: str, module: nn.Module, obstacle: str | None, fused: bool, why_unfused: str) -> Row:
+def _row(name: str, module: nn.Module, obstacle: str | None, fused: bool, fusion_note: str) -> Row:
     grouped = isinstance(module, Float8Experts)
     layers: Any = module.fp8_stacks if grouped else (module,) * isinstance(module, Projection)
     row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
@@ -100,7 +100,7 @@ def _row(name: str, module: nn.Module, obstacle: str | None, fused: bool, why_un
         if not emulated and any(parameter.dtype == torch.float32 for parameter in module.parameters()):
             notes.append(support.why_emulated(recipe, device, True, grouped) or "")
         notes += [_state_note(layer) for layer in layers if float8]
-    notes.append(why_unfused and f"not fused: {why_unfused}")
+    notes.append(f"not fused: {fusion_note}" if fusion_note and not fused else fusion_note)
     return row | {"weights": _weights(module, layers), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
 
 

@@ -19,7 +19,7 @@ from fp8func.recipe import resolve
 
 class Status(NamedTuple):
     fused: bool
-    reason: str
+    reason: str  # why not; or, if it is fused, what still runs apart
 
 
 _FUSED = Status(True, "")
@@ -91,6 +91,17 @@ def _reasons(module: Any, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Modu
         yield from ((layer, stale or reason) for layer, reason in _readers(patch.readers, 2, names))
 
 
+def _parted_norms(module: nn.Module, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, str]]:
+    """A hook may look at what a norm gives a block, so the block's first layers read that instead of computing it."""
+    patches = [vars(child).get("fp8_patch") for child in module.children()]
+    norms = [patch.module for patch in patches if isinstance(patch, FusedNorm) and patch.hands_over]
+    for block in patches if norms else ():
+        if isinstance(block, FusedBlock):
+            hooked = [names[each] for each in (block.module, *norms) if _torch.has_hooks(each)]
+            for layer in block.readers if hooked else ():
+                yield layer, f"a hook is on {hooked[0]}, so no norm is fused across it"
+
+
 def fusion_status(model: nn.Module) -> dict[nn.Module, Status]:
     """For each float8 layer, module of float8 experts, and head whose loss is fused."""
     names = {module: name or "the model" for name, module in model.named_modules()}
@@ -101,4 +112,6 @@ def fusion_status(model: nn.Module) -> dict[nn.Module, Status]:
         for layer, reason in _reasons(module, names):
             if status.get(layer) != _FUSED:
                 status[layer] = Status(not reason, reason)
+    for module in names:
+        status |= {layer: Status(True, note) for layer, note in _parted_norms(module, names) if status[layer].fused}
     return status

@@ -84,6 +84,29 @@ def test_fused_is_what_runs(change, layer, note):
     assert fused(model) == really_fused(model) and note in rows(model)[layer]["note"]
 
 
+@pytest.mark.parametrize(
+    ("change", "layer", "hooked"),
+    [
+        (hook("self_attn"), "q_proj", "self_attn"),
+        (hook("input_layernorm"), "q_proj", "input_layernorm"),
+        (hook("mlp"), "gate_proj", "mlp"),
+        (lambda model: model(batch()["input_ids"], output_hidden_states=True), "q_proj", "self_attn"),
+    ],
+)
+def test_a_hook_that_parts_a_norm_from_its_layers(change, layer, hooked):
+    def norms_in_casts():
+        with mock.patch.object(Project, "project", autospec=True, side_effect=Project.project) as spy:
+            model(batch()["input_ids"])
+        return sum("norm" in call.args[0].options.producer for call in spy.call_args_list)
+
+    model = llama()
+    before = norms_in_casts()
+    assert "hook" not in repr(describe(model))
+    change(model)
+    assert norms_in_casts() < before and rows(model)[layer]["fused"]
+    assert f"a hook is on model.layers.0.{hooked}, so no norm" in rows(model)[layer]["note"]
+
+
 def test_a_hook_inside_an_mlp_stops_all_of_it():
     hook("mlp.up_proj")(model := llama())
     # The gate still casts the norm's output in one kernel, which is a small part of the gain.
