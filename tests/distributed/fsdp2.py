@@ -176,7 +176,7 @@ def gather_parity_under_inductor(device):
     assert_parity(lambda mode: compiled_run(device, mode, "inductor"), ("precompute",))
 
 
-@case(1, 2, rowwise={"recipe": "rowwise"}, blockwise={"recipe": "blockwise"})
+@case(1, 2, rowwise={"recipe": "rowwise"}, blockwise={"recipe": "blockwise"}, mxfp8={"recipe": "mxfp8"})
 def other_granularities_are_reported_and_right(device, recipe):
     plain = build(device, recipe)
     with pytest.warns(UserWarning, match=f"(?s)high precision.*0.up: .*{recipe}.*1.down"):

@@ -74,7 +74,7 @@ def update_state_under_inductor(device):
         assert_identical(states, expected)
 
 
-@case(1, 2, plain={"gather": None}, precompute={"gather": "precompute"})
+@case(1, slow=(2,), plain={"gather": None}, precompute={"gather": "precompute"})
 def update_model_compiles(device, gather):
     mesh = mesh_of(device)
     models = [build(device, hidden=(37,)) for _ in range(2)]
