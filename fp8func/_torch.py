@@ -325,19 +325,6 @@ def all_reduce_max(tensor: Tensor, name: str) -> Tensor:
 outside_transforms = private("_C._DisableFuncTorch", "remat")
 
 
-_library = torch.library.Library("fp8func", "FRAGMENT")
-_library.define("bitcast(Tensor tensor, ScalarType dtype) -> Tensor")
-_library.impl("bitcast", lambda tensor, dtype: tensor.view(dtype).clone(), "CompositeExplicitAutograd")
-torch.library.register_vmap(
-    "fp8func::bitcast", lambda info, dims, tensor, dtype: (bitcast(tensor, dtype), dims[0]), lib=_library
-)
-
-
-def bitcast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.view(dtype)`, for which torch 2.11 has no vmap rule."""
-    return torch.ops.fp8func.bitcast(tensor.detach(), dtype) if in_transform() else tensor.view(dtype)
-
-
 def triton_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
     """A compiled Triton kernel's launcher, and its arguments between the stream and the kernel's own.
 
