@@ -1,12 +1,11 @@
-"""Three additions to torch's compiler, for which it has no public way in. Each affects only what is named to it."""
+"""Two additions to torch's compiler, for which it has no public way in. Each affects only what is named to it."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fp8func._torch import count_transforms, in_transform, is_intercepted, private
+from fp8func._torch import count_transforms, in_transform, private
 
 
 def mark_compute_intensive(packet: Any) -> None:
@@ -68,17 +67,3 @@ def admit_to_control_flow(cls: type) -> None:
         return output
 
     module.find_mismatched_vars, module.trace_hop_function = admitting, remembering
-
-
-def try_first(operator: Any, known: Callable[..., Any]) -> None:
-    """Let `known` take a call of one of our operators, unless it returns None or anything intercepts operators.
-
-    Compiled code calls them dozens of times a layer, and the trip through the dispatcher costs more than the launch.
-    """
-    if (dispatch := getattr(operator, "_op", None)) is not None:
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = None if kwargs or is_intercepted() else known(*args)
-            return dispatch(*args, **kwargs) if result is None else result
-
-        operator._op = call

@@ -4,11 +4,13 @@ A name that a later torch lacks breaks only what needs it, when it is used, and 
 """
 
 import importlib
+import itertools
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -150,6 +152,36 @@ def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
         return None
     devices = [*map(Tensor.get_device, given)]
     return kinds, -1 if devices[0] < 0 else current_device(), *devices, *map(_traits, given)
+
+
+_Guards = private("_C._dynamo.guards.TensorGuards", "", lambda *_, **__: SimpleNamespace(check=lambda *_: False))
+
+
+def matcher(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
+    """A test for arguments that differ from these only in their tensors' addresses, which must be aligned.
+
+    The compiler's guards compare types, dtypes, devices, sizes and strides in a tenth of `signature`'s time.
+    """
+    is_tensor = [isinstance(each, Tensor) for each in args]
+    is_literal, pick = [not each for each in is_tensor], itertools.compress
+    tensors, literals = [*pick(args, is_tensor)], [*pick(args, is_literal)]
+    check, address = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, Tensor.data_ptr
+    index = tensors[0].get_device()
+
+    def matches(args: tuple[Any, ...]) -> bool:
+        given = [*pick(args, is_tensor)]
+        if not (check(*given) and [*pick(args, is_literal)] == literals):
+            return False
+        addresses = [*map(address, given)]
+        return all(addresses) and not math.gcd(*addresses) % 16 and (index < 0 or index == current_device())
+
+    return matches
+
+
+def wrap_calls(operator: Any, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Put Python code before an operator's trip through the dispatcher, which compiled code gives no way to skip."""
+    if (dispatch := getattr(operator, "_op", None)) is not None:
+        operator._op = wrapper(dispatch)
 
 
 _interpreters = private("_C._functorch.get_interpreter_stack", _FUNC)

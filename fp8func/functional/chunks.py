@@ -10,6 +10,7 @@ at a time, and into both backward GEMMs. Three things keep that accurate:
 - Probabilities span more than e4m3 holds under one scale, so a tensorwise gradient is always e5m2.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from fp8func.ops.spec import round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
 
 LOGIT_BYTES = 5 * 2**28  # that a chunk may hold
-CLASSES = 65536  # in a slice
+CLASSES = 65536  # in a slice, on average
 _LEAN = 0.4  # of those bytes, in slices half as wide, where a float32 sum needs the memory
 _SAMPLE = 1024  # tokens from which a mean is estimated; any row would give the same softmax
 _OUT_OF_RANGE = "a target is out of range: each must be a row of the weight, or ignore_index"
@@ -67,12 +68,16 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _slices(classes: int, most: int) -> list[slice]:
-    """Equal and aligned, but for the few classes left over, which alone need padding."""
+    """Aligned, but for the few classes left over, which alone need padding.
+
+    The first is narrower, since its gradient is cast while all the logits are still held.
+    """
     bulk = classes if classes % 16 == 0 or classes < most else classes // 128 * 128
-    width = round_up(math.ceil(bulk / math.ceil(bulk / most)), 128)
-    return [slice(at, min(at + width, bulk)) for at in range(0, bulk, width)] + [slice(bulk, classes)] * (
-        bulk < classes
-    )
+    count = math.ceil(bulk / most)
+    first = round_up(math.ceil(bulk / count * 2 / 3), 128) if count > 1 else bulk
+    width = round_up(math.ceil((bulk - first) / max(1, count - 1)), 128)
+    edges = sorted({0, *range(first, bulk, max(1, width)), bulk, classes})
+    return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
 def _mean_row(rows: Tensor, counted: Tensor) -> Tensor:
@@ -155,10 +160,16 @@ class _Head:
             x = x.to(self.dtype)
             return [F.linear(x, part.weight, part.bias) for part in self.slices]
         rows = need(self.cast("input", Source(x, centre=self.x_mean.float()), Scales(), True, False).rows)
-        spec = self.gemm("output", self.dtype)
-        return [
-            ops.matmul(spec, rows, need(w.rows), Extent(len(x), *like.shape), bias) for _, like, w, bias in self.slices
-        ]
+        return [self._float8_logits(rows, len(x), part) for part in self.slices]
+
+    def _float8_logits(self, x: Float8, tokens: int, part: _Slice) -> Tensor:
+        w = part.cast.rows or ops.transpose(need(part.cast.columns), self.recipe.emulate)
+        return ops.matmul(self.gemm("output", self.dtype), x, w, Extent(tokens, *part.weight.shape), part.bias)
+
+    def drop_rows(self) -> None:
+        """Hold one layout of the weight, if the other can be made from it."""
+        if self.rules["weight"].block == TENSOR and "grad_input" in self.float8:
+            self.slices = [part._replace(cast=part.cast._replace(rows=None)) for part in self.slices]
 
 
 class _Chunk:
@@ -194,17 +205,18 @@ class _Chunk:
 
     def _sparse_input(self) -> Tensor:
         """The share of the input's gradient that is not in the slices' products."""
-        head, (x, target, _, weight), centre = (
-            self.head,
-            self.tokens,
-            0.0 if self.head.w_mean is None else self.head.w_mean,
-        )
-        if "grad_input" in head.float8:
-            grad = ((head.w[target] - centre) * self.own[:, None]).float()
+        head, (x, target, _, weight) = self.head, self.tokens
+        centre = head.w_mean if "grad_input" in head.float8 else None
+        if "grad_input" not in head.float8:
+            grad = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+        elif centre is None:
+            grad = (head.w[target] * self.own[:, None]).float()
         else:
-            grad, centre = torch.zeros(x.shape, dtype=torch.float32, device=x.device), 0.0
+            source = Source(head.w[target], centre=centre, weight=self.own)
+            grad = exact.produce(head.softmax._replace(producer="centred"), source, torch.float32)
         if head.spec.smoothing:
-            grad.addr_(weight, head.w.mean(0, dtype=torch.float32) - centre, alpha=-head.spec.smoothing)
+            mean = head.w.mean(0, dtype=torch.float32)
+            grad.addr_(weight, mean if centre is None else mean - centre, alpha=-head.spec.smoothing)
         return grad
 
     def _add_slice_(
@@ -217,10 +229,10 @@ class _Chunk:
             g = ops.cast(spec, source, Scales(None, scale) if spec.rule.block == TENSOR else Scales())
         if spec.rows:
             product = need(g.rows), need(part.cast.columns), Extent(tokens, width, classes)
-            gemm.add_product_(head.gemm("grad_input", torch.float32), out.grad_input, *product, False)
+            gemm.matmul(head.gemm("grad_input", torch.float32), *product, None, out.grad_input)
         if x_t is not None:
             total, product = out.grad_weight[part.classes], (need(g.columns), x_t, Extent(classes, width, tokens))
-            gemm.add_product_(head.gemm("grad_weight", total.dtype), total, *product, first)
+            gemm.matmul(head.gemm("grad_weight", total.dtype), *product, None, total, first)
         if not (head.exact - {"output"} or head.spec.grad_bias):
             return
         dense, target = exact.produce(head.softmax, source, wide), need(source.target)
@@ -279,6 +291,8 @@ def run_chunks(
         for start in range(0, len(x), step):
             at = slice(start, start + step)
             chunk = _Chunk(head, tokens.take(at))
+            if len(x) <= 2 * step:  # a transpose for each of many chunks would cost too much
+                head.drop_rows()
             out.losses[at] = torch.where(counted[at], chunk.losses, 0.0)
             if spec.grad_input or spec.grad_weight or spec.grad_bias:
                 chunk.add_gradients_(out._replace(grad_input=out.grad_input[at]), x_scales, start == 0)

@@ -13,9 +13,10 @@ from fp8func import _torch, scaling
 from fp8func.functional.grad import record_probes
 from fp8func.nn.buffers import PROBES, local
 from fp8func.nn.linear import Float8Layer, require_layers
+from fp8func.ops import step
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, find_operands, stack, stacked
-from fp8func.state.update import advance, end_step, step_amax
+from fp8func.state.update import advance, end_step, over_ranks, step_amax
 
 
 class Passenger(Protocol):
@@ -54,6 +55,7 @@ class Stacks:
         self.probes = [_torch.own_tensors(layer)[1][PROBES] for layer in layers]
         self.picks = [_picks(places) for _, places, _ in self.found]
         self.staging: list[tuple[Tensor, list[Tensor], list[Tensor]]] = []
+        self.bound: tuple[list[int], list[step.InPlace]] = [], []  # with the addresses of the probes' gradients
 
     def watch(self, layers: list[Float8Layer]) -> "Stacks":
         """Prepare for many updates. Each stack gets a buffer, with its rows and aliases of the leaves that they are.
@@ -73,6 +75,23 @@ class Stacks:
         same = len(buffers) == len(self.buffers) and all(map(operator.is_, buffers, self.buffers))
         learning = all(probes is None or probes.requires_grad for probes in self.probes)
         return same and learning and list(map(Tensor.data_ptr, buffers)) == self.addresses
+
+    def in_place(self) -> list[step.InPlace]:
+        """The groups, for kernels that write the buffers themselves; none if those cannot reach them all."""
+        grads: list[Any] = [probes.grad for probes in self.probes if probes is not None]
+        if not (self.staging and _torch.is_plain(*grads)) or any(grad is None for grad in grads):
+            return []
+        if not step.has_kernels(grads[0]):
+            return []
+        if (addresses := [*map(Tensor.data_ptr, grads)]) != self.bound[0]:
+            tensors = [*grads, *self.buffers]
+            dense = all(_torch.has_memory(t) and t.is_contiguous() and step.has_kernels(t) for t in tensors)
+            if not dense or step.is_capturing():
+                return []
+            rows: list[Any] = [probes if probes is None else probes.grad for probes in self.probes]
+            groups = [step.InPlace(rule, own, [rows[i][at] for i, at in places]) for rule, places, own in self.found]
+            self.bound = addresses, groups
+        return self.bound[1]
 
     def current(self) -> list[Group]:
         """The groups, as the buffers hold them."""
@@ -154,6 +173,10 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     layers = list(require_layers(model, "update_model").values())
     stacks, riders = stacks_of(model, layers), passengers(layers)
     _require_group(riders, group, "update_model")
+    if not riders and (parts := stacks.in_place()):
+        for part, amaxes in zip(parts, over_ranks([part.record() for part in parts], group), strict=True):
+            part.advance(amaxes)
+        return
     groups = stacks.recorded()
     scales = _next_weight_scales(groups, layers) if riders else {}
     sent = [gather.send(layer, group, scales.get(layer)) for layer, gather in riders]

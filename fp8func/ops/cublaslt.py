@@ -74,18 +74,17 @@ def _prepare(
     dtypes: tuple[torch.dtype, ...], rows: int, columns: int, depth: int, biased: bool, fast_accum: bool, index: int
 ) -> Callable[..., Tensor] | None:
     lt, lock, dtype = _library(), threading.Lock(), dtypes[-1]
-    (a_at, b_at, addend_at, out_at, workspace_at, stream), beta = (c_void_p() for _ in range(6)), c_float()
+    (a_at, b_at, out_at, workspace_at, stream), beta = (c_void_p() for _ in range(5)), c_float()
     a_scale_at, b_scale_at, bias_at = (c_void_p(256) for _ in range(3))  # the heuristic sees, but does not read, these
     set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, _torch.empty_on_current_gpu
 
-    def run(a: Float8, b: Float8, bias: Any, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        out = empty((rows, columns), (columns, 1), dtype) if out is None else out
+    def run(a: Float8, b: Float8, bias: Any, total: Tensor | None = None, fresh: bool = False) -> Tensor:
+        out = empty((rows, columns), (columns, 1), dtype) if total is None else total
         workspace = empty((needed,), (1,), torch.uint8) if needed else None
         with lock:  # ctypes lets other threads run during a call, and they share these arguments
             a_at.value, b_at.value, out_at.value = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
             a_scale_at.value, b_scale_at.value = a.scale.data_ptr(), b.scale.data_ptr()
-            addend_at.value, beta.value = (out_at.value, 0) if addend is None else (addend.data_ptr(), 1)
-            stream.value = _torch.raw_stream(index)
+            beta.value, stream.value = 0 if total is None or fresh else 1, _torch.raw_stream(index)
             if workspace is not None:
                 workspace_at.value = workspace.data_ptr()
             if biased:
@@ -122,7 +121,7 @@ def _prepare(
     needed = best.workspace
     arguments = (
         handle, operation, byref(_ONE), b_at, b_layout, a_at, a_layout, byref(beta),
-        addend_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream,
+        out_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream,
     )  # fmt: skip
     return run
 
@@ -132,7 +131,7 @@ def bind(
 ) -> Callable[..., Tensor] | None:
     """The first `rows` of `a @ b.T + bias`, for operands just like these; or None.
 
-    It also takes an `addend`, and a tensor to write to. Both must be dense, and may be one.
+    It also takes `gemm.matmul`'s `total`, which must be dense, and `fresh`.
 
     cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word.
     """

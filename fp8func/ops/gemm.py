@@ -127,9 +127,9 @@ def _as_float8(spec: GemmSpec, b: Float8) -> Float8:
 
 
 def bind(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Callable[..., Tensor]:
-    """`matmul` for operands just like these, and a dense addend. Where cuBLASLt takes them, it has no checks.
+    """`matmul` for operands just like these, and a dense `total`. Where cuBLASLt takes them, it has no checks.
 
-    The result takes `a`, `b`, `bias`, `addend` and a tensor to write to, which may be the addend.
+    The result takes `a`, `b`, `bias`, `total` and `fresh`.
     """
     if native := _is_native(spec, a.data.device):
         verify.matmul(matmul, spec, a, _as_float8(spec, b), bias)
@@ -138,11 +138,9 @@ def bind(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | No
         if direct := cublaslt.bind(a, _as_float8(spec, b), bias, extent.rows, dtype, spec.fast_accum):
             return direct
 
-    def general(a: Float8, b: Float8, bias: Any, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    def general(a: Float8, b: Float8, bias: Any, total: Tensor | None = None, fresh: bool = False) -> Tensor:
         product = _general(spec, a, _as_float8(spec, b), extent, bias)
-        if addend is not None:
-            return torch.add(product, addend, out=product if out is None else out)
-        return product if out is None else out.copy_(product)
+        return product if total is None else total.copy_(product) if fresh else total.add_(product)
 
     return general
 
@@ -156,21 +154,16 @@ def matmul(
     b: Float8,
     extent: Extent,
     bias: Tensor | None,
-    addend: Tensor | None = None,
-    out: Tensor | None = None,
+    total: Tensor | None = None,
+    fresh: bool = False,
 ) -> Tensor:
-    """`a @ b.T + bias + addend` without its padding: contiguous, and never a view. `out` must be dense."""
-    if addend is not None and not _torch.is_dense(addend):
-        return matmul(spec, a, b, extent, bias, None, out).add_(addend)
+    """`a @ b.T + bias` without its padding: contiguous, and never a view.
+
+    With a `total`, it is added to that in place; or written there, if that is `fresh`.
+    """
+    if total is not None and not _torch.is_dense(total):
+        return (total.copy_ if fresh else total.add_)(matmul(spec, a, b, extent, bias))
     if not (key := _torch.signature((*a, *b, bias))):
-        return bind(spec, a, b, extent, bias)(a, b, bias, addend, out)
+        return bind(spec, a, b, extent, bias)(a, b, bias, total, fresh)
     run = _bound.get((spec, extent, key)) or remember(_bound, (spec, extent, key), bind(spec, a, b, extent, bias))
-    return run(a, b, bias, addend, out)
-
-
-def add_product_(spec: GemmSpec, total: Tensor, a: Float8, b: Float8, extent: Extent, fresh: bool) -> None:
-    """`total += a @ b.T`, or `total = a @ b.T` if it is `fresh`, for plain tensors."""
-    if _torch.is_dense(total):
-        matmul(spec, a, b, extent, None, None if fresh else total, total)
-    else:
-        (total.copy_ if fresh else total.add_)(matmul(spec, a, b, extent, None))
+    return run(a, b, bias, total, fresh)

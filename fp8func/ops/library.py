@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from fp8func import _compiler, _torch
-from fp8func.ops import gemm, reference, support
+from fp8func.ops import gemm, reference, shortcut, support
 from fp8func.ops.producers import buffers_for
 from fp8func.ops.spec import CastSpec, GemmSpec, allocate, make, pad, picker, reader, remember, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
@@ -93,17 +93,15 @@ def _bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) 
 
 
 def _real_cast(text: str, *tensors: Any) -> list[Tensor]:
-    arguments = _named(text, tensors)
-    out = _run_cast(*arguments)
-    if (key := _torch.signature(tensors)) and (bound := _bind_cast(*arguments)):
-        run, pick = bound[0], picker(bound[1], sorted(out))
-        remember(_bound, (text, key), lambda tensors: list(pick(run(tensors))))
-    return [out[name] for name in sorted(out)]
+    return [tensor for _, tensor in sorted(_run_cast(*_named(text, tensors)).items())]
 
 
-def _known_cast(text: str, *tensors: Any) -> list[Tensor] | None:
-    found = _bound.get((text, _torch.signature(tensors)))
-    return found and found(tensors)
+def _cast_shortcut(text: str, *tensors: Any) -> shortcut.Run | None:
+    spec, source, scales, _ = arguments = _named(text, tensors)
+    if not (_torch.signature(tensors) and (bound := _bind_cast(*arguments))):
+        return None
+    run, pick = bound[0], picker(bound[1], sorted(buffers_for(spec, source.shape, scales.length)))
+    return lambda args: list(pick(run(args[1:])))
 
 
 def _fake_cast(text: str, *tensors: Any) -> list[Tensor]:
@@ -117,7 +115,7 @@ _CAST_NAMES = (*Source._fields, *Scales._fields, *(f"{name}_amax" for name in Am
 _cast = define(
     f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]", _real_cast, _fake_cast
 )
-_compiler.try_first(_cast, _known_cast)
+shortcut.add(_cast, 1, _cast_shortcut)
 
 
 def cast(
@@ -170,38 +168,63 @@ def gemm_spec(text: str) -> GemmSpec:
     return GemmSpec(*ast.literal_eval(text))
 
 
+def _real_matmul(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> Tensor:
+    a, b, (bias, addend) = Float8(*tensors[:2]), Float8(*tensors[2:4]), tensors[4:]
+    total = None if addend is None else addend.clone(memory_format=torch.contiguous_format)
+    return gemm.matmul(gemm_spec(text), a, b, Extent(rows, columns, depth), bias, total)
+
+
+def _real_add_matmul(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> None:
+    gemm.matmul(
+        gemm_spec(text), Float8(*tensors[:2]), Float8(*tensors[2:4]), Extent(rows, columns, depth), *tensors[4:]
+    )
+
+
+_GEMM = (
+    "str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
+    " Tensor? bias"
+)
 _matmul = define_gemm(
-    "matmul(str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
-    " Tensor? bias, Tensor? addend) -> Tensor",
-    lambda spec, rows, columns, depth, a, a_scale, b, b_scale, bias, addend: gemm.matmul(
-        gemm_spec(spec), Float8(a, a_scale), Float8(b, b_scale), Extent(rows, columns, depth), bias, addend
-    ),
+    f"matmul({_GEMM}, Tensor? addend) -> Tensor",
+    _real_matmul,
     lambda spec, rows, columns, depth, a, *_: a.new_empty(
         *a.shape[:-2], rows, columns, dtype=getattr(torch, gemm_spec(spec).dtype)
     ),
     lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth,
 )
+_add_matmul = define(f"add_matmul_({_GEMM}, Tensor(a!) total) -> ()", _real_add_matmul, lambda *_: None)
+register_flop_formula(_add_matmul.overloadpacket)(
+    lambda spec, rows, columns, depth, *_, **__: 2 * rows * columns * depth
+)
 
 
-def _known_matmul(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> Tensor | None:
-    if not (key := _torch.signature(tensors)):
+def _matmul_shortcut(adds: bool, text: str, rows: int, columns: int, depth: int, *tensors: Any) -> shortcut.Run | None:
+    if not _torch.signature(tensors) or adds == (tensors[5] is None):
         return None
-    a, b = make(Float8, tensors[:2]), make(Float8, tensors[2:4])
-    if (run := _bound.get(name := (text, rows, columns, depth, key))) is None:
-        run = remember(_bound, name, gemm.bind(gemm_spec(text), a, b, Extent(rows, columns, depth), tensors[4]))
-    return run(a, b, *tensors[4:])
+    a, b, extent = Float8(*tensors[:2]), Float8(*tensors[2:4]), Extent(rows, columns, depth)
+    bound = gemm.bind(gemm_spec(text), a, b, extent, tensors[4])
+
+    def run(args: shortcut.Args) -> Tensor | None:
+        out = bound(make(Float8, args[4:6]), make(Float8, args[6:8]), args[8], args[9])
+        return None if adds else out
+
+    return run
 
 
-_compiler.try_first(_matmul, _known_matmul)
+shortcut.add(_matmul, 4, functools.partial(_matmul_shortcut, False))
+shortcut.add(_add_matmul, 4, functools.partial(_matmul_shortcut, True))
 
 
 def matmul(
     spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: Tensor | None = None
 ) -> Tensor:
-    """`a @ b.T + bias + addend`."""
+    """`a @ b.T + bias + addend`, which may overwrite the addend: cuBLAS adds in place at almost no cost."""
     if _torch.is_plain(a.data, b.data, bias, addend):
         return gemm.matmul(spec, a, b, extent, bias, addend)
-    return _matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
+    if addend is None or _torch.in_transform():
+        return _matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
+    _add_matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
+    return addend
 
 
 def _raise(cause: Tensor, message: str) -> Tensor:

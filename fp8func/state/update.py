@@ -30,16 +30,16 @@ def end_step(
     groups: list[Group], process_group: Any, passengers: Sequence[Tensor] = ()
 ) -> tuple[list[Group], list[Tensor]]:
     """The groups after the step, and `passengers`, other amaxes that share its all-reduce."""
-    amaxes = [step_amax(group) for group in groups] + list(passengers)
-    if process_group is not None:
-        amaxes = _all_reduce_max(amaxes, _torch.group_name(process_group))
+    amaxes = over_ranks([step_amax(group) for group in groups] + list(passengers), process_group)
     return [advance(group, amaxes[i]) for i, group in enumerate(groups)], amaxes[len(groups) :]
 
 
-def _all_reduce_max(tensors: list[Tensor], group_name: str) -> list[Tensor]:
-    if not tensors:
-        return []
-    flat = _torch.all_reduce_max(torch.cat([tensor.flatten() for tensor in tensors]), group_name)
+def over_ranks(tensors: list[Tensor], process_group: Any) -> list[Tensor]:
+    """Their elementwise maxima, in one all-reduce; without a group, the tensors themselves."""
+    name = None if process_group is None else _torch.group_name(process_group)
+    if name is None or not tensors:
+        return tensors
+    flat = _torch.all_reduce_max(torch.cat([tensor.flatten() for tensor in tensors]), name)
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 

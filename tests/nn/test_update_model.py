@@ -2,12 +2,14 @@ import copy
 import gc
 import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import fp8func
+from fp8func.nn import update
 from tests.helpers import assert_identical, error
 from tests.nn.models import batch, converted, gradients, loss_of, mlp, recorded, sgd, snapshot, train
 from tests.nn.test_linear import MIXED, Operators
@@ -235,3 +237,23 @@ def test_the_update_follows_changes_to_the_model():
     del changed
     gc.collect()
     assert gone() is None
+
+
+@pytest.mark.gpu
+def test_the_update_s_kernels_follow_changes_and_equal_update_state():
+    layers = nn.Sequential(*(fp8func.Linear(32, 32, recipe=r) for r in [None, MIXED, "dynamic", None])).cuda()
+    changes = [
+        lambda: None,
+        lambda: None,
+        lambda: setattr(layers[0].fp8_probes, "grad", None),
+        lambda: setattr(layers[3], "fp8_input_scale", layers[3].fp8_input_scale.clone()),
+        lambda: layers.cpu().cuda(),
+    ]
+    for i, change in enumerate(changes):
+        change()
+        for _ in range(2):
+            layers(torch.randn(16, 32, device="cuda") * 3.0**i).square().sum().backward()
+        wanted = fp8func.update_state(fp8func.get_state(layers))
+        with mock.patch.object(update, "end_step", side_effect=AssertionError):
+            fp8func.update_model(layers)
+        assert_identical(fp8func.get_state(layers), wanted)

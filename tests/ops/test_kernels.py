@@ -6,7 +6,7 @@ import torch
 from fp8func import ops
 from fp8func.ops import routing
 from tests.helpers import assert_identical, error
-from tests.ops import grouped_cases
+from tests.ops import grouped_cases, step_cases
 from tests.ops.cases import (
     DYNAMIC,
     PREDICTIONS,
@@ -181,3 +181,9 @@ def test_sums_of_rows(dtype):
 def test_routes_match_the_reference(count):
     index = torch.randint(-2, count + 2, (700, 3))
     assert_identical(on_cpu(routing.by_index(index.cuda(), count)), routing.by_index(index, count))
+
+
+@pytest.mark.parametrize(("rule", "length"), step_cases.CASES)
+def test_ending_a_step_matches_the_reference(rule, length):
+    operands = step_cases.operands(rule, length, "cuda")
+    assert_identical(step_cases.by_reference(*operands), step_cases.by_kernels(*operands))

@@ -26,6 +26,8 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_fill_slots",
         "_sum_rows",
         "_scale",
+        "_record",
+        "_advance",
         "_matmul",
         "_rotate",
         "softmax_sums",

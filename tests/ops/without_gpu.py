@@ -16,8 +16,8 @@ from fp8func import _torch, ops
 from fp8func.ops import Float8, exact, kernels, rotary, routing
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical, error
-from tests.ops import grouped_cases
-from tests.ops.cases import PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
+from tests.ops import grouped_cases, step_cases
+from tests.ops.cases import GUARDED, PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
 
 
 def compile_all(variants):
@@ -45,6 +45,7 @@ def compile_all(variants):
             source = arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec)[0]
             kernels.softmax_sums(spec, source), kernels.produce(spec, source, torch.bfloat16)
         kernels.transpose(data[0])
+        step_cases.by_kernels(*step_cases.operands(GUARDED, 16, "cpu"))
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         kernels.rotate(x, table, table, x, True)
         kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
@@ -87,6 +88,9 @@ def interpret_all():
     x, (cos, sin) = torch.randn(2, 37, 3, 20).transpose(1, 2).requires_grad_(), torch.randn(2, 2, 37, 20)
     ours, theirs, grad = rotary.rotate(x, cos, sin), rotary.reference(x, cos, sin), torch.randn(x.shape)
     assert_identical(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))
+    for rule, length in step_cases.CASES:
+        operands = step_cases.operands(rule, length, "cpu")
+        assert_identical(step_cases.by_reference(*operands), step_cases.by_kernels(*operands))
     interpret_experts()
 
 

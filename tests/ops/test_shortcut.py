@@ -1,0 +1,34 @@
+"""A repeated call skips the dispatcher, and no call that differs from it may take its place."""
+
+import pytest
+import torch
+
+import fp8func
+from fp8func import _torch
+from tests.helpers import error
+
+
+def test_a_matcher_tells_apart_all_but_addresses():
+    x, scale = torch.ones(4, 8), torch.ones(())
+    matches = _torch.matcher(("spec", 4, x, None, scale))
+    assert matches(("spec", 4, x.clone(), None, scale.clone()))
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    others = [x.double(), x[:2], torch.ones(8, 4).T, torch.ones(33)[1:].view(4, 8), x.to("meta"), freed, None]
+    assert not any(matches(("spec", 4, other, None, scale)) for other in others)
+    assert not any(matches((*literals, x, None, scale)) for literals in [("other", 4), ("spec", 5)])
+    assert not matches(("spec", 4, x, x.clone(), scale))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_compiled_layers_on_one_input_add_their_gradients_on_every_call(backend):
+    device = "cuda" if backend == "inductor" else "cpu"
+    ws = tuple(torch.randn(rows, 64, device=device, dtype=torch.bfloat16) for rows in (64, 32, 32))
+    state = (fp8func.init_state(device=device),) * 3
+    layers = torch.compile(lambda x: fp8func.linear(x, ws, state)[0], fullgraph=True, backend=backend)
+    for _ in range(3):
+        x = torch.randn(48, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+        grads = [torch.randn_like(y) for y in layers(x)]
+        (got,), (eager,) = (torch.autograd.grad(ys, x, grads) for ys in (layers(x), fp8func.linear(x, ws, state)[0]))
+        assert torch.equal(got, eager)
+        assert error(got, torch.cat(grads, 1).float() @ torch.cat(ws).float()) < 0.1
