@@ -58,7 +58,7 @@ in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active"
 _dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", _LAYER)
 _has_storage: Callable[[Tensor], bool] = private("_C._has_storage", _LAYER)
 _forward_ad = private("autograd.forward_ad", _LAYER)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # The public forms of these cost several times as much, and a cast makes up to seven allocations.
 current_device: Callable[[], int] = private("_C._cuda_getDevice", _LAYER, torch.cuda.current_device)
@@ -113,7 +113,7 @@ def is_traced() -> bool:
 
 def has_memory(tensor: Any) -> bool:
     """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
-    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and tensor.data_ptr() != 0
+    return type(tensor) in PLAIN_TYPES and _has_storage(tensor) and tensor.data_ptr() != 0
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -136,7 +136,7 @@ def is_dense(tensor: Any) -> bool:
     return has_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
 
 
-_traits, _KINDS = operator.attrgetter("dtype", "shape"), frozenset((*_PLAIN_TYPES, type(None)))
+_traits, _KINDS = operator.attrgetter("dtype", "shape"), frozenset((*PLAIN_TYPES, type(None)))
 
 
 def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:

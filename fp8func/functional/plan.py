@@ -14,6 +14,7 @@ from fp8func.functional.chain import MLP
 from fp8func.functional.loss import Head
 from fp8func.functional.project import Project
 from fp8func.functional.routed import Routed
+from fp8func.ops import shortcut
 from fp8func.ops.spec import LONGEST_ROW
 from fp8func.recipe import Resolved, resolve
 
@@ -119,18 +120,26 @@ def signature(call: Call) -> Any:
     name = [x.dtype, x.shape[-1], x.device, x.requires_grad, torch.is_grad_enabled(), checks.autocast_dtype(x)]
     name += (eps, activation, merged, gain is None or _traits(gain))
     for weight, bias, probe, (x_state, w_state, g_state), cast, *literals in layers:
-        read = () if cast is None else (*ops.need(cast.rows), *(cast.columns or (None, None)), cast.seen)
-        for tensor in (bias, *read):
-            if not (tensor is None or dense(tensor)):
-                return None
-        for history in (x_state.history, w_state.history):
-            if not (history is None or history.is_contiguous()):
-                return None
         if not isinstance(weight, torch.Tensor):
             return None
-        name += literals
-        name += [t is None or _traits(t) for t in (weight, bias, probe, *x_state, *w_state, *g_state[1:], *read)]
+        read = (bias,) if cast is None else (bias, *ops.need(cast.rows), *(cast.columns or (None, None)), cast.seen)
+        tensors = (weight, probe, *x_state, *w_state, *g_state[1:], *read)
+        if (traits := shortcut.find(key := (type(bias), len(read), weight.shape), tensors)) is None:
+            histories = (x_state.history, w_state.history)
+            if not (
+                all(t is None or dense(t) for t in read) and all(t is None or t.is_contiguous() for t in histories)
+            ):
+                return None
+            traits = _interned(tuple([t is None or _traits(t) for t in tensors]))
+            shortcut.keep(key, tensors, traits)
+        name += (*literals, traits)
     return tuple(name)
+
+
+@functools.lru_cache(maxsize=_MOST_STAGES)
+def _interned(traits: tuple[Any, ...]) -> object:
+    """A stand-in that is quicker to hash."""
+    return object()
 
 
 def direct(name: Any, call: Call, options: Options) -> Stage[Any]:

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import scaling
 from fp8func.functional.call import Call, Gradients, Options, Renewed
 from fp8func.functional.chain import MLP
 from fp8func.functional.project import Project
 from fp8func.ops import Operand, Operators, Route, grouped, need
-from fp8func.ops.routing import sum_rows
+from fp8func.ops.routing import split_weights, sum_rows
 from fp8func.recipe import TENSOR, resolve
 
 # What the inner stage keeps; the route; and the copies' weights.
@@ -31,12 +30,8 @@ def _weighted(hidden: Operand, weights: Tensor, route: Route, least: float) -> t
     activation whole, their spread would use up e4m3's range. So grad_output takes a power of two, down to `least`,
     which rounds nothing. The weights' own gradient is the activation times its cotangent, so no output is held.
     """
-    weight = torch.nn.functional.pad(weights.float().flatten(), (1, 0))[route.copies + 1]
-    sizes = scaling.power_of_two_above(scaling.finite_abs(weight).clamp(2.0**-126, 2.0**126))
-    largest = sizes.max()
-    factors = (sizes / largest).clamp(min=least)
-    scale = None if hidden.scale is None else (hidden.scale * largest).clamp(2.0**-126, 2.0**126)
-    return hidden._replace(source=need(hidden.source)._replace(weight=weight / factors), scale=scale), factors
+    rest, factors, scale = split_weights(weights, route, hidden.scale, least)
+    return hidden._replace(source=need(hidden.source)._replace(weight=rest), scale=scale), factors
 
 
 class Routed:

@@ -4,52 +4,48 @@ The groups lie one after another in *slots*, each padded with empty ones to a mu
 slots enough for any routing, so the last ones belong to no group.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from fp8func import _torch, scaling
 from fp8func.ops import library, support
 from fp8func.ops.values import GROUP_ROWS, Route
 
 
-def _blank(like: Tensor, tokens: int, each: int, count: int) -> list[Tensor]:
+def shapes(tokens: int, each: int, count: int) -> tuple[tuple[int, ...], ...]:
+    """Those of a route's tensors."""
     padding = torch.sym_min(tokens * each, count) * (GROUP_ROWS - 1)
-    tiles = torch.sym_max((tokens * each + padding) // GROUP_ROWS, 1)
-    shapes = (tiles * GROUP_ROWS,), (tokens, each), (tiles,), (count,)
-    return [like.new_empty(shape, dtype=torch.int32) for shape in shapes]
+    tiles: Any = torch.sym_max((tokens * each + padding) // GROUP_ROWS, 1)
+    return (tiles * GROUP_ROWS,), (tokens, each), (tiles,), (count,)
 
 
-def fill_slots_(route: Route, ends: Tensor, order: Tensor) -> None:
-    """The reference. `order` lists the copies by group, and each group ends at that place in it."""
+def _blank(like: Tensor, tokens: int, each: int, count: int) -> list[Tensor]:
+    return [like.new_empty(shape, dtype=torch.int32) for shape in shapes(tokens, each, count)]
+
+
+def _by_index(index: Tensor, count: int) -> list[Tensor]:
+    if support.has_triton(index.device) and index.numel():
+        return support.kernels().route(index, shapes(index.shape[0], index.shape[1], count))
+    route = Route(*_blank(index, index.shape[0], index.shape[1], count))
+    keys, order = (index.long().reshape(-1).clamp(-1, count) % (count + 1)).sort(stable=True)  # -1 goes last
+    ends = torch.searchsorted(keys, torch.arange(count, device=keys.device), right=True)
     sizes, places = ends.diff(prepend=ends.new_zeros(1)), torch.arange(len(route.copies), device=ends.device)
     padded = (sizes + (GROUP_ROWS - 1)) & -GROUP_ROWS
     route.ends.copy_(padded.cumsum(0))
-    groups = torch.searchsorted(route.ends, places[::GROUP_ROWS].int(), right=True).clamp_(max=len(ends) - 1)
+    groups = torch.searchsorted(route.ends, places[::GROUP_ROWS].int(), right=True).clamp_(max=count - 1)
     ranks = places.view(-1, GROUP_ROWS) + (ends - sizes - route.ends + padded)[groups, None]
     ranks = torch.where(ranks < ends[groups, None], ranks, -1).view(-1)
     route.groups.copy_(groups)
     route.copies.copy_(torch.nn.functional.pad(order, (0, 1), value=-1)[ranks])
-    route.slots.view(-1)[route.copies[ranks >= 0]] = places[ranks >= 0].int()
-
-
-def _from_ends(ends: Tensor, order: Tensor, tokens: int, each: int) -> list[Tensor]:
-    route = Route(*_blank(ends, tokens, each, ends.shape[0]))
-    route.slots.fill_(-1)
-    native = support.has_triton(ends.device) and tokens
-    (support.kernels().fill_slots_ if native else fill_slots_)(route, ends, order)
+    route.slots.fill_(-1).view(-1)[route.copies[ranks >= 0]] = places[ranks >= 0].int()
     return list(route)
 
 
-def _by_index(index: Tensor, count: int) -> list[Tensor]:
-    """Short keys sort in fewer passes. Both -1 and `count` become `count`."""
-    keys = index.long().reshape(-1).clamp(-1, count).to(torch.int16 if count < 2**15 - 1 else torch.int32)
-    keys, order = keys.remainder_(count + 1).sort(stable=True)
-    every = torch.arange(count, dtype=keys.dtype, device=keys.device)
-    return _from_ends(torch.searchsorted(keys, every, right=True, out_int32=True), order, *index.shape)
-
-
 def _by_offsets(offsets: Tensor, rows: int) -> list[Tensor]:
-    ends = offsets.long().clamp(0, rows).int().cummax(0).values
-    return _from_ends(ends, torch.arange(rows, device=offsets.device), rows, 1)
+    ends, every = offsets.long().cummax(0).values, torch.arange(rows, device=offsets.device)
+    return _by_index(torch.searchsorted(ends, every, right=True, out_int32=True)[:, None], len(offsets))
 
 
 UNBATCHED = "vmap and jacrev cannot batch float8 experts; loop, or put the batch among the tokens"
@@ -75,6 +71,20 @@ def by_index(index: Tensor, count: int) -> Route:
 def by_offsets(offsets: Tensor, rows: int) -> Route:
     """The rows are sorted by group. Each end is held between the one before it and `rows`."""
     return Route(*_route_offsets(offsets, rows))
+
+
+def split_weights(weights: Tensor, route: Route, scale: Tensor | None, least: float) -> tuple[Tensor, Tensor, Any]:
+    """Each slot's weight as a product: the rest, and a power of two from `least` to 1. And a scale that fits the rest.
+
+    That is `scale` times the power of two above the largest weight.
+    """
+    if _torch.is_plain(weights, scale) and support.has_triton(weights.device) and weights.numel():
+        return support.kernels().split_weights(weights, route.copies, scale, least)
+    weight = torch.nn.functional.pad(weights.float().flatten(), (1, 0))[route.copies + 1]
+    sizes = scaling.power_of_two_above(scaling.finite_abs(weight).clamp(2.0**-126, 2.0**126))
+    largest = sizes.max()
+    factors = (sizes / largest).clamp(min=least)
+    return weight / factors, factors, None if scale is None else (scale * largest).clamp(2.0**-126, 2.0**126)
 
 
 def sum_rows_(out: Tensor, x: Tensor, picks: Tensor, ends: Tensor | None, weights: Tensor | None, add: bool) -> Tensor:

@@ -14,29 +14,40 @@ from fp8func.ops.spec import remember
 Args = tuple[Any, ...]
 Run = Callable[[Args], Any]
 _MOST_VARIANTS = 16
-# By an operator's leading literals and its first tensor's shape: a test for each kind of call, and what runs that.
-known: dict[Any, list[tuple[Callable[[Args], bool], Run]]] = {}
+# By a key that is quick to make: a test for each kind of arguments, and what was worked out for that kind.
+known: dict[Any, list[tuple[Callable[[Args], bool], Any]]] = {}
+
+
+def find(key: Any, args: Args) -> Any:
+    """What was kept for arguments just like these, or None."""
+    for matches, value in known.get(key, ()):
+        if matches(args):
+            return value
+    return None
+
+
+def _is_plain(args: Args) -> bool:
+    return _torch.is_plain(*[each for each in args if isinstance(each, Tensor)])
+
+
+def keep(key: Any, args: Args, value: Any) -> None:
+    if _is_plain(args) and (matches := _torch.matcher(args))(args):  # which it does not if one tensor comes twice
+        remember(known, key, [*known.pop(key, ())[-_MOST_VARIANTS:], (matches, value)])
 
 
 def add(operator: Any, first: int, bind: Callable[..., Run | None]) -> None:
     """`bind` takes plain arguments, and gives what runs any just like them; or None. `first` is the first tensor."""
-    is_intercepted, has_memory, name = _torch.is_intercepted, _torch.has_memory, str(operator)
+    is_intercepted, name = _torch.is_intercepted, str(operator)
 
     def wrapper(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if kwargs or is_intercepted() or not has_memory(args[first]):
+            if kwargs or is_intercepted() or type(args[first]) not in _torch.PLAIN_TYPES:
                 return dispatch(*args, **kwargs)
-            variants = known.get(key := (name, args[:first], args[first].shape), ())
-            for matches, run in variants:
-                if matches(args):
-                    return run(args)
-            plain = _torch.is_plain(*[each for each in args if isinstance(each, Tensor)])
-            if not plain or (bound := bind(*args)) is None:
-                return dispatch(*args)
-            if (matches := _torch.matcher(args))(args):  # which it does not if one tensor comes twice
-                known.pop(key, None)
-                remember(known, key, [*variants[-_MOST_VARIANTS:], (matches, bound)])
-            return bound(args)
+            if (run := find(key := (name, args[:first], args[first].shape), args)) is None:
+                if not _is_plain(args) or (run := bind(*args)) is None:
+                    return dispatch(*args)
+                keep(key, args, run)
+            return run(args)
 
         return call
 

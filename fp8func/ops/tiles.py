@@ -53,12 +53,23 @@ def amax_of(x: Value, axis: tl.constexpr = None) -> Value:
 
 
 @jit
-def scale_of(amax: Value, LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Value:
-    scale = tl.math.div_rn(amax, tl.full(amax.shape, LARGEST, tl.float32)) * HEADROOM  # `/` is approximate
-    bits = tl.minimum(tl.maximum(scale.to(tl.int32, bitcast=True), 0x00800000), 0x7E800000)  # 2**-126, 2**126
-    if POWER_OF_TWO:
-        bits = (bits + 0x007FFFFF) & 0x7F800000
+def clamped(scale: Value) -> Value:
+    """Between 2**-126 and 2**126."""
+    bits = tl.minimum(tl.maximum(scale.to(tl.int32, bitcast=True), 0x00800000), 0x7E800000)
     return bits.to(tl.float32, bitcast=True)
+
+
+@jit
+def power_of_two_above(x: Value) -> Value:
+    return ((x.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@jit
+def scale_of(amax: Value, LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Value:
+    scale = clamped(tl.math.div_rn(amax, tl.full(amax.shape, LARGEST, tl.float32)) * HEADROOM)  # `/` is approximate
+    if POWER_OF_TWO:
+        scale = power_of_two_above(scale)
+    return scale
 
 
 @jit

@@ -4,7 +4,7 @@ import torch
 
 from fp8func import ops
 from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Source, grouped, routing
-from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES
+from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES, on_cpu
 
 # The rules of both operands, or None for high precision; and whether to accumulate fast.
 PRODUCTS = {
@@ -70,3 +70,22 @@ def sums(dtype, device):
         expected = torch.stack([terms[bounds[i] : bounds[i + 1]].sum(0) for i in range(count)]) + add * out
         moved = [each if each is None else each.to(device) for each in (out, x, picks, own_ends, weights)]
         yield lambda own=(*moved, add): kernels.sum_rows_(*own), expected.to(device)
+
+
+def routes(device):
+    """For routing, and for splitting the routes' weights: a function that runs the kernels, and the CPU's result."""
+    from fp8func.ops import kernels
+
+    sizes = [(300, 3, 5, torch.int64), (1, 1, 1, torch.int64), (9000, 2, 2, torch.int64), (16, 2, 40, torch.uint8)]
+    for (tokens, each, count, dtype), scale in zip(sizes, [0.25, None, 2.0**120, None], strict=True):
+        index, weights = (
+            torch.randint(-2, count + 2, (each, tokens)).to(dtype).T,
+            torch.randn(tokens, each).mul(4).exp(),
+        )
+        weights.view(-1)[3:7] = torch.tensor([torch.nan, torch.inf, 0.0, -1e-42])[: max(0, tokens * each - 3)]
+        route, scale = routing.by_index(index, count), scale and torch.tensor(scale)
+        own = index.to(device), routing.shapes(tokens, each, count)
+        yield lambda own=own: on_cpu(kernels.route(*own)), list(route)
+        own = [t if t is None else t.to(device) for t in (weights.bfloat16(), route.copies, scale)]
+        expected = routing.split_weights(weights.bfloat16(), route, scale, 2.0**-12)
+        yield lambda own=own: on_cpu(kernels.split_weights(*own, 2.0**-12)), expected

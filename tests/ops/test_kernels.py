@@ -187,3 +187,9 @@ def test_routes_match_the_reference(count):
 def test_ending_a_step_matches_the_reference(rule, length):
     operands = step_cases.operands(rule, length, "cuda")
     assert_identical(step_cases.by_reference(*operands), step_cases.by_kernels(*operands))
+
+
+def test_routes_and_their_weights_match_the_reference_at_odd_sizes():
+    for run, expected in grouped_cases.routes("cuda"):
+        for _ in range(2):
+            assert_identical(run(), expected)

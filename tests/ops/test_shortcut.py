@@ -18,6 +18,10 @@ def test_a_matcher_tells_apart_all_but_addresses():
     assert not any(matches(("spec", 4, other, None, scale)) for other in others)
     assert not any(matches((*literals, x, None, scale)) for literals in [("other", 4), ("spec", 5)])
     assert not matches(("spec", 4, x, x.clone(), scale))
+    with torch.no_grad():
+        trained = _torch.matcher((x.clone().requires_grad_(),))
+        assert not trained((x,))
+    assert not trained((x,))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])

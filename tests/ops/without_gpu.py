@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fp8func import _torch, ops
-from fp8func.ops import Float8, exact, kernels, rotary, routing
+from fp8func.ops import Float8, exact, kernels, rotary
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
@@ -50,7 +50,8 @@ def compile_all(variants):
         kernels.rotate(x, table, table, x, True)
         kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
         kernels.scale_(x, scale[0], x)
-        kernels.fill_slots_(routing.by_offsets(ends := torch.tensor([3, 9]).int(), 9), ends, torch.arange(9))
+        for run, _ in grouped_cases.routes("cpu"):
+            run()
         for name in grouped_cases.PRODUCTS:
             for run, _ in grouped_cases.products(name, [700], 1024, 256, torch.bfloat16, "cpu"):
                 run()
@@ -104,10 +105,8 @@ def interpret_experts():
     ]
     for run, expected in itertools.chain(*cases, grouped_cases.sums(torch.float32, "cpu")):
         assert error(run(), expected) < 1e-5
-    index = torch.randint(-2, 7, (300, 3))
-    expected = routing.by_index(index, 5)
-    with mock.patch.object(routing, "fill_slots_", kernels.fill_slots_):
-        assert_identical(routing.by_index(index, 5), expected)
+    for run, expected in grouped_cases.routes("cpu"):
+        assert_identical(run(), expected)
     data, x = torch.randint(256, (3, 130, 40), dtype=torch.uint8).view(torch.float8_e4m3fn), torch.randn(9000)
     assert_identical(kernels.transpose(data), ops.transpose(Float8(data, None), True).data)
     for factor in torch.tensor([1.0, 0.3]):

@@ -115,7 +115,7 @@ def properties(index: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(*key: Any) -> list[Any]:
+def shared_kernels(*key: Any) -> list[Any]:
     """Where `run` keeps the kernels that all calls with this key share, whatever their rows."""
     return []
 
@@ -128,7 +128,7 @@ def _prepare(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: i
     else:
         scratch, *launches = _blockwise(spec, shape, stride, buffers)
     given = [name if dtype else "" for name, dtype in zip(_GIVEN, dtypes, strict=True)]
-    return bind(launches, given, buffers | scratch, _compiled(spec, shape[-1], stride, index, *dtypes), index), (
+    return bind(launches, given, buffers | scratch, shared_kernels(spec, shape[-1], stride, index, *dtypes), index), (
         *buffers,
         *scratch,
     )
@@ -146,7 +146,7 @@ def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -
     return _prepare(spec, source.shape, stride, scales.length, x.get_device(), *dtypes)
 
 
-def _aligned(tensor: Any) -> Any:
+def aligned(tensor: Any) -> Any:
     usual = tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16)
     return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
 
@@ -161,9 +161,9 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
         out = cast(spec._replace(rows=spec.columns, columns=spec.rows), Source(x.t()), scales, earlier)
         return {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
     if produced or x.ndim > 2 or x.stride(1) != 1 or x.data_ptr() % 16 or x.dtype == torch.float64:
-        source = Source._make(map(_aligned, source._replace(x=x.float() if x.dtype == torch.float64 else x)))
+        source = Source._make(map(aligned, source._replace(x=x.float() if x.dtype == torch.float64 else x)))
     if x.ndim > 2 or not (scales.history is None or scales.history.is_contiguous()):
-        scales, earlier = Scales._make(map(_aligned, scales)), Amaxes._make(map(_aligned, earlier))
+        scales, earlier = Scales._make(map(aligned, scales)), Amaxes._make(map(aligned, earlier))
     with torch.cuda.device_of(x):
         run, names = bind_cast(spec, source, scales, earlier)
         return {
@@ -180,13 +180,13 @@ def _transposer(shape: torch.Size, dtype: torch.dtype, index: int) -> Callable[.
     sizes = dict(rows=rows, columns=columns, padded_rows=height, padded_columns=width, tiles=tiles)
     launch = Launch(tensorwise.transpose, math.prod(batch) * tiles, 4, SIDE=128, **sizes)
     buffers = {"data_t": dense((*batch, width, height), dtype)}
-    return bind([launch], ["x"], buffers, _compiled(columns, dtype, index), index)
+    return bind([launch], ["x"], buffers, shared_kernels(columns, dtype, index), index)
 
 
 def transpose(data: Tensor) -> Tensor:
     verify.transpose(transpose, data)
     with torch.cuda.device_of(data):
-        return _transposer(data.shape, data.dtype, data.get_device())([_aligned(data)])[0]
+        return _transposer(data.shape, data.dtype, data.get_device())([aligned(data)])[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -204,11 +204,11 @@ def _unquantized(
         tiles = triton.cdiv(shape[0], grid.tile.rows) * triton.cdiv(shape[1], grid.tile.columns)
         launch, buffers = grid.launch(row_kernels.produce, tiles), {"data": dense(tuple(shape), out)}
     given = [name if dtype else "" for name, dtype in zip(Source._fields, dtypes, strict=True)]
-    return bind([launch], given, buffers, _compiled(spec, out, shape[1], index, *dtypes), index)
+    return bind([launch], given, buffers, shared_kernels(spec, out, shape[1], index, *dtypes), index)
 
 
 def produce(spec: CastSpec, source: Source, dtype: torch.dtype | None) -> Tensor:
-    source, dtypes = Source._make(map(_aligned, source)), [None if t is None else t.dtype for t in source]
+    source, dtypes = Source._make(map(aligned, source)), [None if t is None else t.dtype for t in source]
     with torch.cuda.device_of(source.x):
         return _unquantized(spec, source.x.shape, dtype, source.x.get_device(), *dtypes)(source)[0]
 

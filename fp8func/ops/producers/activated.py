@@ -19,7 +19,7 @@ from fp8func.ops.tiles import Matrix, Tile, Value, jit, load, reciprocal, rounde
 from fp8func.ops.values import Source, need
 from fp8func.recipe import Rule
 
-_GRADIENT_TILE = Tile(64, 64, 4)
+_WEIGHTED_TILE = Tile(64, 64, 8)
 
 
 def split(source: Source, merged: bool) -> Source:
@@ -52,8 +52,8 @@ def gradients(source: Source, activation: str, merged: bool) -> list[Tensor]:
 
 def weight_gradient(source: Source, activation: str) -> Tensor:
     terms = need(source.grad).float() * activate(split(source, True), activation)
-    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _GRADIENT_TILE.columns))
-    return terms.unflatten(-1, (-1, _GRADIENT_TILE.columns)).sum(-1)
+    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _WEIGHTED_TILE.columns))
+    return terms.unflatten(-1, (-1, _WEIGHTED_TILE.columns)).sum(-1)
 
 
 def _producers(merged: bool) -> tuple[Producer, Producer]:
@@ -73,9 +73,8 @@ def _producers(merged: bool) -> tuple[Producer, Producer]:
         return dense(sizes, FORMATS[spec.hidden].dtype) if spec.hidden else None
 
     parts, tiles = 1 + merged, (_merged_tile, _merged_gradient_tile) if merged else (_tile, _gradient_tile)
-    return Producer(forward, tiles[0], Tile(8, 512, 4), parts), Producer(
-        backward, tiles[1], _GRADIENT_TILE, parts, parts, hidden
-    )
+    tile = Tile(64, 64, 4) if merged else Tile(32, 128, 4)
+    return Producer(forward, tiles[0], Tile(8, 512, 4), parts), Producer(backward, tiles[1], tile, parts, parts, hidden)
 
 
 @jit
@@ -144,8 +143,9 @@ def _merged_gradient_tile(
 
 (FORWARD, BACKWARD), (MERGED, MERGED_BACKWARD) = _producers(False), _producers(True)
 WEIGHTED_BACKWARD = MERGED_BACKWARD._replace(
+    tile=_WEIGHTED_TILE,
     sums=(
         lambda source, spec: weight_gradient(source, spec.activation),
-        lambda shape: dense((*shape[:-1], -(-shape[-1] // (2 * _GRADIENT_TILE.columns)))),
-    )
+        lambda shape: dense((*shape[:-1], -(-shape[-1] // (2 * _WEIGHTED_TILE.columns)))),
+    ),
 )

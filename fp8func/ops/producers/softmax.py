@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8func.ops.producers.base import Producer
 from fp8func.ops.spec import CastSpec
-from fp8func.ops.tiles import Matrix, Value, inside, jit, load, tl
+from fp8func.ops.tiles import Matrix, Tile, Value, inside, jit, load, tl
 from fp8func.ops.values import Source, need
 
 
@@ -46,4 +46,4 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
     return (tl.where(wanted, dense * weight[:, None], 0.0),)
 
 
-GRADIENT = Producer(_reference, _tile)
+GRADIENT = Producer(_reference, _tile, Tile(64, 128, 8))
