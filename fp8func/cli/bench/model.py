@@ -138,6 +138,7 @@ def _costs(bench: Bench, outcome: Outcome, case: str) -> Iterator[Figure]:
         yield Figure(case, name, peaks[name] / peaks.get(_PEER, torch.nan), "x", bound, f"peak over {_PEER}'s")
         host = statistics.median(entry.model.host_seconds() for _ in range(3))
         yield Figure(case, name, host * 1e3, "ms", section="host time")
+    for name, entry in outcome.entries.items():  # last, since the profiler leaves every later launch slower
         yield Figure(case, name, bench.idle(entry.step) * 1e3, "ms", section="the GPU's idle time")
 
 
