@@ -106,6 +106,17 @@ def is_faked() -> bool:
     return _dispatch_modes() > 0 and _is_fake_mode() is not None
 
 
+_Functional = private("_subclasses.functional_tensor:FunctionalTensor", "")
+
+
+def may_mutate(tensor: Tensor) -> bool:
+    """Whether the compiler is tracing this tensor in the one way that accepts our operator that writes in place.
+
+    `scan` traces its body's backward pass in another, which refuses that.
+    """
+    return type(tensor) is _Functional and not in_transform()
+
+
 def is_traced() -> bool:
     """Whether the compiler, an export, a transform or forward mode is at work."""
     return torch.compiler.is_compiling() or in_transform() or is_faked() or _forward_ad._current_level >= 0

@@ -122,7 +122,7 @@ def signature(call: Call) -> Any:
     for weight, bias, probe, (x_state, w_state, g_state), cast, *literals in layers:
         if not isinstance(weight, torch.Tensor):
             return None
-        read = (bias,) if cast is None else (bias, *ops.need(cast.rows), *(cast.columns or (None, None)), cast.seen)
+        read = (bias,) if cast is None else (bias, *_cast_tensors(cast))
         tensors = (weight, probe, *x_state, *w_state, *g_state[1:], *read)
         if (traits := shortcut.find(key := (type(bias), len(read), weight.shape), tensors)) is None:
             histories = (x_state.history, w_state.history)
@@ -134,6 +134,12 @@ def signature(call: Call) -> Any:
             shortcut.keep(key, tensors, traits)
         name += (*literals, traits)
     return tuple(name)
+
+
+def _cast_tensors(cast: ops.Operand) -> tuple[torch.Tensor | None, ...]:
+    """A scale that both layouts share comes once, as `shortcut.keep` needs."""
+    (data, scale), (data_t, scale_t) = ops.need(cast.rows), cast.columns or (None, None)
+    return data, scale, data_t, None if scale_t is scale else scale_t, cast.seen
 
 
 @functools.lru_cache(maxsize=_MOST_STAGES)

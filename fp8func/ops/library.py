@@ -221,7 +221,7 @@ def matmul(
     """`a @ b.T + bias + addend`, which may overwrite the addend: cuBLAS adds in place at almost no cost."""
     if _torch.is_plain(a.data, b.data, bias, addend):
         return gemm.matmul(spec, a, b, extent, bias, addend)
-    if addend is None or _torch.in_transform():
+    if addend is None or not _torch.may_mutate(addend):
         return _matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
     _add_matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
     return addend

@@ -110,6 +110,20 @@ def test_a_state_as_the_carry_of_scan():
     assert_within(*(fp8func.value_and_grad(fn)(*args) for fn in (scanned, looped)), 1e-6)
 
 
+@pytest.mark.skipif(OLD_SCAN, reason="needs torch 2.14")
+@pytest.mark.parametrize("wrap", [lambda fn: fn, compiled], ids=["eager", "compiled"])
+def test_scan_differentiates_layers_that_share_an_input(wrap):
+    ws, states = tuple(torch.randn(16, 16) / 4 for _ in range(2)), (fp8func.init_state("dynamic"),) * 2
+    x = torch.randn(8, 16, requires_grad=True)
+
+    def step(h):
+        first, second = fp8func.linear(h, ws, states)[0]
+        return first + second.tanh()
+
+    y = wrap(lambda x: scan(lambda h, _: (step(h), h.sum()), x, torch.zeros(2, 1))[0])(x)
+    assert_within(torch.autograd.grad(y.sum(), x), torch.autograd.grad(step(step(x)).sum(), x), 1e-6)
+
+
 @pytest.mark.parametrize("flag", [False, True])
 def test_cond(flag):
     def branch(factor, finish):

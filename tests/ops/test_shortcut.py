@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import fp8func
 from fp8func import _torch
@@ -36,3 +37,18 @@ def test_compiled_layers_on_one_input_add_their_gradients_on_every_call(backend)
         (got,), (eager,) = (torch.autograd.grad(ys, x, grads) for ys in (layers(x), fp8func.linear(x, ws, state)[0]))
         assert torch.equal(got, eager)
         assert error(got, torch.cat(grads, 1).float() @ torch.cat(ws).float()) < 0.1
+
+
+def test_the_compiler_gets_the_sum_in_place():
+    ws, state = (torch.randn(16, 16), torch.randn(16, 16)), (fp8func.init_state(),) * 2
+    layers = torch.compile(lambda x: fp8func.linear(x, ws, state)[0], backend=(backend := AotEagerAndRecordGraphs()))
+    sum(layers(torch.randn(8, 16, requires_grad=True))).sum().backward()
+    assert backend.bw_graphs[0].code.count("add_matmul_") == 1
+
+
+def test_a_weight_cast_once_is_matched_too(monkeypatch):
+    w, state = fp8func.quantize_weight(torch.randn(16, 16, requires_grad=True), fp8func.init_state())
+    x = torch.randn(8, 16, requires_grad=True)
+    first = fp8func.linear(x, w, state)[0]
+    monkeypatch.setattr(_torch, "matcher", None)
+    assert torch.equal(fp8func.linear(x, w, state)[0], first)
