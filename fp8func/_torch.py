@@ -4,7 +4,6 @@ A name that a later torch lacks breaks only what needs it, when it is used, and 
 """
 
 import importlib
-import itertools
 import math
 import operator
 import sys
@@ -168,25 +167,9 @@ def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
 _Guards = private("_C._dynamo.guards.TensorGuards", "", lambda *_, **__: SimpleNamespace(check=lambda *_: False))
 
 
-def matcher(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
-    """A test for arguments that differ from these only in their tensors' addresses, which must be aligned.
-
-    The compiler's guards compare types, dtypes, devices, sizes and strides in a tenth of `signature`'s time.
-    """
-    is_tensor = [isinstance(each, Tensor) for each in args]
-    is_literal, pick = [not each for each in is_tensor], itertools.compress
-    tensors, literals = [*pick(args, is_tensor)], [*pick(args, is_literal)]
-    check, address = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, Tensor.data_ptr
-    index = tensors[0].get_device()
-
-    def matches(args: tuple[Any, ...]) -> bool:
-        given = [*pick(args, is_tensor)]
-        if not (check(*given) and [*pick(args, is_literal)] == literals):
-            return False
-        addresses = [*map(address, given)]
-        return all(addresses) and not math.gcd(*addresses) % 16 and (index < 0 or index == current_device())
-
-    return matches
+def guards(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """The compiler's test for these tensors' types, dtypes, devices and layouts, at a tenth of `signature`'s cost."""
+    return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def wrap_calls(operator: Any, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

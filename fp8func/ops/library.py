@@ -168,16 +168,21 @@ def gemm_spec(text: str) -> GemmSpec:
     return GemmSpec(*ast.literal_eval(text))
 
 
-def _real_matmul(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> Tensor:
-    a, b, (bias, addend) = Float8(*tensors[:2]), Float8(*tensors[2:4]), tensors[4:]
-    total = None if addend is None else addend.clone(memory_format=torch.contiguous_format)
-    return gemm.matmul(gemm_spec(text), a, b, Extent(rows, columns, depth), bias, total)
+_GemmArguments = tuple[GemmSpec, Float8, Float8, Extent, Tensor | None]
 
 
-def _real_add_matmul(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> None:
-    gemm.matmul(
-        gemm_spec(text), Float8(*tensors[:2]), Float8(*tensors[2:4]), Extent(rows, columns, depth), *tensors[4:]
-    )
+def _gemm_arguments(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> _GemmArguments:
+    """An operator's arguments as `gemm.matmul` takes them, up to the bias."""
+    return gemm_spec(text), Float8(*tensors[:2]), Float8(*tensors[2:4]), Extent(rows, columns, depth), tensors[4]
+
+
+def _real_matmul(*args: Any) -> Tensor:
+    total = None if args[-1] is None else args[-1].clone(memory_format=torch.contiguous_format)
+    return gemm.matmul(*_gemm_arguments(*args), total)
+
+
+def _real_add_matmul(*args: Any) -> None:
+    gemm.matmul(*_gemm_arguments(*args), args[-1])
 
 
 _GEMM = (
@@ -198,15 +203,15 @@ register_flop_formula(_add_matmul.overloadpacket)(
 )
 
 
-def _matmul_shortcut(adds: bool, text: str, rows: int, columns: int, depth: int, *tensors: Any) -> shortcut.Run | None:
-    if not _torch.signature(tensors) or adds == (tensors[5] is None):
+def _matmul_shortcut(in_place: bool, *first: Any) -> shortcut.Run | None:
+    overwrites_input = not in_place and first[-1] is not None  # `_real_matmul` copies that addend first
+    if overwrites_input or not _torch.signature(first[4:]):
         return None
-    a, b, extent = Float8(*tensors[:2]), Float8(*tensors[2:4]), Extent(rows, columns, depth)
-    bound = gemm.bind(gemm_spec(text), a, b, extent, tensors[4])
+    bound = gemm.bind(*_gemm_arguments(*first))
 
     def run(args: shortcut.Args) -> Tensor | None:
         out = bound(make(Float8, args[4:6]), make(Float8, args[6:8]), args[8], args[9])
-        return None if adds else out
+        return None if in_place else out
 
     return run
 

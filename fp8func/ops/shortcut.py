@@ -3,6 +3,8 @@
 Compiled code calls our operators dozens of times a layer, and the dispatcher costs more than a launch.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,23 @@ _MOST_VARIANTS = 16
 known: dict[Any, list[tuple[Callable[[Args], bool], Any]]] = {}
 
 
+def matcher(args: Args) -> Callable[[Args], bool]:
+    """A test for arguments that differ from these only in their tensors' addresses, which must be aligned."""
+    is_tensor = [isinstance(each, Tensor) for each in args]
+    is_literal, pick = [not each for each in is_tensor], itertools.compress
+    tensors, literals = [*pick(args, is_tensor)], [*pick(args, is_literal)]
+    check, address, index = _torch.guards(tensors), Tensor.data_ptr, tensors[0].get_device()
+
+    def matches(args: Args) -> bool:
+        given = [*pick(args, is_tensor)]
+        if not (check(*given) and [*pick(args, is_literal)] == literals):
+            return False
+        addresses = [*map(address, given)]
+        return all(addresses) and not math.gcd(*addresses) % 16 and (index < 0 or index == _torch.current_device())
+
+    return matches
+
+
 def find(key: Any, args: Args) -> Any:
     """What was kept for arguments just like these, or None."""
     for matches, value in known.get(key, ()):
@@ -31,7 +50,7 @@ def _is_plain(args: Args) -> bool:
 
 
 def keep(key: Any, args: Args, value: Any) -> None:
-    if _is_plain(args) and (matches := _torch.matcher(args))(args):  # which it does not if one tensor comes twice
+    if _is_plain(args) and (matches := matcher(args))(args):  # which it does not if one tensor comes twice
         remember(known, key, [*known.pop(key, ())[-_MOST_VARIANTS:], (matches, value)])
 
 

@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
-from fp8func import _torch
-from fp8func.ops import support
+from fp8func.ops import library, support
 from fp8func.recipe import Rule
 
 
 def has_kernels(like: Tensor) -> bool:
     """Whether `InPlace` can serve tensors on this one's device, right now."""
-    return like.is_cuda and support.has_triton(like.device) and like.get_device() == _torch.current_device()
+    return like.is_cuda and support.has_triton(like.device) and library.is_current(like)
 
 
 def is_capturing() -> bool:
     """No `InPlace` can be made during a graph capture, since its table comes from the host."""
-    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_current_stream_capturing()
 
 
 class InPlace:

@@ -5,13 +5,13 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import fp8func
-from fp8func import _torch
+from fp8func.ops import shortcut
 from tests.helpers import error
 
 
 def test_a_matcher_tells_apart_all_but_addresses():
     x, scale = torch.ones(4, 8), torch.ones(())
-    matches = _torch.matcher(("spec", 4, x, None, scale))
+    matches = shortcut.matcher(("spec", 4, x, None, scale))
     assert matches(("spec", 4, x.clone(), None, scale.clone()))
     freed = x.clone()
     freed.untyped_storage().resize_(0)
@@ -20,7 +20,7 @@ def test_a_matcher_tells_apart_all_but_addresses():
     assert not any(matches((*literals, x, None, scale)) for literals in [("other", 4), ("spec", 5)])
     assert not matches(("spec", 4, x, x.clone(), scale))
     with torch.no_grad():
-        trained = _torch.matcher((x.clone().requires_grad_(),))
+        trained = shortcut.matcher((x.clone().requires_grad_(),))
         assert not trained((x,))
     assert not trained((x,))
 
@@ -50,5 +50,5 @@ def test_a_weight_cast_once_is_matched_too(monkeypatch):
     w, state = fp8func.quantize_weight(torch.randn(16, 16, requires_grad=True), fp8func.init_state())
     x = torch.randn(8, 16, requires_grad=True)
     first = fp8func.linear(x, w, state)[0]
-    monkeypatch.setattr(_torch, "matcher", None)
+    monkeypatch.setattr(shortcut, "matcher", None)
     assert torch.equal(fp8func.linear(x, w, state)[0], first)
