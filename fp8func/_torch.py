@@ -92,12 +92,13 @@ def is_exporting() -> bool:
 @torch.compiler.assume_constant_result
 def _in_subgraph() -> bool:
     """While Dynamo traces: whether this is the body of `cond`, `scan` or a checkpoint, which must mutate nothing."""
-    translator = private("_dynamo.symbolic_convert:InstructionTranslator", "compiling a frozen layer")
+    translator = private("_dynamo.symbolic_convert:InstructionTranslator", "compiling a float8 layer")
     return translator.current_tx().output.current_tracer.parent is not None
 
 
-def forbids_mutation() -> bool:
-    return in_transform() or is_exporting() or (torch.compiler.is_dynamo_compiling() and _in_subgraph())
+def is_outermost() -> bool:
+    """Whether this code runs, or is compiled, under no transform, export or higher-order operator."""
+    return not (in_transform() or is_exporting() or (torch.compiler.is_dynamo_compiling() and _in_subgraph()))
 
 
 def is_faked() -> bool:
@@ -114,6 +115,12 @@ def may_mutate(tensor: Tensor) -> bool:
     `scan` traces its body's backward pass in another, which refuses that.
     """
     return type(tensor) is _Functional and not in_transform()
+
+
+def has_memory_budget() -> bool:
+    """Whether the compiler has been asked to recompute more than it usually does, everywhere or in this region."""
+    general = getattr(private("_functorch.config:", "", object), "activation_memory_budget", 1)
+    return torch.fx.traceback.get_current_meta().get("custom", {}).get("_region_activation_memory_budget", general) < 1
 
 
 def is_traced() -> bool:
@@ -170,6 +177,11 @@ _Guards = private("_C._dynamo.guards.TensorGuards", "", lambda *_, **__: SimpleN
 def guards(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """The compiler's test for these tensors' types, dtypes, devices and layouts, at a tenth of `signature`'s cost."""
     return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply` for plain tensors, less the Python code that looks for transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def wrap_calls(operator: Any, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -238,14 +250,6 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 def set_members(module: torch.nn.Module, modules: dict[str, Any], parameters: dict[str, Any]) -> None:
     """Replace a module's children and parameters, with no check and no hook."""
     vars(module).update(_modules=modules, _parameters=parameters)
-
-
-_norm_backward = private("ops.aten._fused_rms_norm_backward.default", "a fused norm's backward pass")
-
-
-def fused_rms_norm_backward(g: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """F.rms_norm's CUDA backward kernel, which is otherwise reachable only by running its forward again."""
-    return _norm_backward(g, x, x.shape[-1:], rstd, weight, [True, True])
 
 
 def is_tracked(tensor: Tensor | None) -> bool:

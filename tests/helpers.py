@@ -17,3 +17,7 @@ def assert_identical(a, b):
         if x.dtype.is_floating_point and x.element_size() == 1:
             x, y = x.view(torch.uint8), y.view(torch.uint8)
         torch.testing.assert_close(x, y, rtol=0, atol=0, equal_nan=True)
+
+
+def randn(*shape, device):
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)

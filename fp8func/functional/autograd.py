@@ -1,8 +1,7 @@
 """Runs a stage under autograd: by one cheap Function in eager code, by two general ones anywhere else.
 
-This is the only place where named values become flat tuples. The operators have no derivatives of their own, so they
-run only inside a Function's `forward`. That is why the backward pass is a Function too: transforms may differentiate
-or batch it.
+The operators have no derivatives of their own, so they run only inside a Function's `forward`. That is why the
+backward pass is a Function too: transforms may differentiate or batch it.
 
 Without `higher_order`, the gradients depend on the input and weight only through float8 copies, and autograd
 would take their derivatives for zero. So the forward pass makes a *token* that depends on every input,
@@ -13,13 +12,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
 from fp8func import _torch, ops
 from fp8func.functional import higher_order, plan
 from fp8func.functional.call import Call, Gradients, Renewed, Stage, Trainable
+from fp8func.functional.packed import Packed
 
 Flat = tuple[Tensor | None, ...]
 
@@ -35,27 +34,6 @@ def _flat(x: Tensor | None, gain: Tensor | None, layers: Sequence[Any]) -> Flat:
 def _named(flat: Sequence[Any]) -> Gradients:
     x, gain, *rest = flat
     return Gradients(x, gain, [Trainable(*rest[i : i + 3]) for i in range(0, len(rest), 3)])
-
-
-class Packed:
-    """A tree without its tensors, in an object that transforms do not look into."""
-
-    def __init__(self, tree: Any, known: Sequence[Tensor | None] = ()) -> None:
-        """`tensors` are `known`, and then each other tensor of the tree once."""
-        leaves, self.structure = optree.tree_flatten(tree)
-        self.tensors = list(known)
-        places = {id(tensor): i for i, tensor in enumerate(known)}
-        for leaf in leaves:
-            if isinstance(leaf, Tensor) and places.setdefault(id(leaf), len(self.tensors)) == len(self.tensors):
-                self.tensors.append(leaf)
-        self.leaves = [(places[id(leaf)], None) if isinstance(leaf, Tensor) else (None, leaf) for leaf in leaves]
-
-    def take(self) -> list[Tensor | None]:
-        tensors, self.tensors = self.tensors, []
-        return tensors
-
-    def unpack(self, tensors: Sequence[Tensor | None]) -> Any:
-        return self.structure.unflatten([leaf if place is None else tensors[place] for place, leaf in self.leaves])
 
 
 def as_tokens(x: Tensor) -> Tensor:
@@ -113,7 +91,7 @@ class _Eager(torch.autograd.Function):
         return None, *_flat(grad_x, result.gain, result.layers)
 
 
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]  # less the checks for transforms
+_apply_eager = _torch.eager_apply(_Eager)
 
 
 def _edges(ctx: Any) -> Gradients:

@@ -11,7 +11,8 @@ from fp8func import ops
 from fp8func.functional.call import Call, Gradients, Options, Renewed, Trainable
 from fp8func.functional.project import Kept, Project
 from fp8func.functional.steps import bind_cast
-from fp8func.ops import Amaxes, Float8, Operand, Operators, Source, need
+from fp8func.ops import Amaxes, Float8, Operand, Operators, Source, gated, need
+from fp8func.ops.library import CastCall
 from fp8func.ops.producers import activated
 from fp8func.recipe import TENSOR
 
@@ -34,9 +35,9 @@ class MLP:
         gate = specs[0]._replace(producer=producer + "_grad", hidden=hidden.format * self.recasts)
         if options.merged:  # in one layout, so that the other need not exist beside the activation's cotangent
             gate = gate._replace(rows=writes, columns=False)
-        self.casts = [
-            bind_cast(spec, operators) for spec in (gate, *(up._replace(producer="activated") for up in specs[1:]))
-        ]
+        self.specs = [gate, *(up._replace(producer="activated") for up in specs[1:])]
+        self.casts = [bind_cast(spec, operators) for spec in self.specs]
+        self.is_gated = len(specs) == 2 and specs[0] == specs[1] and not options.routing and gated.suits(gate)
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], tuple[Kept, Kept]]:
         inner, first, up = self.up.project(Source(call.x, call.gain, picks=picks), call.layers[:-1])
@@ -50,11 +51,13 @@ class MLP:
         if not self.fuses:
             grads = activated.gradients(source, self.options.activation, self.options.merged)
             return [self.up.cast_gradient(i, Source(grad), kept) for i, grad in enumerate(grads)]
-        parts = zip(self.casts, (source, Source(source.x, up=source.grad)), kept.layers, strict=False)
-        return [
-            cast(own, held.grad_output, Amaxes(kept.x.seen, held.w.seen))._replace(source=None)
-            for cast, own, held in parts
-        ]
+        parts = zip(self.specs, (source, Source(source.x, up=source.grad)), kept.layers, strict=False)
+        calls = [CastCall(spec, own, held.grad_output, Amaxes(kept.x.seen, held.w.seen)) for spec, own, held in parts]
+        if self.is_gated:
+            operands = gated.cast(*calls)
+        else:
+            operands = [cast(*call[1:]) for cast, call in zip(self.casts, calls, strict=True)]
+        return [operand._replace(source=None) for operand in operands]
 
     def backward(
         self,

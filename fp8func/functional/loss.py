@@ -1,6 +1,5 @@
 """The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which runs as one operator."""
 
-import ast
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from fp8func.recipe import TENSOR, resolve
 
 @functools.cache
 def _spec(text: str) -> HeadSpec:
-    return HeadSpec(*ast.literal_eval(text))
+    return HeadSpec(*library.from_text(text))
 
 
 def _flops(spec: str, x: torch.Size, w: torch.Size, *_: Any, out_shape: Any) -> int:
@@ -84,7 +83,7 @@ class Head:
         # The state knows the centred weight only if forward passes cast it.
         known = self.loss.summed or "output" not in self.recipe.high_precision
         w_scales = state.weight if known and self.dequantizes == self.own.precast else Scales()
-        return HeadResult(*_cross_entropy(repr(tuple(spec)), *tensors, *state.input[1:], *w_scales[1:]))
+        return HeadResult(*_cross_entropy(library.as_text(spec), *tensors, *state.input[1:], *w_scales[1:]))
 
     def _renewed(self, call: Call, result: HeadResult) -> Renewed:
         """An operand that only the backward pass will cast is measured now, while the state can still take it."""

@@ -13,6 +13,7 @@ from fp8func.functional.call import Call, LayerOptions, Options, Stage
 from fp8func.functional.chain import MLP
 from fp8func.functional.loss import Head
 from fp8func.functional.project import Project
+from fp8func.functional.replay import Replayed
 from fp8func.functional.routed import Routed
 from fp8func.ops import shortcut
 from fp8func.ops.spec import LONGEST_ROW
@@ -99,14 +100,14 @@ def has_stage(call: Call, options: Options) -> bool:
     return not (call.merged and call.layers[-1].weight.shape[-1] % 16)
 
 
-def _build(options: Options, operators: ops.Operators) -> Stage[Any]:
+def build(options: Options, operators: ops.Operators) -> Stage[Any]:
     kind = Head if options.loss else Routed if options.routing else MLP if options.activation else Project
     return kind(options, operators)
 
 
 @functools.cache
 def dispatched(options: Options) -> Stage[Any]:
-    return _build(options, ops.DISPATCHED)
+    return build(options, ops.DISPATCHED)
 
 
 def signature(call: Call) -> Any:
@@ -154,4 +155,5 @@ def direct(name: Any, call: Call, options: Options) -> Stage[Any]:
         return dispatched(options)
     if len(DIRECT) >= _MOST_STAGES:
         DIRECT.clear()
-    return DIRECT.setdefault(name, _build(options, ops.DIRECT))
+    stage, precast = build(options, ops.DIRECT), any(own.precast for own in options.layers)
+    return DIRECT.setdefault(name, stage if precast else Replayed(stage, build))

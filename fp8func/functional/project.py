@@ -109,7 +109,7 @@ class Project:
     def input_gradients(self, grad: Tensor | None, kept: Kept) -> tuple[Tensor | None, Tensor | None]:
         """Those of `x` and the gain, from that of the producer's result."""
         normed = self.options.producer == "rms_norm" and grad is not None
-        return rms_norm.backward(need(grad), need(kept.x.source)) if normed else (grad, None)
+        return rms_norm.backward(need(grad), need(kept.x.source), self.input.spec.emulate) if normed else (grad, None)
 
     @staticmethod
     def borrowed(kept: Kept) -> list[Tensor | None]:

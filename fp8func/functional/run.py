@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import _torch
-from fp8func.functional import autograd, checks, plan
+from fp8func.functional import autograd, checks, plan, whole
 from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
 from fp8func.functional.routed import weighted_sum
 from fp8func.ops import Float8, Operand, Route, Scales, Source, need
@@ -34,7 +34,7 @@ def run(call: Call) -> Outcome:
         return _run_nested(call)
     dtype, autocast = checks.call(call), checks.autocast_dtype(call.x) is not None
     if torch.compiler.is_compiling():
-        return _run_traced(_untyped(call), dtype, autocast)
+        return _run_traced(_untyped(call), dtype, autocast, _torch.is_outermost())
     return _run_checked(call, dtype, autocast, False)
 
 
@@ -51,16 +51,16 @@ def _typed(node: Any) -> Any:
 
 # Opaque to Dynamo, which would otherwise ignore the custom backward pass under torch.func.grad.
 @torch.compiler.allow_in_graph
-def _run_traced(call: Any, dtype: torch.dtype, autocast: bool) -> Outcome:
-    return _run_checked(_typed(call), dtype, autocast, True)
+def _run_traced(call: Any, dtype: torch.dtype, autocast: bool, outermost: bool) -> Outcome:
+    return _run_checked(_typed(call), dtype, autocast, True, outermost)
 
 
-def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool) -> Outcome:
+def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool, outermost: bool = False) -> Outcome:
     options = plan.options_for(call, dtype, autocast, compiling)
     if not plan.has_stage(call, options):
 
         def one(x: Tensor, layer: Layer) -> tuple[Tensor, Renewed]:
-            (y,), (renewed,) = _run_checked(Call(x, (layer,), route=call.route), dtype, autocast, compiling)
+            (y,), (renewed,) = _run_checked(Call(x, (layer,), route=call.route), dtype, autocast, compiling, outermost)
             return y, renewed
 
         return compose(call, one)
@@ -68,7 +68,8 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
         return autograd.run_eager(plan.direct(plan.signature(call), call, options), call)
     pairs = zip(call.layers, options.layers, strict=True)
     layers = tuple(layer if own.probed else layer._replace(probe=None) for layer, own in pairs)
-    return autograd.run_general(plan.dispatched(options), call._replace(layers=layers))
+    stage, call = plan.dispatched(options), call._replace(layers=layers)
+    return autograd.run_general(whole.Whole(stage) if outermost and whole.takes(call, options) else stage, call)
 
 
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:

@@ -113,7 +113,7 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
     flags = _without_backward(modules, call)
     if True not in flags and (known := run_known(call)) is not None:
         return known[0]
-    if True in flags and (call.layers[0].weight.is_meta or _torch.forbids_mutation()):
+    if True in flags and (call.layers[0].weight.is_meta or not _torch.is_outermost()):
         flags = [False] * len(flags)
     if True not in flags or (outcome := run_known(final := _recording(modules, flags, call))) is None:
         checked = [module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)]

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fp8func import _torch
 from fp8func.formats import FORMATS, NAMES
+from fp8func.ops.spec import Addresses, Routine, dense
 from fp8func.ops.values import Float8
 
 # From library_types.h, cublas_api.h and cublasLt.h. They are the same in every release that has float8.
@@ -27,7 +28,7 @@ _TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _BIAS_TYPE = 3, 7, 8
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
 
 _WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for Hopper; a call allocates only what its algorithm uses
-_ONE = c_float(1)
+_ONE, _address = c_float(1), Tensor.data_ptr
 
 
 class _Heuristic(ctypes.Structure):
@@ -74,30 +75,32 @@ def _prepare(
     dtypes: tuple[torch.dtype, ...], rows: int, columns: int, depth: int, biased: bool, fast_accum: bool, index: int
 ) -> Callable[..., Tensor] | None:
     lt, lock, dtype = _library(), threading.Lock(), dtypes[-1]
-    (a_at, b_at, out_at, workspace_at, stream), beta = (c_void_p() for _ in range(5)), c_float()
+    (a_at, b_at, out_at, workspace_at, stream_at), beta = (c_void_p() for _ in range(5)), c_float()
     a_scale_at, b_scale_at, bias_at = (c_void_p(256) for _ in range(3))  # the heuristic sees, but does not read, these
     set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, _torch.empty_on_current_gpu
 
-    def run(a: Float8, b: Float8, bias: Any, total: Tensor | None = None, fresh: bool = False) -> Tensor:
-        out = empty((rows, columns), (columns, 1), dtype) if total is None else total
-        workspace = empty((needed,), (1,), torch.uint8) if needed else None
+    def issue(at: Addresses, stream: int, adds: bool = False) -> None:
         with lock:  # ctypes lets other threads run during a call, and they share these arguments
-            a_at.value, b_at.value, out_at.value = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
-            a_scale_at.value, b_scale_at.value = a.scale.data_ptr(), b.scale.data_ptr()
-            beta.value, stream.value = 0 if total is None or fresh else 1, _torch.raw_stream(index)
-            if workspace is not None:
-                workspace_at.value = workspace.data_ptr()
+            a_at.value, a_scale_at.value, b_at.value, b_scale_at.value = at[:4]
+            out_at.value, workspace_at.value, beta.value, stream_at.value = at[-3], at[-2], adds, stream
             if biased:
-                bias_at.value = bias.data_ptr()
+                bias_at.value = at[4]
                 _check(set_attribute(*set_bias))
             if status := set_attribute(*set_a_scale) or set_attribute(*set_b_scale) or matmul(*arguments):
                 _check(status)
+
+    def run(a: Float8, b: Float8, bias: Any, total: Tensor | None = None, fresh: bool = False) -> Tensor:
+        out = empty(*output) if total is None else total
+        tensors = (*a, *b, bias, out) if biased else (*a, *b, out)
+        scratch = empty(*workspace) if needed else None
+        at = [*map(_address, tensors), None if scratch is None else _address(scratch), None]
+        issue(at, _torch.raw_stream(index), not (total is None or fresh))
         return out
 
     # cuBLAS is column-major, so it computes the output's transpose: its A is `b`, and its B is `a`.
-    operation = _create(run, "MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32])
+    operation = _create(issue, "MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32])
     a_layout, b_layout, out_layout = (
-        _create(run, "MatrixLayout", _TYPES[kind], c_uint64(inner), c_uint64(outer), c_int64(inner))
+        _create(issue, "MatrixLayout", _TYPES[kind], c_uint64(inner), c_uint64(outer), c_int64(inner))
         for kind, inner, outer in zip(dtypes, (depth, depth, columns), (rows, columns, rows), strict=True)
     )
     set_a_scale, set_b_scale = _setting(operation, _B_SCALE, a_scale_at), _setting(operation, _A_SCALE, b_scale_at)
@@ -107,7 +110,7 @@ def _prepare(
         settings |= {_EPILOGUE: c_int(_EPILOGUE_BIAS), _BIAS_TYPE: c_int(_TYPES[dtype]), _BIAS: bias_at}
     for attribute, value in settings.items():
         _check(set_attribute(*_setting(operation, attribute, value)))
-    limits = _create(run, "MatmulPreference")
+    limits = _create(issue, "MatmulPreference")
     for attribute, limit in {
         _MAX_WORKSPACE: c_uint64(_WORKSPACE_BYTES),
         **dict.fromkeys(_MIN_ALIGNMENTS, c_int(16)),
@@ -119,11 +122,12 @@ def _prepare(
     if status or not found.value:
         return None
     needed = best.workspace
+    output, workspace = dense((rows, columns), dtype), dense((needed,), torch.uint8)
     arguments = (
         handle, operation, byref(_ONE), b_at, b_layout, a_at, a_layout, byref(beta),
-        out_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream,
+        out_at, out_layout, out_at, out_layout, byref(best), workspace_at, c_size_t(needed), stream_at,
     )  # fmt: skip
-    return run
+    return Routine(run, [output, workspace], issue)
 
 
 def bind(

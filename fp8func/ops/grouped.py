@@ -96,7 +96,7 @@ _grouped_matmul = library.define_gemm(
 def _matmul(
     route: Route, spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: None = None
 ) -> Tensor:
-    return _grouped_matmul(repr(tuple(spec)), *extent, route.slots.numel(), *a, *b, bias, route.groups, route.ends)
+    return _grouped_matmul(library.as_text(spec), *extent, route.slots.numel(), *a, *b, bias, route.groups, route.ends)
 
 
 def _exact(route: Route, emulate: bool, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

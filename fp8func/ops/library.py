@@ -8,7 +8,7 @@ import ast
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 from fp8func import _compiler, _torch
 from fp8func.ops import gemm, reference, shortcut, support
 from fp8func.ops.producers import buffers_for
-from fp8func.ops.spec import CastSpec, GemmSpec, allocate, make, pad, picker, reader, remember, round_up
+from fp8func.ops.spec import Buffer, CastSpec, GemmSpec, allocate, make, pad, picker, reader, remember, round_up
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
 from fp8func.recipe import MX, TENSOR, Rule
 from fp8func.state.stack import batch_first
@@ -46,6 +46,21 @@ def define(
     return operator
 
 
+def _literal(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_literal, value))
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+
+
+def as_text(spec: tuple[Any, ...]) -> str:
+    """A spec as an operator's argument, with its dtypes by name. Inductor's C++ wrapper escapes no double quote."""
+    return repr(_literal(spec)).replace('"', "`")
+
+
+def from_text(text: str) -> tuple[Any, ...]:
+    return ast.literal_eval(text.replace("`", '"'))
+
+
 GEMM_OPS: list[Any] = []
 
 
@@ -72,48 +87,66 @@ def has_kernel(x: Tensor, spec: CastSpec) -> bool:
     return not spec.emulate and support.is_native(x.device, block) and suits
 
 
-def _run_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
-    return (support.kernels() if has_kernel(source.x, spec) else reference).cast(spec, source, scales, earlier)
+class CastCall(NamedTuple):
+    """One cast's arguments. An operator takes them flat, and gives its buffers in the order of their names."""
+
+    spec: CastSpec
+    source: Source
+    scales: Scales
+    earlier: Amaxes
+
+    @staticmethod
+    def of(text: str, tensors: Sequence[Any]) -> "CastCall":
+        source, scales, earlier = tensors[:_SCALES], tensors[_SCALES:_AMAXES], tensors[_AMAXES : len(CAST_TENSORS)]
+        return CastCall(_cast_spec(text), Source(*source), Scales(*scales), Amaxes(*earlier))
+
+    def flat(self) -> tuple[Any, ...]:
+        return as_text(self.spec), *self.source, *self.scales, *self.earlier
+
+    def buffers(self) -> dict[str, Buffer]:
+        return dict(sorted(buffers_for(self.spec, self.source.shape, self.scales.length).items()))
+
+    def run(self) -> dict[str, Tensor]:
+        return (support.kernels() if has_kernel(self.source.x, self.spec) else reference).cast(*self)
+
+    def blank(self) -> dict[str, Tensor]:
+        return allocate(self.buffers(), self.source.x.device)
+
+    def operand(self, made: dict[str, Tensor]) -> Operand:
+        return reader(tuple(made), self.spec)((*made.values(), None), self.source, self.scales)
 
 
 @functools.cache
 def _cast_spec(text: str) -> CastSpec:
-    rule, *rest = ast.literal_eval(text)
+    rule, *rest = from_text(text)
     return CastSpec(Rule(*rule), *rest)
 
 
-def _named(text: str, tensors: Sequence[Any]) -> tuple[CastSpec, Source, Scales, Amaxes]:
-    return _cast_spec(text), Source(*tensors[:_SCALES]), Scales(*tensors[_SCALES:_AMAXES]), Amaxes(*tensors[_AMAXES:-1])
+def by_name(made: dict[str, Tensor]) -> list[Tensor]:
+    return [made[name] for name in sorted(made)]
 
 
-def _bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> tuple[Any, tuple[str, ...]] | None:
+def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> tuple[Any, tuple[str, ...]] | None:
     x = source.x
     suits = x.ndim == 2 and x.dtype != torch.float64 and is_current(x) and has_kernel(x, spec)
     return support.kernels().bind_cast(spec, source, scales, earlier) if suits else None
 
 
-def _real_cast(text: str, *tensors: Any) -> list[Tensor]:
-    return [tensor for _, tensor in sorted(_run_cast(*_named(text, tensors)).items())]
-
-
 def _cast_shortcut(text: str, *tensors: Any) -> shortcut.Run | None:
-    spec, source, scales, _ = arguments = _named(text, tensors)
-    if not (_torch.signature(tensors) and (bound := _bind_cast(*arguments))):
+    call = CastCall.of(text, tensors)
+    if not (_torch.signature(tensors) and (bound := bind_cast(*call))):
         return None
-    run, pick = bound[0], picker(bound[1], sorted(buffers_for(spec, source.shape, scales.length)))
+    run, pick = bound[0], picker(bound[1], list(call.buffers()))
     return lambda args: list(pick(run(args[1:])))
 
 
-def _fake_cast(text: str, *tensors: Any) -> list[Tensor]:
-    spec, source, scales, _ = _named(text, tensors)
-    return [t for _, t in sorted(allocate(buffers_for(spec, source.shape, scales.length), source.x.device).items())]
-
-
 _SCALES, _AMAXES = len(Source._fields), len(Source._fields + Scales._fields)
+CAST_TENSORS = (*Source._fields, *Scales._fields, *(f"{name}_amax" for name in Amaxes._fields))
 _bound: dict[Any, Any] = {}
-_CAST_NAMES = (*Source._fields, *Scales._fields, *(f"{name}_amax" for name in Amaxes._fields), "after")
 _cast = define(
-    f"cast(str spec, {', '.join(f'Tensor? {name}' for name in _CAST_NAMES)}) -> Tensor[]", _real_cast, _fake_cast
+    f"cast(str spec, {', '.join(f'Tensor? {name}' for name in CAST_TENSORS)}, Tensor? after) -> Tensor[]",
+    lambda text, *tensors: by_name(CastCall.of(text, tensors).run()),
+    lambda text, *tensors: by_name(CastCall.of(text, tensors).blank()),
 )
 shortcut.add(_cast, 1, _cast_shortcut)
 
@@ -127,17 +160,14 @@ def cast(
     moving a cast that is meant for the backward pass into the forward pass.
     """
     if not _torch.is_intercepted() and (key := _torch.signature(tensors := source + scales + earlier)):
-        if (found := _bound.get((spec, key))) is None and (bound := _bind_cast(spec, source, scales, earlier)):
+        if (found := _bound.get((spec, key))) is None and (bound := bind_cast(spec, source, scales, earlier)):
             found = remember(_bound, (spec, key), (bound[0], reader(bound[1], spec)))
         if found is not None:
             return found[1](found[0](tensors), source, scales)
+    call = CastCall(spec, source, scales, earlier)
     if _torch.is_plain(*source, *scales):
-        out = _run_cast(spec, source, scales, earlier)
-        names, made = tuple(out), list(out.values())
-    else:
-        names = tuple(sorted(buffers_for(spec, source.shape, scales.length)))
-        made = _cast(repr((tuple(spec.rule), *spec[1:])), *source, *scales, *earlier, after)
-    return reader(names, spec)((*made, None), source, scales)
+        return call.operand(call.run())
+    return call.operand(dict(zip(call.buffers(), _cast(*call.flat(), after), strict=True)))
 
 
 def _transposed_shape(data: Tensor) -> tuple[int, ...]:
@@ -165,7 +195,7 @@ def transpose(x: Float8, emulate: bool, after: Tensor | None = None) -> Float8:
 
 @functools.cache
 def gemm_spec(text: str) -> GemmSpec:
-    return GemmSpec(*ast.literal_eval(text))
+    return GemmSpec(*from_text(text))
 
 
 _GemmArguments = tuple[GemmSpec, Float8, Float8, Extent, Tensor | None]
@@ -227,8 +257,8 @@ def matmul(
     if _torch.is_plain(a.data, b.data, bias, addend):
         return gemm.matmul(spec, a, b, extent, bias, addend)
     if addend is None or not _torch.may_mutate(addend):
-        return _matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
-    _add_matmul(repr(tuple(spec)), *extent, *a, *b, bias, addend)
+        return _matmul(as_text(spec), *extent, *a, *b, bias, addend)
+    _add_matmul(as_text(spec), *extent, *a, *b, bias, addend)
     return addend
 
 

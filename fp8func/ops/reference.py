@@ -62,6 +62,7 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     return out
 
 
+@torch.no_grad()  # an exported program may call it with tensors that require grad
 def matmul(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None) -> Tensor:
     """`a @ b.T + bias` in float32. Dequantizing first keeps the range of an unquantized product."""
     left, right = scaling.dequantize(*a, spec.a_block), scaling.dequantize(*b, spec.b_block)

@@ -44,4 +44,4 @@ class _Rotate(torch.autograd.Function):
         return support.kernels().rotate(grad, cos, sin, out, True), None, None
 
 
-rotate = _Rotate.apply
+rotate = _torch.eager_apply(_Rotate)

@@ -5,7 +5,7 @@ Compiled code calls our operators dozens of times a layer, and the dispatcher co
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8func import _torch
 from fp8func.ops.spec import remember
 
-Args = tuple[Any, ...]
+Args = Sequence[Any]
 Run = Callable[[Args], Any]
 _MOST_VARIANTS = 16
 # By a key that is quick to make: a test for each kind of arguments, and what was worked out for that kind.
@@ -67,6 +67,19 @@ def add(operator: Any, first: int, bind: Callable[..., Run | None]) -> None:
                     return dispatch(*args)
                 keep(key, args, run)
             return run(args)
+
+        return call
+
+    _torch.wrap_calls(operator, wrapper)
+
+
+def bypass(operator: Any, real: Callable[[str, list[Any]], Any]) -> None:
+    """For an operator that takes a text and a list of tensors, and whose implementation has shortcuts of its own."""
+
+    def wrapper(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            direct = not kwargs and _torch.is_plain(args[1][0])
+            return real(*args) if direct else dispatch(*args, **kwargs)
 
         return call
 

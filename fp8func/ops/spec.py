@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,22 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+
+
+Addresses = Sequence[int | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Routine:
+    """Launches that are bound to all but their tensors. Calling it allocates its buffers and launches."""
+
+    run: Callable[..., Any]
+    buffers: list[Buffer]
+    # The launches alone, given a stream and the addresses: the tensor arguments', the buffers', and then a None.
+    issue: Callable[[Addresses, int], None]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(*args)
 
 
 def picker(names: Sequence[str], wanted: Sequence[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fp8func
 from fp8func import Dynamic, Recipe, Static
 from fp8func.functional import plan
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, randn
 
 RECIPES = {
     "delayed": Recipe(),
@@ -37,10 +37,6 @@ def both_routes(monkeypatch):
         assert plan.DIRECT
 
     return compare
-
-
-def randn(*shape, device):
-    return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

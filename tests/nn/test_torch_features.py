@@ -133,11 +133,12 @@ def test_functions_compile_with_symbolic_numbers():
 @pytest.mark.parametrize("build", [converted, fused, lambda: fp8func.to_inference(converted())])
 def test_an_exported_model_runs_with_grad_enabled_and_refuses_backward(build, strict):
     model = build()
-    exported = torch.export.export(model, (batch(),), strict=strict).module()
-    y = exported(batch(1).requires_grad_())
-    assert_identical(y, model(batch(1)))
-    with pytest.raises(RuntimeError, match="exported float8 layer has no backward"):
-        y.sum().backward()
+    exported = torch.export.export(model, (batch(),), strict=strict)
+    for program in (exported, exported.run_decompositions()):  # the second has lost its detaches
+        y = program.module()(batch(1).requires_grad_())
+        assert_identical(y, model(batch(1)))
+        with pytest.raises(RuntimeError, match="exported float8 layer has no backward"):
+            y.sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -6,6 +6,7 @@ import torch
 
 from fp8func import scaling, tree
 from fp8func.ops import Amaxes, CastSpec, Scales, Source, activations, reference
+from fp8func.ops.library import CastCall
 from fp8func.recipe import ROW, Rule
 
 GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
@@ -123,6 +124,24 @@ def arguments(x, spec, prediction=2.0):
         source["target"] = torch.randint(-5, columns + 5, (rows,), dtype=torch.int32, **options)
         source["lse"], source["weight"] = x.float().logsumexp(1), torch.randn(rows, **options)
     return Source(x, **source), Scales(**scales), earlier
+
+
+def gated_calls(x, activation="silu", hidden="e4m3", predictions=(2.0, 2.0)):
+    """The casts of a gate's gradient and of up's, whose states and weights' amaxes differ."""
+    spec = PRODUCERS["silu_grad"]._replace(hidden=hidden)
+    source, *state = arguments(x, spec, predictions[0])
+    gate = CastCall(spec._replace(activation=activation), source, *state)
+    up_state = arguments(4 * x, PRODUCERS["up_grad"], predictions[1])[1:]
+    return gate, CastCall(PRODUCERS["up_grad"]._replace(activation=activation), Source(x, up=source.grad), *up_state)
+
+
+def norm_case(rows, columns, dtype, gain_dtype, device):
+    """What a norm's backward pass is given, and autograd's gradients for that in float64."""
+    x, grad = (torch.randn(2, rows, columns, device=device) * 3).to(dtype)
+    gain = torch.randn(columns, dtype=gain_dtype, device=device)
+    exact = x.double().requires_grad_(), gain.double().requires_grad_()
+    expected = torch.autograd.grad(torch.rms_norm(exact[0], (columns,), exact[1], 0.1), exact, grad.double())
+    return Source(x, gain, (x.float().square().mean(1, keepdim=True) + 0.1).rsqrt(), grad=grad), expected
 
 
 def on_cpu(tensors):

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from fp8func.functional import plan
+from fp8func.functional import plan, whole
 from fp8func.ops import gemm, library, shortcut, support, verify
 from fp8func.ops.support import Hardware
 
@@ -16,6 +16,7 @@ def forget():
     """As in a new process."""
     for cache in (support.is_native, support.uses_cutlass, support.is_untested, support.has_triton, support._warn_once):
         cache.cache_clear()
+    whole._stage.cache_clear()
     for bound in (plan.DIRECT, library._bound, shortcut.known, gemm._bound, verify.outcomes, verify.postponed):
         bound.clear()
 

@@ -1,10 +1,12 @@
 """The kernels on a GPU against the reference on the CPU, byte for byte."""
 
+import itertools
+
 import pytest
 import torch
 
 from fp8func import ops
-from fp8func.ops import routing
+from fp8func.ops import activations, routing, support
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
 from tests.ops.cases import (
@@ -16,7 +18,9 @@ from tests.ops.cases import (
     arguments,
     by_kernel,
     by_reference,
+    gated_calls,
     junk_arguments,
+    norm_case,
     on_cpu,
 )
 
@@ -119,6 +123,27 @@ def test_producers_match_the_reference(name, dtype):
             else:  # an amax is one of the values, which are rounded to the dtype
                 assert torch.isclose(got, expected, rtol=1e-5, atol=0).float().mean() > 0.998
                 torch.testing.assert_close(got, expected, rtol=max(1e-5, 2 * torch.finfo(dtype).eps), atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("activation, hidden", [*((name, "e4m3") for name in activations.NAMES), ("silu", "")])
+def test_a_gate_and_its_up_get_the_bytes_of_their_own_casts(activation, hidden, dtype):
+    shapes = [(512, 4096), (203, 2000), (7, 93)] if activation == "silu" and hidden else [(512, 4096)]
+    for shape, predictions in itertools.product(shapes, itertools.product([64.0, 2.0**-4, 0.0], repeat=2)):
+        x = torch.randn(shape, dtype=dtype, device="cuda")
+        x[0, :2] = torch.tensor([torch.nan, torch.inf])
+        calls, kernels = gated_calls(x, activation, hidden, predictions), support.kernels()
+        assert_identical(on_cpu(kernels.cast_gated(*calls)), [on_cpu(kernels.cast(*call)) for call in calls])
+
+
+@pytest.mark.parametrize("dtype, gain_dtype", [*zip(DTYPES, DTYPES, strict=True), (torch.bfloat16, torch.float32)])
+@pytest.mark.parametrize("columns", [1, 33, 64, 2048, 5120, 32768])
+def test_a_norm_s_gradients_match_autograd(columns, dtype, gain_dtype):
+    for rows in (1, 37, 2500):
+        source, expected = norm_case(rows, columns, dtype, gain_dtype, "cuda")
+        for got, like, wanted in zip(support.kernels().norm_gradients(source), source, expected, strict=False):
+            assert got.dtype == like.dtype
+            assert error(got, wanted) < max(1e-4, torch.finfo(got.dtype).eps)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33), (3, 130, 272)])

@@ -33,6 +33,9 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_advance",
         "_matmul",
         "_rotate",
+        "_gated_pass",
+        "_norm_rows",
+        "_norm_gain",
         "softmax_sums",
         "produce",
     }

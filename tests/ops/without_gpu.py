@@ -17,7 +17,18 @@ from fp8func.ops import Float8, exact, kernels, rotary
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
-from tests.ops.cases import GUARDED, PREDICTIONS, PRODUCERS, SPECS, arguments, by_kernel, by_reference, junk_arguments
+from tests.ops.cases import (
+    GUARDED,
+    PREDICTIONS,
+    PRODUCERS,
+    SPECS,
+    arguments,
+    by_kernel,
+    by_reference,
+    gated_calls,
+    junk_arguments,
+    norm_case,
+)
 
 
 def compile_all(variants):
@@ -45,6 +56,8 @@ def compile_all(variants):
             source = arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec)[0]
             kernels.softmax_sums(spec, source), kernels.produce(spec, source, torch.bfloat16)
         kernels.transpose(data[0])
+        kernels.cast_gated(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16)))
+        kernels.norm_gradients(norm_case(64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
         step_cases.by_kernels(*step_cases.operands(GUARDED, 16, "cpu"))
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         kernels.rotate(x, table, table, x, True)
@@ -92,6 +105,11 @@ def interpret_all():
     for rule, length in step_cases.CASES:
         operands = step_cases.operands(rule, length, "cpu")
         assert_identical(step_cases.by_reference(*operands), step_cases.by_kernels(*operands))
+    for predictions in [(64.0, 2.0**-4), (0.0, 64.0)]:
+        calls = gated_calls(torch.randn(70, 140), "relu2", predictions=predictions)
+        assert_identical(kernels.cast_gated(*calls), [kernels.cast(*call) for call in calls])
+    source, expected = norm_case(430, 300, torch.float32, torch.float32, "cpu")
+    assert max(map(error, kernels.norm_gradients(source), expected)) < 1e-6
     interpret_experts()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8func.ops import activations, reference, verify
 from fp8func.ops.kernels import blocks, tensorwise
 from fp8func.ops.kernels import rows as row_kernels
-from fp8func.ops.kernels.launch import Launch, bind
+from fp8func.ops.kernels.launch import Launch, aligned, bind, names_of, shared_kernels
 from fp8func.ops.producers import PRODUCERS, buffers_for, plain
 from fp8func.ops.spec import LONGEST_ROW, Buffer, CastSpec, alignment, dense, round_up
 from fp8func.ops.tiles import Tile
@@ -22,7 +22,7 @@ from fp8func.recipe import MX, ROW, TENSOR
 # What `launch.bind` gives, and the names of the buffers that it returns.
 Bound = tuple[Callable[..., Sequence[Any]], tuple[str, ...]]
 # `Source`, `Scales` and `Amaxes`, by the names that kernels give them.
-_GIVEN = (*Source._fields, "history", "predicted_scale", "initialized", "input_amax", "weight_amax")
+GIVEN = (*Source._fields, "history", "predicted_scale", "initialized", "input_amax", "weight_amax")
 
 # tests/ops compares each of these with the reference byte for byte: see `tiles.store_both` for why.
 TILES = {
@@ -38,7 +38,7 @@ TILES = {
 }
 
 
-class _Grid:
+class Grid:
     """One part of a cast's matrix, cut into tiles, and the scalars that every cast kernel takes."""
 
     def __init__(self, spec: CastSpec, shape: tuple[int, ...], stride: int, tile: Tile) -> None:
@@ -62,42 +62,42 @@ class _Grid:
         return Launch(kernel, self.members * each, self.tile.warps, programs=each, **self.scalars, **scalars)
 
 
-def _tensorwise(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: int, index: int) -> tuple[Any, ...]:
-    rule, gpu, dynamic = spec.rule, properties(index), spec.rule.kind == "dynamic"
-    name = (
-        "dynamic"
-        if dynamic
-        else "both layouts"
-        if spec.rows and spec.columns
-        else "columns"
-        if spec.columns
-        else "rows"
-    )
+def tensorwise_grid(spec: CastSpec, shape: tuple[int, ...], stride: int) -> Grid:
+    layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
     # The activation's flat tile would make short rows of a transpose.
     own = None if spec.columns and spec.producer in ("activated", "merged") else PRODUCERS[spec.producer].tile
-    grid, overlap = _Grid(spec, shape, stride, own or TILES[name]), gpu.major >= 9
-    count = min(grid.tiles, 64 * gpu.multi_processor_count) if dynamic else grid.tiles
+    return Grid(spec, shape, stride, own or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
+
+
+def guard(spec: CastSpec, grid: Grid, count: int, history_len: int, index: int) -> Launch:
+    """The launch after a first pass that left `count` amaxes for each member."""
+    rule, gpu = spec.rule, properties(index)
+    # A delayed cast's guard nearly always exits at once, so its grid is no larger than the GPU holds.
+    programs = min(grid.tiles, (64 if rule.kind == "dynamic" else 16 // grid.tile.warps) * gpu.multi_processor_count)
+    return grid.launch(
+        tensorwise.guard, programs if spec.rows or spec.columns else 1, count=count, history_len=history_len,
+        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report, OVERLAP=gpu.major >= 9,
+    )  # fmt: skip
+
+
+def _tensorwise(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: int, index: int) -> tuple[Any, ...]:
+    rule, gpu, grid = spec.rule, properties(index), tensorwise_grid(spec, shape, stride)
+    count = min(grid.tiles, 64 * gpu.multi_processor_count) if rule.kind == "dynamic" else grid.tiles
     # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
     waits = rule.kind == "delayed" and not spec.producer.endswith("_grad")
     first = grid.launch(
-        tensorwise.first_pass, count, static_amax=rule.amax, KIND=rule.kind, WAITS=waits, OVERLAP=overlap
+        tensorwise.first_pass, count, static_amax=rule.amax, KIND=rule.kind, WAITS=waits, OVERLAP=gpu.major >= 9
     )
     if rule.kind in ("static", "given"):
         return {}, first
-    # A delayed cast's guard nearly always exits at once, so its grid is no larger than the GPU holds.
-    programs = min(grid.tiles, (64 if dynamic else 16 // grid.tile.warps) * gpu.multi_processor_count)
-    guard = grid.launch(
-        tensorwise.guard, programs if spec.rows or spec.columns else 1, count=count, history_len=history_len,
-        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report, OVERLAP=overlap,
-    )  # fmt: skip
-    return {"amaxes": dense((grid.members * count,))}, first, guard
+    return {"amaxes": dense((grid.members * count,))}, first, guard(spec, grid, count, history_len, index)
 
 
 def _blockwise(spec: CastSpec, shape: tuple[int, ...], stride: int, buffers: dict[str, Buffer]) -> tuple[Any, ...]:
     block = spec.rule.block
     two_passes = block == ROW and (spec.columns or shape[-1] // PRODUCERS[spec.producer].reads > LONGEST_ROW)
     tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
-    grid = _Grid(spec, shape, stride, tile)
+    grid = Grid(spec, shape, stride, tile)
     size, size_t = (math.prod(buffers[name].shape[-2:]) if name in buffers else 0 for name in ("scale", "scale_t"))
     cast_blocks = grid.launch(
         blocks.cast_blocks, grid.tiles * (tile.strips * (spec.rows + spec.columns) or 1),
@@ -115,23 +115,14 @@ def properties(index: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def shared_kernels(*key: Any) -> list[Any]:
-    """Where `run` keeps the kernels that all calls with this key share, whatever their rows."""
-    return []
-
-
-@functools.lru_cache(maxsize=4096)
 def _prepare(spec: CastSpec, shape: tuple[int, ...], stride: int, history_len: int, index: int, *dtypes: Any) -> Bound:
     buffers = buffers_for(spec, shape, history_len)
     if spec.rule.block == TENSOR:
         scratch, *launches = _tensorwise(spec, shape, stride, history_len, index)
     else:
         scratch, *launches = _blockwise(spec, shape, stride, buffers)
-    given = [name if dtype else "" for name, dtype in zip(_GIVEN, dtypes, strict=True)]
-    return bind(launches, given, buffers | scratch, shared_kernels(spec, shape[-1], stride, index, *dtypes), index), (
-        *buffers,
-        *scratch,
-    )
+    buffers, compiled = buffers | scratch, shared_kernels(spec, shape[-1], stride, index, *dtypes)
+    return bind(launches, names_of(GIVEN, dtypes), buffers, compiled, index), tuple(buffers)
 
 
 def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> Bound:
@@ -144,11 +135,6 @@ def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -
     stride = x.shape[-1] if x.is_contiguous() else x.stride(-2)
     dtypes = [None if tensor is None else tensor.dtype for tensor in (*source, *scales, *earlier)]
     return _prepare(spec, source.shape, stride, scales.length, x.get_device(), *dtypes)
-
-
-def aligned(tensor: Any) -> Any:
-    usual = tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16)
-    return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
@@ -194,7 +180,7 @@ def _unquantized(
     spec: CastSpec, shape: tuple[int, ...], out: torch.dtype | None, index: int, *dtypes: Any
 ) -> Callable[..., Any]:
     """`produce` to this dtype; or, for None, `softmax_sums`."""
-    grid = _Grid(spec._replace(rule=spec.rule._replace(block=TENSOR)), shape, shape[1], TILES["unquantized"])
+    grid = Grid(spec._replace(rule=spec.rule._replace(block=TENSOR)), shape, shape[1], TILES["unquantized"])
     if out is None:
         launch, buffers = (
             Launch(row_kernels.softmax_sums, shape[0], 8, BLOCK=4096, **grid.scalars),
@@ -203,7 +189,7 @@ def _unquantized(
     else:
         tiles = triton.cdiv(shape[0], grid.tile.rows) * triton.cdiv(shape[1], grid.tile.columns)
         launch, buffers = grid.launch(row_kernels.produce, tiles), {"data": dense(tuple(shape), out)}
-    given = [name if dtype else "" for name, dtype in zip(Source._fields, dtypes, strict=True)]
+    given = names_of(Source._fields, dtypes)
     return bind([launch], given, buffers, shared_kernels(spec, out, shape[1], index, *dtypes), index)
 
 

@@ -1,13 +1,15 @@
 """Kernel launches at a fraction of Triton's usual host time."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8func import _torch
-from fp8func.ops.spec import Buffer, picker
+from fp8func.ops.spec import Addresses, Buffer, Routine, picker
 from fp8func.ops.values import Source
 
 _address = Tensor.data_ptr
@@ -22,6 +24,23 @@ class Launch:
         self.scalars = tuple(scalars[name] for name in kernel.arg_names[1 + len(self.tensors) :])
         # Fused multiply-adds could round differently from one pass over a tile to the next.
         self.options = {"num_warps": warps, "enable_fp_fusion": False, "launch_pdl": scalars.get("OVERLAP", False)}
+
+
+def aligned(tensor: Any) -> Any:
+    """The tensor as a bound launch takes it, dense and on a boundary of 16 bytes; or None."""
+    usual = tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16)
+    return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def names_of(names: Sequence[str], dtypes: Sequence[torch.dtype | None]) -> list[str]:
+    """`bind`'s `given`, for tensors of these dtypes."""
+    return [name if dtype else "" for name, dtype in zip(names, dtypes, strict=True)]
+
+
+@functools.lru_cache(maxsize=4096)
+def shared_kernels(*key: Any) -> list[Any]:
+    """Where `bind` keeps the kernels that all calls with this key share, whatever their rows."""
+    return []
 
 
 def bind(
@@ -39,16 +58,19 @@ def bind(
     steps = [(i, launch.grid, picker(names, launch.tensors), launch.scalars) for i, launch in enumerate(launches)]
     zeroed = list(buffers).index("lines") if "lines" in buffers else None
 
+    def issue(at: Addresses, stream: int) -> None:
+        sources = source(at)
+        for i, grid, others, scalars in steps:
+            launcher, handles = compiled[i]
+            launcher(grid, 1, 1, stream, *handles, sources, *others(at), *scalars)
+
     def run(tensors: Sequence[Tensor | None]) -> Sequence[Any]:
         made = [*itertools.starmap(empty, layouts)]
         if zeroed is not None:
             made[zeroed].zero_()
         if compiled:
             at = [*map(_address, itertools.compress(tensors, present)), *map(_address, made), None]  # type: ignore[arg-type]
-            stream, sources = stream_of(index), source(at)
-            for i, grid, others, scalars in steps:
-                launcher, handles = compiled[i]
-                launcher(grid, 1, 1, stream, *handles, sources, *others(at), *scalars)
+            issue(at, stream_of(index))
         else:
             at = [*itertools.compress(tensors, present), *made, None]  # type: ignore[list-item]
             kernels = [
@@ -58,4 +80,4 @@ def bind(
             compiled[:] = [_torch.triton_launcher(kernel) for kernel in kernels if kernel]
         return *made, None
 
-    return run
+    return Routine(run, layouts, issue) if zeroed is None else run

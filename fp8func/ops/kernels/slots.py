@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8func.ops.kernels.host import aligned, shared_kernels
-from fp8func.ops.kernels.launch import Launch, bind
+from fp8func.ops.kernels.launch import Launch, aligned, bind, shared_kernels
 from fp8func.ops.spec import dense
 from fp8func.ops.tiles import Value, clamped, finite_or_nan, power_of_two_above
 from fp8func.ops.values import GROUP_ROWS, Route, Source

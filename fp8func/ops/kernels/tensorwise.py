@@ -26,11 +26,18 @@ from fp8func.ops.values import Source
 
 
 @triton.jit
-def _follow(OVERLAP: tl.constexpr) -> None:
+def follow(OVERLAP: tl.constexpr) -> None:
     """On Hopper a kernel may launch while the one before it drains. It must then wait before it reads."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def place(tile: Value, m: Matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+    """A tile's rows and columns."""
+    across = tl.cdiv(m.padded_columns, COLUMNS)
+    return tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
@@ -39,9 +46,7 @@ def _cast_tile(
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Produce one tile, cast it if `write`, and return its amax."""
-    across = tl.cdiv(m.padded_columns, COLUMNS)
-    r = tile // across * ROWS + tl.arange(0, ROWS)
-    c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    r, c = place(tile, m, ROWS, COLUMNS)
     parts = PRODUCE(source, byproduct, r, c, m, FORWARD, BACKWARD)
     if len(parts) == 2:  # side by side, and as rows only
         if write:
@@ -68,7 +73,7 @@ def first_pass(
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    _follow(OVERLAP)
+    follow(OVERLAP)
     member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
     if data is not None:
@@ -140,7 +145,7 @@ def guard(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
-    _follow(OVERLAP)
+    follow(OVERLAP)
     member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     if predicted_scale is not None:
         predicted, known = tl.load(predicted_scale + member), tl.load(initialized + member)
@@ -183,11 +188,11 @@ def transpose(
     source: Source, data_t: Value, rows: Value, columns: Value, padded_rows: Value, padded_columns: Value,
     tiles: Value, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    member, place = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    member, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     across = tl.cdiv(padded_columns, SIDE)
-    r = place // across * SIDE + tl.arange(0, SIDE)
-    c = place % across * SIDE + tl.arange(0, SIDE)
+    r = tile // across * SIDE + tl.arange(0, SIDE)
+    c = tile % across * SIDE + tl.arange(0, SIDE)
     x = source.x.to(tl.pointer_type(tl.uint8)) + member * rows * columns
-    tile = tl.load(x + offsets(r, c, columns), inside(r, c, rows, columns), 0)
+    values = tl.load(x + offsets(r, c, columns), inside(r, c, rows, columns), 0)
     data_t = data_t.to(tl.pointer_type(tl.uint8)) + member * padded_rows * padded_columns
-    store(data_t, tl.trans(tile), c, r, padded_columns, padded_rows)
+    store(data_t, tl.trans(values), c, r, padded_columns, padded_rows)

@@ -89,7 +89,7 @@ def _activate(x: Value, up: Value, r: Value, c: Value, m: Matrix, FORWARD: tl.co
 
 
 @jit
-def _differentiate(
+def differentiate(
     source: Source, up: Value, byproduct: Value, r: Value, c: Value, m: Matrix,
     FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> tuple:  # fmt: skip
@@ -121,7 +121,7 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
 def _gradient_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    return (_differentiate(source, source.up, hidden, r, c, m, F, B)[0],)
+    return (differentiate(source, source.up, hidden, r, c, m, F, B)[0],)
 
 
 @jit
@@ -138,7 +138,7 @@ def _merged_tile(
 def _merged_gradient_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    return _differentiate(source, source.x + m.columns, hidden, r, c, m, F, B)
+    return differentiate(source, source.x + m.columns, hidden, r, c, m, F, B)
 
 
 (FORWARD, BACKWARD), (MERGED, MERGED_BACKWARD) = _producers(False), _producers(True)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8func import _torch
+from fp8func.ops import support
 from fp8func.ops.producers.base import Producer
 from fp8func.ops.spec import CastSpec, dense
 from fp8func.ops.tiles import Matrix, Tile, Value, inside, jit, load, rounded, tl
@@ -28,16 +29,14 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
     return (tl.where(inside(r, c, m.rows, m.columns), rounded(x * rstd[:, None] * gain[None, :], source.x), 0.0),)
 
 
-def backward(g: Tensor, source: Source) -> tuple[Tensor, Tensor]:
+def backward(g: Tensor, source: Source, emulate: bool) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and `gain`. The formula serves the compiler, which fuses it with its neighbours."""
     x, rstd, gain = source.x, need(source.rstd), need(source.gain)
-    if x.is_cuda and _torch.is_plain(g):
-        grad_x, grad_gain = _torch.fused_rms_norm_backward(g, x, rstd, gain.to(x.dtype))
-    else:
-        normed, scaled = x.float() * rstd, g.float() * gain.float()
-        grad_x = rstd * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
-        grad_gain = (g.float() * normed).sum(0)
-    return grad_x.to(x.dtype), grad_gain.to(gain.dtype)
+    if not emulate and _torch.is_plain(g, x, rstd, gain) and support.has_triton(x.device) and x.numel():
+        return support.kernels().norm_gradients(source._replace(grad=g))
+    normed, scaled = x.float() * rstd, g.float() * gain.float()
+    grad_x = rstd * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+    return grad_x.to(x.dtype), (g.float() * normed).sum(0).to(gain.dtype)
 
 
 FIRST = Producer(_reference, _tile, Tile(0, 0, 0), byproduct=lambda shape, spec: dense((*shape[:-1], 1)))
