@@ -12,6 +12,7 @@ from fp8func.ops import describe_path, library, support
 from fp8func.ops.support import Hardware
 from tests import oracles
 from tests.functional.layer import assert_within, operands, run_backward
+from tests.helpers import assert_identical
 from tests.ops.faked import nvidia, pretending
 
 
@@ -63,6 +64,21 @@ def test_the_reference_path_needs_no_triton():
         "print(fp8func.linear(x, x, fp8func.init_state())[0].sum().item())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "12.0"
+
+
+def test_emulation_takes_no_kernel_where_there_are_some(monkeypatch):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(16, 32), (32,), (48, 32), (48, 32), (32, 48)]]
+    x, gain, gate, up, down = leaves
+    states = tuple(fp8func.init_state(fp8func.Recipe(emulate=True)) for _ in range(3))
+
+    def results():
+        y, _ = fp8func.mlp(x, (gate, up), down, states, activation="silu", norm_weight=gain)
+        return y, torch.autograd.grad(y.square().sum(), leaves)
+
+    expected = results()
+    monkeypatch.setattr(support, "kernels", mock.Mock(side_effect=AssertionError("a kernel was asked for")))
+    with pretending(nvidia(9, 0)):
+        assert_identical(results(), expected)
 
 
 def cutlass(a, b, a_scale, b_scale, bias, _, dtype, fast):
