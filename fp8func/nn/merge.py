@@ -62,6 +62,7 @@ def forget_on_unloading() -> None:
     """Free a layer's `Undo`s when it takes its adapter's place in a model. peft gives it no other sign of that."""
 
     def forget(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        getattr(child, "__dict__", {}).pop("fp8_merges", None)
+        if not torch.compiler.is_compiling():  # the compiler traces this for every slice of a ModuleList, in any model
+            getattr(child, "__dict__", {}).pop("fp8_merges", None)
 
     nn.modules.module.register_module_module_registration_hook(forget)

@@ -241,6 +241,14 @@ def test_unmerging_brings_back_the_very_bytes(device, safe, options):
     assert not torch.equal(results[0]["fp8_weight_data"], before["fp8_weight_data"])
 
 
+def test_a_merge_leaves_other_models_compilable():
+    """Slicing a list of layers runs every module registration hook in the process."""
+    with_adapter(fp8func.Linear(16, 16), 0.03)[0].merge_and_unload()
+    layers, x = nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 16)]), batch()
+    compiled = torch.compile(lambda x: layers[:1][0](x), backend="eager", fullgraph=True)
+    assert_identical(compiled(x), layers[0](x))
+
+
 def test_assigning_the_data_sets_the_weight():
     layer, wanted = fp8func.to_inference(fp8func.Linear(48, 32)), torch.randn(32, 48)
     layer.weight.data = wanted
