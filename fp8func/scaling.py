@@ -7,7 +7,7 @@ GPU is not correctly rounded, and differs between eager and compiled code.
 import torch
 from torch import Tensor
 
-from fp8func._bitcast import bitcast
+from fp8func.compat.bitcast import bitcast
 from fp8func.recipe import TENSOR, Block, Rule
 
 

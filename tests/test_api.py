@@ -97,7 +97,7 @@ def test_a_private_name_that_disappears_breaks_only_its_feature(name, feature):
 
 
 def test_no_private_name_is_reached_for_on_import():
-    """Every `torch._name` goes through `_torch.private`."""
+    """Every `torch._name` goes through `compat.private`."""
     sources = [path.read_text(encoding="utf-8") for path in Path(fp8func.__file__).parent.rglob("*.py")]
     assert not [
         line for text in sources for line in text.splitlines() if re.search(r"(?<![\w.])torch\.(\w+\.)*_[A-Za-z]", line)

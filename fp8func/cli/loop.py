@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 import fp8func
-from fp8func import _torch
+from fp8func import compat
 from fp8func.cli import model
 from fp8func.cli.text import Text, shuffled_starts, spaced_starts, windows
 from fp8func.recipe import Recipe
@@ -86,11 +86,11 @@ class Trainer:
     def reset(self, seed: int) -> None:
         """Start afresh. The seed decides the weights and the order of the text."""
         plan = self.plan
-        _torch.copy_all_(self.weights, fp8func.tree.leaves(model.init_params(plan.shape, seed, self.device)))
+        compat.copy_all_(self.weights, fp8func.tree.leaves(model.init_params(plan.shape, seed, self.device)))
         starts = shuffled_starts(len(self.text.train), plan.context, plan.steps * plan.batch, seed)
         self.starts.copy_(starts.view(plan.steps, self.ranks, -1)[:, self.rank])
         counters = [*self.adam_steps, self.position, self.losses, self.misses]
-        _torch.zero_all_([*self.means, *self.squares, *fp8func.tree.leaves(self.state), *counters])
+        compat.zero_all_([*self.means, *self.squares, *fp8func.tree.leaves(self.state), *counters])
         self.seconds = 0.0
 
     def step(self) -> None:
@@ -102,7 +102,7 @@ class Trainer:
                 totals = fp8func.diagnostics.metrics(self.state, state)
                 self.misses += torch.stack([totals["misses"], totals["predictions"]]).long()
             state = fp8func.update_state(state, group=self.group)
-            _torch.copy_all_(fp8func.tree.leaves(self.state), fp8func.tree.leaves(state))
+            compat.copy_all_(fp8func.tree.leaves(self.state), fp8func.tree.leaves(state))
             self.losses.index_copy_(0, self.position, loss[None])
             self.position.add_(1).remainder_(self.plan.steps)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.diagnostics.meter import Meter
 from fp8func.functional import checks
 from fp8func.functional.autograd import as_tokens
@@ -66,7 +66,7 @@ class _Watch(torch.autograd.Function):
 def watch(add: Add, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
     """`y`, the output of a layer, which is measured when its gradient arrives; or at once, if there will be none."""
     x, w = as_tokens(x.detach()), w.detach()
-    if torch.is_grad_enabled() and _torch.is_tracked(y):
+    if torch.is_grad_enabled() and compat.is_tracked(y):
         return _Watch.apply(add, x, w, y)
     _Measure.apply(add, x, w, None)
     return y

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.distributed.shard import measure, recipe_obstacle
 from fp8func.distributed.tensors import ShardedWeight
 from fp8func.nn.buffers import local
@@ -36,7 +36,7 @@ class Gather:
             return None
         if not isinstance(shard := weight.to_local(), ShardedWeight):  # FSDP2 has it gathered just now
             return None
-        slot, slots = _slot(weight.device_mesh, weight.placements, _torch.group_name(group))
+        slot, slots = _slot(weight.device_mesh, weight.placements, compat.group_name(group))
         amax = measure(shard.fp8_shard, self.key, offloaded=shard.device != device).to(device)
         own = amax.view(1, 1) if scale is None else torch.stack([amax, scale])[None]
         return own if slots == 1 else nn.functional.pad(own, (0, 0, slot, slots - slot - 1))
@@ -45,7 +45,7 @@ class Gather:
         self.forget()
         if reduced is not None:
             weight = layer.weight
-            self.agreed = reduced[_slot(weight.device_mesh, weight.placements, _torch.group_name(group))[0]]
+            self.agreed = reduced[_slot(weight.device_mesh, weight.placements, compat.group_name(group))[0]]
             if reduced.is_cuda and not torch.compiler.is_compiling():
                 self.ready = torch.cuda.current_stream(reduced.device).record_event()
 
@@ -85,7 +85,7 @@ def _slot(mesh: Any, placements: Any, group: str) -> tuple[int, int]:
 
 
 def _covers(group: str, shards: str) -> bool:
-    return group == shards or set(_torch.group_ranks(shards)) <= set(_torch.group_ranks(group))
+    return group == shards or set(compat.group_ranks(shards)) <= set(compat.group_ranks(group))
 
 
 def _rewrapped(weight: Any, wrap: bool) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.distributed.shard import agree, cast_shard, recipe_obstacle
 from fp8func.functional import checks
 from fp8func.functional.quantize import QuantizedWeight, quantize_weight, scales_of
@@ -23,8 +23,8 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(tensor: Tensor, group: str, gather: bool) -> Tensor:
-        collective = _torch.all_gather_rows if gather else _torch.reduce_scatter_rows
-        return collective(tensor, group, len(_torch.group_ranks(group)))
+        collective = compat.all_gather_rows if gather else compat.reduce_scatter_rows
+        return collective(tensor, group, len(compat.group_ranks(group)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -45,11 +45,11 @@ class _Gather(torch.autograd.Function):
     def forward(
         shard: Tensor, key: str, group: str, scale: Tensor | None, initialized: Tensor | None
     ) -> tuple[Any, ...]:
-        rule, size = resolve(key).weight, len(_torch.group_ranks(group))
+        rule, size = resolve(key).weight, len(compat.group_ranks(group))
         if recipe_obstacle(key):
-            return _torch.all_gather_rows(shard, group, size), None, None, None
+            return compat.all_gather_rows(shard, group, size), None, None, None
         cast, amax = cast_shard(shard, key, len(shard), agree(shard, key, Scales(None, scale, initialized), group))
-        data = _torch.all_gather_rows(cast.data, group, size).view(rule.dtype)
+        data = compat.all_gather_rows(cast.data, group, size).view(rule.dtype)
         return shard.new_zeros(()).expand(data.shape), data, cast.scale, amax
 
     @staticmethod
@@ -61,7 +61,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, *_: Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
         if g is not None:
-            g = _Exchange.apply(g, ctx.group, False) / len(_torch.group_ranks(ctx.group))
+            g = _Exchange.apply(g, ctx.group, False) / len(compat.group_ranks(ctx.group))
         return g, None, None, None, None
 
 
@@ -85,7 +85,7 @@ def gather_weight(shard: Tensor, state: LinearState, *, group: Any) -> tuple[Qua
     checks.placement(scales, shard.device)
     if hasattr(shard, "placements"):
         raise TypeError("gather_weight takes this rank's rows as a plain tensor; pass shard.to_local()")
-    whole, data, scale, amax = _gather(shard, recipe.key, _torch.group_name(group), scales.scale, scales.initialized)
+    whole, data, scale, amax = _gather(shard, recipe.key, compat.group_name(group), scales.scale, scales.initialized)
     if data is None:
         return quantize_weight(whole, state)
     if amax is not None:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fp8func import _torch, ops, scaling
+from fp8func import compat, ops, scaling
 from fp8func.functional.autograd import as_tokens
 from fp8func.ops import CastSpec, Float8, Scales, Source, need
 from fp8func.ops.spec import pad
@@ -52,8 +52,8 @@ def agree(shard: Tensor, key: str, scales: Scales, group: str) -> Tensor | None:
         return None
     amax = measure(shard, key)
     if scales.scale is None:
-        return _torch.all_reduce_max(amax.view(1), group)
-    return _torch.all_reduce_max(torch.stack([amax, scaling.prediction(scales.scale, need(scales.initialized))]), group)
+        return compat.all_reduce_max(amax.view(1), group)
+    return compat.all_reduce_max(torch.stack([amax, scaling.prediction(scales.scale, need(scales.initialized))]), group)
 
 
 def cast_shard(shard: Tensor, key: str, rows: int, agreed: Tensor | None) -> tuple[Float8, Tensor | None]:

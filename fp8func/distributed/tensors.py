@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.distributed.shard import agree, cast_shard
 from fp8func.functional.quantize import scales_of
 
@@ -28,11 +28,11 @@ class ShardedWeight(Tensor):
     """A weight, or a shard of one, that behaves as the tensor inside does and that FSDP2 gathers as float8."""
 
     fp8_shard: Tensor
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = compat.no_torch_function
 
     @staticmethod
     def __new__(cls, inner: Tensor) -> Self:
-        wrapper = _torch.wrapper_subclass(
+        wrapper = compat.wrapper_subclass(
             cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=inner.device
         )
         wrapper.fp8_shard = inner
@@ -73,7 +73,7 @@ class ShardedWeight(Tensor):
         shard = self.fp8_shard.to(mp_policy.param_dtype or self.dtype)
         if (agreed := gather.wait()) is None:
             module.fp8_mend(shard.device)
-            agreed = agree(shard, gather.key, scales_of(module.fp8_state().weight), _torch.group_name(mesh))
+            agreed = agree(shard, gather.key, scales_of(module.fp8_state().weight), compat.group_name(mesh))
         elif shard.dtype.itemsize < 4:  # rounding keeps order, so this is the amax of the rounded weight
             amax = agreed[:1].clamp(max=torch.finfo(shard.dtype).max).to(shard.dtype)
             agreed = torch.cat([amax, agreed[1:]])
@@ -115,11 +115,11 @@ class GatheredWeight(Tensor):
     fp8_data: Tensor
     fp8_scale: Tensor
     fp8_amax: Tensor | None
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = compat.no_torch_function
 
     @staticmethod
     def __new__(cls, dtype: torch.dtype, data: Tensor, scale: Tensor, amax: Tensor | None = None) -> Self:
-        weight = _torch.wrapper_subclass(cls, data.shape, dtype=dtype, device=data.device)
+        weight = compat.wrapper_subclass(cls, data.shape, dtype=dtype, device=data.device)
         weight.fp8_data, weight.fp8_scale, weight.fp8_amax = data, scale, amax
         return weight
 

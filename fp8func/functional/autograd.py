@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch, ops
+from fp8func import compat, ops
 from fp8func.functional import higher_order, plan
 from fp8func.functional.call import Call, Gradients, Renewed, Stage, Trainable
 from fp8func.functional.packed import Packed
@@ -47,7 +47,7 @@ def _gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, kept
     present = [g for g in grads if g is not None]
     if not present:
         return None
-    if not torch.compiler.is_compiling() and any(map(_torch.is_legacy_batched, present)):
+    if not torch.compiler.is_compiling() and any(map(compat.is_legacy_batched, present)):
         raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
     packed = Packed(([None if g is None else as_tokens(g) for g in grads], kept), [token])
     return _named(_Backward.apply(stage, packed, *packed.take())[:-1])
@@ -62,7 +62,7 @@ class _Eager(torch.autograd.Function):
         outputs, box[1], kept = _forward(stage, call)
         token, shapes = stage.operators.blank(outputs[0]), [y.shape for y in outputs]
         ctx.set_materialize_grads(False)
-        if _torch.has_saved_tensor_hooks():  # which may hand back another layout, or a subclass
+        if compat.has_saved_tensor_hooks():  # which may hand back another layout, or a subclass
             stage, kept = plan.dispatched(stage.options), Packed(kept, [token])
             ctx.save_for_backward(*kept.take())
         else:  # autograd need only watch the caller's tensors, for writes in place
@@ -73,25 +73,25 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
         grads, refusal = cotangents[:-1], cotangents[-1]
-        saved, (stage, kept, x_shape, shapes, first), again = ctx.saved_tensors, ctx.held, _torch.keeps_graph()
+        saved, (stage, kept, x_shape, shapes, first), again = ctx.saved_tensors, ctx.held, compat.keeps_graph()
         ctx.held = (stage, kept, x_shape, shapes, False) if again else None
         kept, final = kept.unpack(saved) if type(kept) is Packed else kept, not torch.is_grad_enabled()
         if again or not first:  # as in zero-bubble pipelines, which ask for inputs first and weights later
             stage = _narrowed(ctx, stage)
             if not first and len(grads) > 1 and _sums_cotangents(stage, grads):
                 raise NotImplementedError(_SUMMED)
-        if final and refusal is None and grads[0] is not None and _torch.is_direct(*grads):
+        if final and refusal is None and grads[0] is not None and compat.is_direct(*grads):
             result = stage.backward([None if g is None else as_tokens(g) for g in grads], kept)
         elif (result := _gradients(plan.dispatched(stage.options), grads, refusal, saved[0], kept, shapes)) is None:
             return (None,) * len(ctx.needs_input_grad)
         reports = first and final and stage.options.layers[-1].module and stage.options.layers[-1].probed
-        if reports and not _torch.will_run(ctx.next_functions[-1][0]):
+        if reports and not compat.will_run(ctx.next_functions[-1][0]):
             _deliver_amaxes(ctx, result)
         grad_x = result.x if result.x is None or len(x_shape) == 2 else result.x.view(x_shape)
         return None, *_flat(grad_x, result.gain, result.layers)
 
 
-_apply_eager = _torch.eager_apply(_Eager)
+_apply_eager = compat.eager_apply(_Eager)
 
 
 def _edges(ctx: Any) -> Gradients:
@@ -102,7 +102,7 @@ def _edges(ctx: Any) -> Gradients:
 
 def _narrowed(ctx: Any, stage: Stage[Any]) -> Stage[Any]:
     """The stage for just the gradients that this backward pass will use."""
-    wanted = _named([edge and _torch.will_run(edge[0]) for edge in _flat(*_edges(ctx)[:3])])
+    wanted = _named([edge and compat.will_run(edge[0]) for edge in _flat(*_edges(ctx)[:3])])
     pairs = zip(stage.options.layers, wanted.layers, strict=True)
     layers = tuple(own._replace(grad_weight=bool(each.weight), grad_bias=bool(each.bias)) for own, each in pairs)
     options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain))
@@ -133,7 +133,7 @@ def _forward(stage: Stage[Any], call: Call) -> tuple[list[Tensor], list[Renewed]
     if call.x.ndim == 2:
         return stage.forward(call)
     outputs, renewed, kept = stage.forward(Call(as_tokens(call.x), *call[1:]))
-    return [_torch.unsafe_view(y, (*call.x.shape[:-1], y.shape[1])) for y in outputs], renewed, kept
+    return [compat.unsafe_view(y, (*call.x.shape[:-1], y.shape[1])) for y in outputs], renewed, kept
 
 
 def run_eager(stage: Stage[Any], call: Call) -> tuple[Sequence[Tensor], list[Renewed]]:
@@ -181,7 +181,7 @@ class _Forward(torch.autograd.Function):
         ctx.work, ctx.inputs, ctx.shapes = work, len(tensors), [y.shape for y in output[1 : 1 + work.count]]
         ctx.set_materialize_grads(False)
         saved, used = (*tensors, *output), {len(tensors), *(place for place, _ in work.kept.leaves)}
-        if _torch.forward_mode_depth():
+        if compat.forward_mode_depth():
             # vmap remembers the batch axes of only one list of saved tensors, so both passes save the same.
             ctx.save_for_forward(*saved)
             used = set(range(len(saved)))
@@ -220,7 +220,7 @@ class _Backward(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         needed = tensors[:1] if ctx.refusal else (*tensors, *output)
         ctx.save_for_backward(*needed)
-        if _torch.forward_mode_depth():
+        if compat.forward_mode_depth():
             ctx.save_for_forward(*needed)
 
     @staticmethod
@@ -254,7 +254,7 @@ class _Backward(torch.autograd.Function):
 
 def run_general(stage: Stage[Any], call: Call) -> tuple[Sequence[Tensor], list[Renewed]]:
     """A stage's outputs and renewed states, differentiable in whatever way the caller is."""
-    if _torch.forward_mode_depth() > 1:
+    if compat.forward_mode_depth() > 1:
         raise NotImplementedError(
             "forward mode over forward mode would give zeros through a float8 layer; take one of the two "
             "derivatives in reverse mode, as torch.func.hessian does, with higher_order=True"

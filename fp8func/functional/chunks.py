@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8func import _torch, ops, scaling
+from fp8func import compat, ops, scaling
 from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Operand, Scales, Source, exact, gemm, need, routing
 from fp8func.ops.spec import round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
@@ -276,7 +276,7 @@ def run_chunks(
 ) -> HeadResult:
     """`weight` is each token's share of the gradients, if it is not 1."""
     counted, nearest = target != spec.ignore_index, target.clamp(0, len(w) - 1)
-    _torch.assert_async(((nearest == target) | ~counted).all(), _OUT_OF_RANGE)
+    compat.assert_async(((nearest == target) | ~counted).all(), _OUT_OF_RANGE)
     tokens = _Tokens(x, nearest, counted, counted.float() if weight is None else torch.where(counted, weight, 0.0))
     step, total_dtype = max(128, LOGIT_BYTES // (len(w) * getattr(torch, spec.dtype).itemsize) // 128 * 128), None
     if len(x) > 2 * step and w.dtype == torch.bfloat16:  # a sum of more than two terms needs float32, and its memory

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.ops import probe
 from fp8func.state.foreign import flatten_any
@@ -98,7 +98,7 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
     outer = torch.is_grad_enabled()
     with torch.enable_grad():
         leaves = [p.view_as(p) if outer and p.requires_grad else p.detach().requires_grad_() for p in primals]
-        with _torch.refuse_saved_tensor_hooks(_HOOKS):
+        with compat.refuse_saved_tensor_hooks(_HOOKS):
             loss, rest = fn(leaves)
         own = {id(leaf) for leaf in leaves}
         sources = (node.variable for node in graph_nodes([loss, *rest[1]]) if hasattr(node, "variable"))
@@ -110,14 +110,14 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
         if leaf.is_leaf:  # or an enclosing call would take it for a tensor of the user's
             leaf.requires_grad_(False)
     filled = [torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(grads, leaves, strict=True)]
-    return filled, (loss, rest) if nested else _torch.pytree.tree_map_only(Tensor, Tensor.detach, (loss, rest))
+    return filled, (loss, rest) if nested else compat.pytree.tree_map_only(Tensor, Tensor.detach, (loss, rest))
 
 
 def _differentiate(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any]:
     if not torch.compiler.is_compiling():
         if torch.is_inference_mode_enabled():
             raise RuntimeError("value_and_grad cannot differentiate under torch.inference_mode(); use torch.no_grad()")
-        if primals and not (_torch.in_transform() or _torch.forward_mode_depth()):
+        if primals and not (compat.in_transform() or compat.forward_mode_depth()):
             try:
                 return _eager_grad(fn, primals)
             except (AssertionError, RuntimeError) as error:
@@ -155,8 +155,8 @@ class _Aux:
     """Carries whatever in `aux` is not a tensor around torch.func.grad, which lets only tensors out."""
 
     def strip(self, aux: Any) -> list[Tensor]:
-        aux = _torch.pytree.tree_map(_without_probe, aux, is_leaf=lambda node: isinstance(node, ProbedState))
-        leaves, self.structure = _torch.pytree.tree_flatten(aux)
+        aux = compat.pytree.tree_map(_without_probe, aux, is_leaf=lambda node: isinstance(node, ProbedState))
+        leaves, self.structure = compat.pytree.tree_flatten(aux)
         self.others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
@@ -164,7 +164,7 @@ class _Aux:
         leaves = list(tensors)
         for i, leaf in self.others.items():
             leaves.insert(i, leaf)
-        return _torch.pytree.tree_unflatten(leaves, self.structure)
+        return compat.pytree.tree_unflatten(leaves, self.structure)
 
 
 def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, args: Any, kwargs: Any) -> Any:

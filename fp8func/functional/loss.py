@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.functional.call import Call, Gradients, Layer, Options, Renewed, Trainable
 from fp8func.functional.chunks import HeadResult, HeadSpec, blank_result, run_chunks
 from fp8func.functional.steps import record
@@ -45,9 +45,9 @@ class Kept(NamedTuple):
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """On a GPU, torch would round a factor without axes to the gradient's dtype first."""
-    if not _torch.is_plain(grad, factor):
+    if not compat.is_plain(grad, factor):
         return (grad * factor[None]).to(dtype)
-    spent = grad.dtype == dtype and not _torch.keeps_graph()
+    spent = grad.dtype == dtype and not compat.keeps_graph()
     return exact.scale_(grad, factor, grad if spent else torch.empty_like(grad, dtype=dtype))
 
 

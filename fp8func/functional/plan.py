@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fp8func import _torch, ops
+from fp8func import compat, ops
 from fp8func.functional import checks
 from fp8func.functional.call import Call, LayerOptions, Options, Stage
 from fp8func.functional.chain import MLP
@@ -27,19 +27,19 @@ DIRECT: dict[Any, Stage[Any]] = {}
 
 def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool) -> Options:
     """The options for what is being differentiated right now."""
-    training, partitioned = torch.is_grad_enabled(), compiling and not _torch.in_transform()
-    grad_input = earlier = training and (_torch.is_tracked(call.x) or _torch.is_tracked(call.gain))
+    training, partitioned = torch.is_grad_enabled(), compiling and not compat.in_transform()
+    grad_input = earlier = training and (compat.is_tracked(call.x) or compat.is_tracked(call.gain))
     layers = []
     for layer in call.layers:
-        weight, bias = (training and _torch.is_tracked(tensor) for tensor in (layer.weight, layer.bias))
+        weight, bias = (training and compat.is_tracked(tensor) for tensor in (layer.weight, layer.bias))
         flows = weight or bias or (earlier if call.activation and layer is call.layers[-1] else grad_input)
         earlier = earlier or flows
-        probed = flows and _torch.is_tracked(layer.probe)  # a probe alone must not make an output require grad
+        probed = flows and compat.is_tracked(layer.probe)  # a probe alone must not make an output require grad
         precast, recast = layer.cast is not None, layer.recast or partitioned
         layers.append(
             LayerOptions(layer.recipe, layer.weight.dtype, precast, layer.module, recast, weight, bias, probed)
         )
-    exact = bool(_torch.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
+    exact = bool(compat.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
     producer, eps = ("plain", 0.0) if call.gain is None or call.route else ("rms_norm", call.eps)
     routing = "" if call.route is None else "shared" if call.route.is_shared(call.x) else "copies"
     return Options(
@@ -80,16 +80,16 @@ def can_share(recipes: Sequence[Resolved], readers: int) -> bool:
 
 def has_stage(call: Call, options: Options) -> bool:
     """Whether one stage can run the call. If not, it is composed of plain layers."""
-    if call.loss is not None and (_torch.in_vmap() or _torch.forward_mode_depth()):
+    if call.loss is not None and (compat.in_vmap() or compat.forward_mode_depth()):
         raise NotImplementedError(
             "linear_cross_entropy supports neither vmap nor forward mode; use linear and F.cross_entropy"
         )
-    if call.route is not None and (_torch.in_vmap() or _torch.forward_mode_depth()):
+    if call.route is not None and (compat.in_vmap() or compat.forward_mode_depth()):
         raise NotImplementedError("float8 experts support neither vmap nor forward mode; use linear for each")
     first = call.layers[:-1] if call.activation else call.layers
     if call.gain is None and not call.activation and len(first) == 1:
         return True
-    if options.exact or _torch.in_vmap() or call.x.dtype == torch.float64 or len({own.module for own in first}) > 1:
+    if options.exact or compat.in_vmap() or call.x.dtype == torch.float64 or len({own.module for own in first}) > 1:
         return False
     if not can_share([resolve(layer.recipe) for layer in call.layers], len(first)):
         return False
@@ -113,10 +113,10 @@ def dispatched(options: Options) -> Stage[Any]:
 def signature(call: Call) -> Any:
     """All that the checks and the options depend on, or None for a call that direct operators cannot take."""
     x, layers, gain, eps, activation, merged, _, loss, route = call
-    dense = _torch.is_dense
+    dense = compat.is_dense
     if loss is not None or route is not None:
         return None
-    if not (_torch.is_direct(x) and not x.is_nested and x.ndim and ops.is_current(x) and (gain is None or dense(gain))):
+    if not (compat.is_direct(x) and not x.is_nested and x.ndim and ops.is_current(x) and (gain is None or dense(gain))):
         return None
     name = [x.dtype, x.shape[-1], x.device, x.requires_grad, torch.is_grad_enabled(), checks.autocast_dtype(x)]
     name += (eps, activation, merged, gain is None or _traits(gain))
@@ -151,7 +151,7 @@ def _interned(traits: tuple[Any, ...]) -> object:
 
 def direct(name: Any, call: Call, options: Options) -> Stage[Any]:
     """The stage for this signature, now that a call with it has passed the checks."""
-    if name is None or not all(_torch.is_plain(*scales) for layer in call.layers for scales in layer.state):
+    if name is None or not all(compat.is_plain(*scales) for layer in call.layers for scales in layer.state):
         return dispatched(options)
     if len(DIRECT) >= _MOST_STAGES:
         DIRECT.clear()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch, ops, scaling
+from fp8func import compat, ops, scaling
 from fp8func.functional import checks
 from fp8func.ops import CastSpec, Float8, Operand, Scales, Source, grouped, need
 from fp8func.ops.values import NO_SCALES
@@ -57,7 +57,7 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     matrices = tensor if height > 1 and tensor.ndim > 2 else _as_matrix(tensor)
     rows, columns = matrices.shape[-2:]
     # Without float8 hardware only the GEMM is emulated, and there is none here to warn about.
-    literals = tuple([_torch.concrete(each) if isinstance(each, float) else each for each in rule])
+    literals = tuple([compat.concrete(each) if isinstance(each, float) else each for each in rule])
     data, scale = _cast_rows(matrices, literals, not tensor.is_cuda)
     if rule.block != TENSOR:
         scale = scale[..., : -(-rows // height), : -(-columns // width) if width else 1]

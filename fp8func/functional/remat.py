@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from fp8func import _torch, ops
+from fp8func import compat, ops
 from fp8func.ops import need
 from fp8func.state.foreign import flatten_any
 from fp8func.state.types import ProbedState, ScaleState
@@ -16,7 +16,7 @@ from fp8func.state.types import ProbedState, ScaleState
 _RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
-class _SameDraws(_torch.DispatchMode):
+class _SameDraws(compat.DispatchMode):
     """A graph cannot set a generator back, so it holds the results of random operators for the second run."""
 
     def __init__(self, drawn: list[Any]) -> None:
@@ -24,15 +24,15 @@ class _SameDraws(_torch.DispatchMode):
         self.drawn, self.again = drawn, iter(drawn) if drawn else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = _torch.named_arguments(func, args, kwargs or {})
+        named = compat.named_arguments(func, args, kwargs or {})
         if torch.Tag.nondeterministic_seeded not in func.tags or named.get("dropout_p", 1) == 0:
             return func(*args, **kwargs or {})
-        written = [each for each in _torch.written_arguments(func, args, kwargs or {}) if each is not None]
+        written = [each for each in compat.written_arguments(func, args, kwargs or {}) if each is not None]
         if self.again is not None:
             out, values = next(self.again)
             for target, value in zip(written, values, strict=True):
                 target.copy_(value)
-            return written[0] if out is None else _torch.pytree.tree_map_only(Tensor, torch.clone, out)
+            return written[0] if out is None else compat.pytree.tree_map_only(Tensor, torch.clone, out)
         # Attention would leave out what only a backward pass needs, since the first run has none.
         out = (
             func(**named | {"compute_log_sumexp": True})
@@ -40,7 +40,7 @@ class _SameDraws(_torch.DispatchMode):
             else func(*args, **kwargs or {})
         )
         drawn = None if written and out is written[0] else out, written
-        self.drawn.append(_torch.pytree.tree_map_only(Tensor, torch.clone, drawn))
+        self.drawn.append(compat.pytree.tree_map_only(Tensor, torch.clone, drawn))
         return out
 
 
@@ -54,7 +54,7 @@ class _Replay:
         self.leaves, self.rebuild = flatten_any((args, kwargs))
         tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
-        self.tracked = [i for i, tensor in enumerate(tensors) if _torch.is_tracked(tensor)]
+        self.tracked = [i for i, tensor in enumerate(tensors) if compat.is_tracked(tensor)]
         self.gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
         self.generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in self.gpus)]
         self.generators += [g for g in self.leaves if isinstance(g, torch.Generator) and g not in self.generators]
@@ -64,7 +64,7 @@ class _Replay:
         self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
     def _swap_random(self, states: list[Tensor] | None) -> list[Tensor]:
-        with _torch.outside_transforms():
+        with compat.outside_transforms():
             previous = [generator.get_state() for generator in self.generators]
             for generator, state in zip(self.generators, states or (), strict=False):
                 generator.set_state(state)
@@ -100,7 +100,7 @@ def _replaced(items: Any, places: list[int], values: Any) -> list[Any]:
 def _differentiable_places(result: Any) -> list[int]:
     """Which of a result's leaves can have a gradient: floating tensors, but of a state only its probe."""
     flags: list[bool] = []
-    for node in _torch.pytree.tree_leaves(result, is_leaf=lambda node: isinstance(node, ScaleState)):
+    for node in compat.pytree.tree_leaves(result, is_leaf=lambda node: isinstance(node, ScaleState)):
         if isinstance(node, ScaleState):
             flags += [False] * 3 + [True] * isinstance(node, ProbedState)
         else:
@@ -129,7 +129,7 @@ class _Attach(torch.autograd.Function):
         used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
 
         def again(*tracked: Tensor) -> list[Tensor]:
-            leaves = _torch.pytree.tree_leaves(replay(_replaced(tensors, replay.tracked, tracked)))
+            leaves = compat.pytree.tree_leaves(replay(_replaced(tensors, replay.tracked, tracked)))
             return [leaves[replay.results[i]] for i in used]
 
         grads: list[Tensor | None] = [None] * len(tensors)
@@ -147,20 +147,20 @@ class _Attach(torch.autograd.Function):
 
 
 def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any, traced: bool = False) -> Any:
-    if not torch.is_grad_enabled() or _torch.forward_mode_depth():
+    if not torch.is_grad_enabled() or compat.forward_mode_depth():
         return fn(*args, **kwargs)
     replay = _Replay(fn, args, kwargs, traced)
     tensors = replay.take_tensors()
     detached = [tensor.detach() for tensor in tensors]
     result = replay(detached)
-    leaves, structure = _torch.pytree.tree_flatten(result)
+    leaves, structure = compat.pytree.tree_flatten(result)
     for leaf in leaves:
         if not isinstance(leaf, _RESULTS):
             raise TypeError(
                 f"the function given to remat returned a {type(leaf).__name__}, inside which no tensor would get a "
                 "gradient; return tensors in tuples, lists or dicts"
             )
-    if any(isinstance(leaf, Tensor) and _torch.is_tracked(leaf) for leaf in leaves):
+    if any(isinstance(leaf, Tensor) and compat.is_tracked(leaf) for leaf in leaves):
         raise ValueError(
             "the function given to remat closes over a tensor that requires grad, whose gradient would be lost; "
             "pass that tensor as an argument. For a module's parameters, use fp8func.functional_call inside "
@@ -171,7 +171,7 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any, traced: b
     replay.results = [i for i in _differentiable_places(result) if replay.tracked and id(leaves[i]) not in originals]
     attached = _Attach.apply(replay, *tensors, *(leaves[i] for i in replay.results)) if replay.results else ()
     leaves = [originals.get(id(leaf), leaf) for leaf in _replaced(leaves, replay.results, attached)]
-    return _torch.pytree.tree_unflatten(leaves, structure)
+    return compat.pytree.tree_unflatten(leaves, structure)
 
 
 def _traced(graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -190,8 +190,8 @@ def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return _run_without_graph(fn, args, kwargs)
-        if _torch.in_transform():
-            return _torch.wrap_traced(_traced, lambda: fn(*args, **kwargs))
+        if compat.in_transform():
+            return compat.wrap_traced(_traced, lambda: fn(*args, **kwargs))
         return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
 
     return wrapped

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.call import Call, Layer, Options, Predictions, Renewed, Stage
 from fp8func.functional.packed import Packed
 from fp8func.ops import Operators, Scales, shortcut
@@ -85,7 +85,7 @@ class Replayed(Wrapper):
         """A recording is slow, and not all can be kept. So only misses 2, 4, 8 and so on of a size are recorded."""
         misses = self.misses.get(key := self._key(given)) or remember(self.misses, key, [0])
         misses[0] += 1
-        if misses[0] == 1 or misses[0].bit_count() > 1 or not _torch.is_plain(*given):
+        if misses[0] == 1 or misses[0].bit_count() > 1 or not compat.is_plain(*given):
             return self.stage.forward(call)
         recorder = Recorder(given)
         result = self.build(self.options, recorder.operators()).forward(call)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional import autograd, checks, plan, whole
 from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
 from fp8func.functional.routed import weighted_sum
@@ -34,7 +34,7 @@ def run(call: Call) -> Outcome:
         return _run_nested(call)
     dtype, autocast = checks.call(call), checks.autocast_dtype(call.x) is not None
     if torch.compiler.is_compiling():
-        return _run_traced(_untyped(call), dtype, autocast, _torch.is_outermost())
+        return _run_traced(_untyped(call), dtype, autocast, compat.is_outermost())
     return _run_checked(call, dtype, autocast, False)
 
 
@@ -42,7 +42,7 @@ def _untyped(node: Any) -> Any:
     """Plain tuples of tensors and literals. Named ones would be nodes of the graph, at which DDP cannot split it."""
     if isinstance(node, tuple):
         return ("tuple" if type(node) is tuple else type(node).__name__, *[_untyped(each) for each in node])
-    return _torch.concrete(node) if isinstance(node, int | float) else node  # no cache key may hold a symbolic value
+    return compat.concrete(node) if isinstance(node, int | float) else node  # no cache key may hold a symbolic value
 
 
 def _typed(node: Any) -> Any:
@@ -64,7 +64,7 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
             return y, renewed
 
         return compose(call, one)
-    if not (compiling or options.exact or _torch.in_transform()) and _torch.has_memory(call.x):
+    if not (compiling or options.exact or compat.in_transform()) and compat.has_memory(call.x):
         return autograd.run_eager(plan.direct(plan.signature(call), call, options), call)
     pairs = zip(call.layers, options.layers, strict=True)
     layers = tuple(layer if own.probed else layer._replace(probe=None) for layer, own in pairs)
@@ -101,4 +101,4 @@ def _run_nested(call: Call) -> Outcome:
     if x.lengths() is not None:
         raise ValueError("this jagged input has holes, whose values would enter the scale; pass x.contiguous()")
     outputs, renewed = run(call._replace(x=x.values()))
-    return [_torch.jagged_like(x, y) for y in outputs], renewed
+    return [compat.jagged_like(x, y) for y in outputs], renewed

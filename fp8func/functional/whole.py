@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional import plan
 from fp8func.functional.call import Call, LayerOptions, Options
 from fp8func.functional.replay import Forward, Replayed, Wrapper, call_of, made_by, tensors_of
@@ -30,11 +30,11 @@ def takes(call: Call, options: Options) -> bool:
     It can merge the casts of an input that has no state, and those of a weight that comes again. With a memory budget,
     it chooses which GEMMs to compute again.
     """
-    if not (_torch.may_mutate(call.x) and _can_be_taped(call, options)) or _torch.has_memory_budget():
+    if not (compat.may_mutate(call.x) and _can_be_taped(call, options)) or compat.has_memory_budget():
         return False
     is_repeated = any(hasattr(layer.weight, "fp8_traced") for layer in call.layers)
     for layer in call.layers:
-        if _torch.may_mutate(layer.weight):
+        if compat.may_mutate(layer.weight):
             vars(layer.weight)["fp8_traced"] = True
     return not is_repeated and all(resolve(own.recipe).input.kind == "delayed" for own in options.layers)
 

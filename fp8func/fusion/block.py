@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.call import Call
 from fp8func.fusion import probe
 from fp8func.fusion.mlp import MLP
@@ -69,14 +69,14 @@ def overwritten(module: nn.Module, norms: list[nn.Module], width: int) -> list[n
     def calls(child: nn.Module) -> Any:
         def call(*args: Any, **kwargs: Any) -> Tensor:
             given = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-            seen.append((child, given, _torch.versions([given])))
+            seen.append((child, given, compat.versions([given])))
             return given.clone()
 
         return call
 
     with probe.attempt():
         probe.stand_in(module, True, calls)(torch.zeros(2, 4, width), **dict.fromkeys(_required(module)))
-    return [child for child, given, before in seen if child in norms and _torch.versions([given]) != before]
+    return [child for child, given, before in seen if child in norms and compat.versions([given]) != before]
 
 
 def _is_another_input(value: Any, x: Tensor) -> bool:
@@ -94,7 +94,7 @@ class FusedBlock(Patch):
         x: Any = args[0] if args else kwargs.get(self.first)
         if not probe.is_tokens(x):
             return self.examined(module, *args, **kwargs)
-        hooked = _torch.has_hooks(module)  # a hook may have kept `x`, to ask for its gradient
+        hooked = compat.has_hooks(module)  # a hook may have kept `x`, to ask for its gradient
         if self.mlp is not None and len(args) + len(kwargs) == 1 and self.mlp.takes(x):
             return self.mlp(x.view_as(x) if hooked else x)
         if self.readers and not any(_is_another_input(value, x) for value in (*args, *kwargs.values())):
@@ -102,6 +102,6 @@ class FusedBlock(Patch):
             noted = hand_over(x.view_as(x), Call(x, ()) if hooked else origin(x), self.readers)
             args = tuple([noted if value is x else value for value in args])
             kwargs = {name: noted if value is x else value for name, value in kwargs.items()}
-        if x.is_cuda and not _torch.is_intercepted():
+        if x.is_cuda and not compat.is_intercepted():
             return with_fast_rotary(self.examined)(module, *args, **kwargs)
         return self.examined(module, *args, **kwargs)

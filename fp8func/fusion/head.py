@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import layer_of
 from fp8func.functional.run import run
@@ -54,7 +54,7 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
 
 def _can_defer(head: Any) -> bool:
     if type(head) is nn.Linear:
-        return is_untouched(head) and _torch.has_memory(head.weight)
+        return is_untouched(head) and compat.has_memory(head.weight)
     return can_join(head, head)
 
 
@@ -66,13 +66,13 @@ class FusedLoss(Patch):
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get(self.labels)
         head = getattr(module, self.head)
-        if labels is None or _torch.is_traced() or not _can_defer(head):  # pending logits could not leave a graph
+        if labels is None or compat.is_traced() or not _can_defer(head):  # pending logits could not leave a graph
             return self.examined(module, *args, **kwargs)
         calls: list[Pending] = []
 
         def deferred(*args: Any, **kwargs: Any) -> Tensor:
             x = probe.only_input(args, kwargs)
-            if not (probe.is_tokens(x) and _torch.has_memory(x)):
+            if not (probe.is_tokens(x) and compat.has_memory(x)):
                 return head(*args, **kwargs)
             logits = defer(x, *_layer(head))
             calls.append(logits.fp8_pending)
@@ -80,7 +80,7 @@ class FusedLoss(Patch):
 
         overrides: dict[str, Any] = {self.head: _View(head, fp8_call=deferred)}
         if (compiled := vars(module).get("_loss_function")) is not None:  # where transformers keeps a user's own
-            overrides["loss_function"] = _torch.uncompiled(compiled)
+            overrides["loss_function"] = compat.uncompiled(compiled)
         output = self.examined(_View(module, **overrides), *args, **kwargs)
         for pending in calls:
             pending.seal()

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional import checks
 from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import cross_entropy_by
@@ -64,7 +64,7 @@ class Pending:
         self.versions = self._versions()
 
     def _versions(self) -> Any:
-        return _torch.versions([t for t in _trainable(self.call) if t is not None and not t.is_inference()])
+        return compat.versions([t for t in _trainable(self.call) if t is not None and not t.is_inference()])
 
     def _require_unchanged(self) -> None:
         if self.versions != self._versions():
@@ -116,7 +116,7 @@ class Pending:
         classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == logits.shape[:1]
         if not (form and self.run_call and plain and classes and logits.ndim == 2 and target.device == x.device):
             return None
-        if logits.requires_grad != (torch.is_grad_enabled() and any(map(_torch.is_tracked, _trainable(self.call)))):
+        if logits.requires_grad != (torch.is_grad_enabled() and any(map(compat.is_tracked, _trainable(self.call)))):
             return None
         self._require_unchanged()
         for step in form.rows:
@@ -150,7 +150,7 @@ class Logits(Tensor):
     @staticmethod
     def __new__(cls, like: Tensor, device: torch.device) -> Self:
         layout = like.shape, like.stride(), like.storage_offset()
-        return _torch.wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
+        return compat.wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
 
     def fp8_read(self) -> Tensor:
         if self.fp8_compute is not None:
@@ -187,7 +187,7 @@ class Logits(Tensor):
             pending.run_call = None  # the loss's gradient must pass through here
         elif func in _READERS or func in _COPIERS:
             return func(args[0].fp8_read(), *args[1:], **kwargs)
-        return _torch.no_torch_function(func, types, args, kwargs)
+        return compat.no_torch_function(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -204,7 +204,7 @@ class Logits(Tensor):
                 form = None if name == "detach" else first.fp8_form and first.fp8_form.after(name, meta, like, rest)
                 with torch.inference_mode(first.is_inference() if func.is_view else like.is_inference()):
                     return first.fp8_pending.add(like, form, lambda: func(first.fp8_value, *rest, **kwargs))
-        args, kwargs = _torch.pytree.tree_map_only(Logits, Logits.fp8_read, (args, kwargs))
+        args, kwargs = compat.pytree.tree_map_only(Logits, Logits.fp8_read, (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.fusion import probe
 from fp8func.nn.handover import origin
 from fp8func.nn.projection import Projection, can_join, is_untouched, run_together
@@ -35,14 +35,14 @@ class _Trial:
         self.calls = (*self.before, None, *self.layers, *self.between, None, *self.after)
 
     def _fresh(self, width: int) -> Tensor:
-        with _torch.without_dispatch_modes():
+        with compat.without_dispatch_modes():
             values = probe.sample(*probe.leading(self.rank, 1 + 256 // width), width, seed=len(self.given))
             values = values.to(self.dtype)
             self.unchanged = values.clone()
         return values
 
     def _take(self, x: Tensor) -> None:
-        with _torch.without_dispatch_modes():
+        with compat.without_dispatch_modes():
             probe.require(x is self.latest and torch.equal(x, self.unchanged))
 
     def _calls(self, child: nn.Module) -> Any:
@@ -55,7 +55,7 @@ class _Trial:
             self.hidden, self.latest = x, self._fresh(layer.fp8_features[0])
             return self.latest
         self._take(x)
-        with _torch.without_dispatch_modes():
+        with compat.without_dispatch_modes():
             values = probe.sample(*probe.leading(self.rank, 16), layer.fp8_features[0], seed=1 + len(self.given))
             self.given.append(values.to(self.dtype).requires_grad_())
             return self.given[-1].clone()

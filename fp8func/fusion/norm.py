@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional import checks
 from fp8func.functional.call import Call
 from fp8func.fusion import probe
@@ -79,7 +79,7 @@ class FusedNorm(Patch):
         formula = Formula(self.eps, self.offset)
         gain = formula.gain(weight)
         y = formula(x, gain)
-        if not self.hands_over or _torch.has_hooks(module):
+        if not self.hands_over or compat.has_hooks(module):
             return y
         # With no backward pass to hold anything for, reading `y` is as good. FSDP could also free the gain unnoticed.
         if not y.requires_grad:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 RANKS = (2, 3, 4)  # of the inputs that are tried; a module may treat an image's axes in its own way
@@ -35,7 +35,7 @@ def require(condition: Any) -> None:
         raise Mismatch
 
 
-class OnlySmooth(_torch.DispatchMode):
+class OnlySmooth(compat.DispatchMode):
     """Raises at any other operator."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,8 +120,8 @@ def stand_in(module: nn.Module, training: bool, calls: Callable[[nn.Module], Cal
     """The class's forward method, bound to a copy of the module whose children run `calls(child)`."""
     twin = object.__new__(type(module))
     vars(twin).update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()})
-    children = {name: child and Stub(child, calls(child)) for name, child in _torch.children(module).items()}
-    _torch.set_members(twin, children, _torch.own_tensors(module)[0] | own)
+    children = {name: child and Stub(child, calls(child)) for name, child in compat.children(module).items()}
+    compat.set_members(twin, children, compat.own_tensors(module)[0] | own)
     twin.training = training
     return type(module).forward.__get__(twin)  # type: ignore[attr-defined]
 
@@ -135,7 +135,7 @@ class Settings:
 
     def __init__(self, module: nn.Module) -> None:
         plain = bool | int | float | str | None
-        self.module, self.children = module, tuple(_torch.children(module).values())
+        self.module, self.children = module, tuple(compat.children(module).values())
         named = getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
         own = {k: v for k, v in vars(module).items() if (k[0] != "_" or k in named) and k not in _NO_SETTINGS}
         self.values = tuple((name, value) for name, value in own.items() if isinstance(value, plain) or callable(value))
@@ -145,7 +145,7 @@ class Settings:
         self.nested = tuple(each for each in found if isinstance(each[-1], plain))
 
     def hold(self) -> bool:
-        module, children = self.module, tuple(_torch.children(self.module).values())
+        module, children = self.module, tuple(compat.children(self.module).values())
         if len(children) != len(self.children) or any(a is not b for a, b in zip(children, self.children, strict=True)):
             return False
         nested = all(getattr(getattr(module, outer, None), name, None) == value for outer, name, value in self.nested)

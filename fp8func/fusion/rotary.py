@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.fusion import probe
 from fp8func.ops import rotary
 
@@ -35,7 +35,7 @@ def _is_rotary(function: Callable[..., Any]) -> bool:
 
 
 def _rotate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs and all(isinstance(each, Tensor) for each in args) and _torch.is_direct(*args):
+    if len(args) == 4 and not kwargs and all(isinstance(each, Tensor) for each in args) and compat.is_direct(*args):
         q, k, cos, sin = args
         if rotary.suits(q, cos, sin) and rotary.suits(k, cos, sin) and _is_rotary(function):
             return rotary.rotate(q, cos, sin), rotary.rotate(k, cos, sin)

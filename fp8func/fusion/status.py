@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.plan import can_share
 from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import FusedLoss
@@ -28,10 +28,10 @@ _CHANGED = "its module has changed since fuse, as when an adapter is added"
 
 def _disturbance(modules: Sequence[nn.Module], names: dict[nn.Module, str]) -> str:
     """Sharding is no reason here: FSDP2 undoes it for each call, and tensor parallelism has hooks."""
-    if _torch.has_hooks(nn.Identity()):
+    if compat.has_hooks(nn.Identity()):
         return "a global hook is on every module"
     for module in modules:
-        if _torch.has_hooks(module):
+        if compat.has_hooks(module):
             return f"a hook is on {names.get(module, 'it')}"
         if "forward" in vars(module) and "fp8_patch" not in vars(module):
             return f"the forward method of {names.get(module, 'it')} was replaced"
@@ -97,7 +97,7 @@ def _parted_norms(module: nn.Module, names: dict[nn.Module, str]) -> Iterator[tu
     norms = [patch.module for patch in patches if isinstance(patch, FusedNorm) and patch.hands_over]
     for block in patches if norms else ():
         if isinstance(block, FusedBlock):
-            hooked = [names[each] for each in (block.module, *norms) if _torch.has_hooks(each)]
+            hooked = [names[each] for each in (block.module, *norms) if compat.has_hooks(each)]
             for layer in block.readers if hooked else ():
                 yield layer, f"a hook is on {hooked[0]}, so no norm is fused across it"
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.ops.probe import BUCKETS, decode
 from fp8func.recipe import OPERANDS, Recipe
 from fp8func.state.flat import header, layer_tensors, read_layer
@@ -122,7 +122,7 @@ class Stateful(nn.Module):
 
     def fp8_mend(self, device: torch.device | None = None) -> None:
         """Bring the buffers back to their device and dtypes, and to a form that can learn. Values are kept."""
-        if torch.compiler.is_compiling() or _torch.is_faked():
+        if torch.compiler.is_compiling() or compat.is_faked():
             return
         device, probes = real(device or self.fp8_device()), self._buffers[PROBES]
         old = {name: tensor for name in self.fp8_buffer_names() if (tensor := self._buffers[name]) is not None}
@@ -162,7 +162,7 @@ class Stateful(nn.Module):
             return
         rewrite_header(self.recipe, destination, prefix)
         pending = None if self.fp8_probes is None else self.fp8_probes.grad
-        if pending is None or not _torch.is_plain(local(pending)) or not local(pending).any():
+        if pending is None or not compat.is_plain(local(pending)) or not local(pending).any():
             return
         for (history, *_), amax in zip(LEAF_NAMES, decode(local(pending).detach()), strict=True):
             if (key := prefix + history) in destination:

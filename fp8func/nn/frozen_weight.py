@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 
 
 def no_weight(*_: Any) -> NoReturn:
@@ -20,11 +20,11 @@ class _ReadOnly(Tensor):
     """Values that refuse every write, as do their views."""
 
     held: Tensor
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = compat.no_torch_function
 
     @staticmethod
     def __new__(cls, held: Tensor) -> Self:
-        wrapper = _torch.wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=held.device)
+        wrapper = compat.wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=held.device)
         wrapper.held = held
         return wrapper
 
@@ -43,12 +43,12 @@ class _ReadOnly(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        written = _torch.pytree.tree_leaves(_torch.written_arguments(func, args, kwargs or {}))
+        written = compat.pytree.tree_leaves(compat.written_arguments(func, args, kwargs or {}))
         if any(isinstance(leaf, _ReadOnly) for leaf in written):
             no_weight()
-        args, kwargs = _torch.pytree.tree_map_only(_ReadOnly, lambda wrapper: wrapper.read(), (args, kwargs or {}))
+        args, kwargs = compat.pytree.tree_map_only(_ReadOnly, lambda wrapper: wrapper.read(), (args, kwargs or {}))
         out = func(*args, **kwargs)
-        return _torch.pytree.tree_map_only(Tensor, cls, out) if func.is_view else out
+        return compat.pytree.tree_map_only(Tensor, cls, out) if func.is_view else out
 
 
 @torch.compiler.allow_in_graph
@@ -67,7 +67,7 @@ class FrozenWeight(_ReadOnly):
 
     @classmethod
     def lazy(cls, like: Tensor, compute: Callable[[], Tensor], merge: Callable[[Tensor], None] | None = None) -> Self:
-        weight = _torch.wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        weight = compat.wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
         weight.compute, weight.merge = compute, merge
         return weight
 
@@ -103,7 +103,7 @@ class FrozenWeight(_ReadOnly):
             return array
         if func in (Tensor.tolist, Tensor.__reduce_ex__, Tensor.__deepcopy__):
             return func(args[0].read().clone(), *args[1:], **kwargs or {})
-        return _torch.no_torch_function(func, types, args, kwargs or {})
+        return compat.no_torch_function(func, types, args, kwargs or {})
 
 
 class _Data(FrozenWeight):

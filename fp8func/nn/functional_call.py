@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.grad import graph_nodes
 from fp8func.nn.state import match_layers
 from fp8func.state.types import LinearState
@@ -18,12 +18,12 @@ _CHECKPOINTING = (
 
 
 def _call_refusing_checkpoints(model: nn.Module, params: Any, args: Any, kwargs: Any) -> Any:
-    with _torch.refuse_saved_tensor_hooks(_CHECKPOINTING):
+    with compat.refuse_saved_tensor_hooks(_CHECKPOINTING):
         output = torch.func.functional_call(model, params, args, kwargs)
-    if not _torch.in_transform():  # the reentrant kind uses no hooks; transforms refuse it themselves
+    if not compat.in_transform():  # the reentrant kind uses no hooks; transforms refuse it themselves
 
         def tensors(value: Any) -> list[Tensor]:
-            return [leaf for leaf in _torch.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+            return [leaf for leaf in compat.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
         earlier = [tensor.grad_fn for tensor in tensors((params, args, kwargs))]
         if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(tensors(output), earlier)):
@@ -39,7 +39,7 @@ def _shared_entries(model: nn.Module, params: Mapping[str, Tensor]) -> list[tupl
     entries = []
     for name, module in named:
         if module in shared:
-            parameters, buffers = _torch.own_tensors(module)
+            parameters, buffers = compat.own_tensors(module)
             entries += [(parameters, key, value) for key, value in parameters.items()]
             entries += [(buffers, key, value) for key, value in buffers.items() if f"{name}.{key}" in params]
     return entries

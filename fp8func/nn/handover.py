@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional import checks
 from fp8func.functional.call import Call
 
@@ -24,9 +24,9 @@ class Handover:
 def _circumstances(y: Tensor, *sources: Tensor | None) -> Any:
     """What must not change between a note and its use. A checkpointed region is replayed without outer notes."""
     tensors = [y, *(source for source in sources if source is not None)]
-    if any(tensor.is_inference() for tensor in tensors) or _torch.is_watched(y):
+    if any(tensor.is_inference() for tensor in tensors) or compat.is_watched(y):
         return None
-    return _torch.versions(tensors), torch.is_grad_enabled(), checks.autocast_dtype(y), _torch.saved_tensor_hook()
+    return compat.versions(tensors), torch.is_grad_enabled(), checks.autocast_dtype(y), compat.saved_tensor_hook()
 
 
 def _is_fresh(y: Tensor, *sources: Tensor | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.call import Call, Layer, Predictions
 from fp8func.functional.linear import layer_of
 from fp8func.functional.quantize import QuantizedWeight, as_weight
@@ -51,14 +51,14 @@ class Float8Layer(Stateful, Projection):
 
     def fp8_checked(self, layer: Layer) -> Layer:
         device = layer.weight.device
-        if not (_torch.in_transform() or layer.weight.is_meta):
+        if not (compat.in_transform() or layer.weight.is_meta):
             self.fp8_mend(device)
         readable = self.fp8_is_readable(device)
         state = self.fp8_state() if readable else init_state(self.recipe, device=device)  # until the next update
         predictions = layer_of(layer.weight, None, state, True).state
         probes = self._buffers[PROBES] if readable else None
         if probes is not None:
-            probes = local(probes).detach() if _torch.in_transform() else local(probes)
+            probes = local(probes).detach() if compat.in_transform() else local(probes)
         predictions = Predictions(*[Scales(None, each.scale, each.initialized) for each in predictions])
         return layer._replace(probe=probes, state=predictions)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8func import _torch
+from fp8func import compat
 
 
 @functools.cache
@@ -36,7 +36,7 @@ class Patch:
         vars(self.module)["fp8_patch"] = self
         if not is_overridden(self.module):
             vars(self.module)["forward"] = types.MethodType(_method(self.examined), self.module)
-        vars(self.module)[_torch.REPLICATE] = functools.partial(_replica, self.module)
+        vars(self.module)[compat.REPLICATE] = functools.partial(_replica, self.module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""
@@ -46,7 +46,7 @@ class Patch:
 
 def _replica(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies attributes as they are, so a patch would run the original's layers."""
-    replica = getattr(type(module), _torch.REPLICATE)(module)
+    replica = getattr(type(module), compat.REPLICATE)(module)
     unfuse(replica)
     return replica
 
@@ -65,6 +65,6 @@ def is_free(module: nn.Module) -> bool:
 def unfuse(module: nn.Module) -> None:
     patch = vars(module).pop("fp8_patch", None)
     if patch is not None:
-        del vars(module)[_torch.REPLICATE]
+        del vars(module)[compat.REPLICATE]
     if patch is not None and getattr(module.forward, "__func__", None) is _method(patch.examined):
         del vars(module)["forward"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import apply, layer_of
 from fp8func.functional.run import run, run_known
@@ -51,8 +51,8 @@ class Projection(nn.Module):
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling a module runs its class's forward method alone, on a weight that is not sharded."""
-    sharded = hasattr(_torch.own_tensors(module)[0].get("weight"), "placements")
-    return not (_torch.has_hooks(module) or "forward" in vars(module) or sharded)
+    sharded = hasattr(compat.own_tensors(module)[0].get("weight"), "placements")
+    return not (compat.has_hooks(module) or "forward" in vars(module) or sharded)
 
 
 def can_join(layer: Any, first: Any) -> bool:
@@ -113,7 +113,7 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
     flags = _without_backward(modules, call)
     if True not in flags and (known := run_known(call)) is not None:
         return known[0]
-    if True in flags and (call.layers[0].weight.is_meta or not _torch.is_outermost()):
+    if True in flags and (call.layers[0].weight.is_meta or not compat.is_outermost()):
         flags = [False] * len(flags)
     if True not in flags or (outcome := run_known(final := _recording(modules, flags, call))) is None:
         checked = [module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.functional.grad import record_probes
 from fp8func.nn.buffers import PROBES, local
 from fp8func.nn.linear import Float8Layer, require_layers
@@ -35,7 +35,7 @@ def passengers(layers: Iterable[Float8Layer]) -> list[tuple[Float8Layer, Passeng
 
 
 def _buffers(layers: list[Float8Layer]) -> list[Tensor]:
-    return [buffer for layer in layers for buffer in _torch.own_tensors(layer)[1].values() if buffer is not None]
+    return [buffer for layer in layers for buffer in compat.own_tensors(layer)[1].values() if buffer is not None]
 
 
 def _picks(places: list[tuple[int, int]]) -> tuple[tuple[int, ...], list[int]] | None:
@@ -52,7 +52,7 @@ class Stacks:
             layer.fp8_mend()
         self.states = [layer.fp8_state() for layer in layers]
         self.found = find_operands(self.states)
-        self.probes = [_torch.own_tensors(layer)[1][PROBES] for layer in layers]
+        self.probes = [compat.own_tensors(layer)[1][PROBES] for layer in layers]
         self.picks = [_picks(places) for _, places, _ in self.found]
         self.staging: list[tuple[Tensor, list[Tensor], list[Tensor]]] = []
         self.bound: tuple[list[int], list[step.InPlace]] = [], []  # with the addresses of the probes' gradients
@@ -79,13 +79,13 @@ class Stacks:
     def in_place(self) -> list[step.InPlace]:
         """The groups, for kernels that write the buffers themselves; none if those cannot reach them all."""
         grads: list[Any] = [probes.grad for probes in self.probes if probes is not None]
-        if not (self.staging and _torch.is_plain(*grads)) or any(grad is None for grad in grads):
+        if not (self.staging and compat.is_plain(*grads)) or any(grad is None for grad in grads):
             return []
         if not step.has_kernels(grads[0]):
             return []
         if (addresses := [*map(Tensor.data_ptr, grads)]) != self.bound[0]:
             tensors = [*grads, *self.buffers]
-            dense = all(_torch.has_memory(t) and t.is_contiguous() and step.has_kernels(t) for t in tensors)
+            dense = all(compat.has_memory(t) and t.is_contiguous() and step.has_kernels(t) for t in tensors)
             if not dense or step.is_capturing():
                 return []
             rows: list[Any] = [probes if probes is None else probes.grad for probes in self.probes]
@@ -124,21 +124,21 @@ class Stacks:
         values = [leaf for group in groups for leaf in group.leaves]
         if not self.staging:  # compiled
             for own, rows in zip([own for *_, leaves in self.found for own in leaves], values, strict=True):
-                _torch.copy_all_(own, list(rows.unbind()))
+                compat.copy_all_(own, list(rows.unbind()))
         for rows, (buffer, views, aliases) in zip(values, self.staging, strict=False):
             buffer.copy_(rows)
-            _torch.copy_all_(aliases, views)
+            compat.copy_all_(aliases, views)
 
     def forget_pending(self) -> None:
         grads = [p.grad for p in self.probes if p is not None]
-        _torch.zero_all_([local(grad) for grad in grads if grad is not None])
+        compat.zero_all_([local(grad) for grad in grads if grad is not None])
 
 
 _stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()
 
 
 def stacks_of(model: nn.Module, layers: list[Float8Layer]) -> Stacks:
-    if torch.compiler.is_compiling() or _torch.is_faked():
+    if torch.compiler.is_compiling() or compat.is_faked():
         return Stacks(layers)
     if (known := _stacks.get(model)) is None or not known.is_current(layers):
         with torch.inference_mode(False), torch.no_grad():
@@ -197,5 +197,5 @@ def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, gro
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"update_after_step takes the model and then its optimizer, got {type(optimizer).__name__}")
     if group is not None:
-        _torch.group_name(group)
+        compat.group_name(group)
     return optimizer.register_step_post_hook(lambda *_: update_model(model, group=group))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops import gemm, library, support
 from fp8func.ops.spec import CastSpec, GemmSpec, reader, remember
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Extent, Float8, Operand, Scales, Source
@@ -42,7 +42,7 @@ def _direct_cast(spec: CastSpec) -> Cast:
 
     def cast(source: Source, scales: Scales = NO_SCALES, earlier: Amaxes = NO_AMAXES, after: Any = None) -> Operand:
         x = source.x
-        found = bound.get(x.shape) if _torch.is_dense(x) else ()
+        found = bound.get(x.shape) if compat.is_dense(x) else ()
         if found is None:
             suits = library.has_kernel(x, spec) and x.dtype != torch.float64
             run, names = support.kernels().bind_cast(spec, source, scales, earlier) if suits else (None, ())
@@ -66,7 +66,7 @@ def _direct_matmul(spec: GemmSpec) -> Matmul:
 
 
 def _direct_blank(like: Tensor) -> Tensor:
-    return _torch.empty_on_current_gpu((1,), (1,), like.dtype) if like.is_cuda else like.new_empty(1)
+    return compat.empty_on_current_gpu((1,), (1,), like.dtype) if like.is_cuda else like.new_empty(1)
 
 
 DIRECT = Operators(_direct_cast, _direct_matmul, _direct_blank)

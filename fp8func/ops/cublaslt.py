@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.formats import FORMATS, NAMES
 from fp8func.ops.spec import Addresses, Routine, dense
 from fp8func.ops.values import Float8
@@ -77,7 +77,7 @@ def _prepare(
     lt, lock, dtype = _library(), threading.Lock(), dtypes[-1]
     (a_at, b_at, out_at, workspace_at, stream_at), beta = (c_void_p() for _ in range(5)), c_float()
     a_scale_at, b_scale_at, bias_at = (c_void_p(256) for _ in range(3))  # the heuristic sees, but does not read, these
-    set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, _torch.empty_on_current_gpu
+    set_attribute, matmul, empty = lt.cublasLtMatmulDescSetAttribute, lt.cublasLtMatmul, compat.empty_on_current_gpu
 
     def issue(at: Addresses, stream: int, adds: bool = False) -> None:
         with lock:  # ctypes lets other threads run during a call, and they share these arguments
@@ -94,7 +94,7 @@ def _prepare(
         tensors = (*a, *b, bias, out) if biased else (*a, *b, out)
         scratch = empty(*workspace) if needed else None
         at = [*map(_address, tensors), None if scratch is None else _address(scratch), None]
-        issue(at, _torch.raw_stream(index), not (total is None or fresh))
+        issue(at, compat.raw_stream(index), not (total is None or fresh))
         return out
 
     # cuBLAS is column-major, so it computes the output's transpose: its A is `b`, and its B is `a`.
@@ -139,9 +139,9 @@ def bind(
 
     cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word.
     """
-    index = _torch.current_device()
+    index = compat.current_device()
     fits = (
-        all(t is None or (_torch.is_dense(t) and t.get_device() == index) for t in (*a, *b, bias))
+        all(t is None or (compat.is_dense(t) and t.get_device() == index) for t in (*a, *b, bias))
         and all(x.data.dtype in NAMES and x.data.shape[1:] == a.data.shape[-1:] for x in (a, b))
         and all(x.scale.dtype == torch.float32 and x.scale.numel() == 1 for x in (a, b))
         and (bias is None or (bias.dtype == dtype != torch.float32 and bias.shape == b.data.shape[:1]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops import library, support
 from fp8func.ops.library import CAST_TENSORS, CastCall, by_name
 from fp8func.ops.spec import CastSpec
@@ -44,7 +44,7 @@ _cast_gated = library.define(
 
 
 def cast(gate: CastCall, up: CastCall) -> list[Operand]:
-    if _torch.is_plain(*gate.source, *gate.scales, *up.scales):
+    if compat.is_plain(*gate.source, *gate.scales, *up.scales):
         made = _run(gate, up)
     else:
         tensors = iter(_cast_gated(*gate.flat(), *up.flat()))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.formats import FORMATS
 from fp8func.ops import cublaslt, exact, reference, support, verify
 from fp8func.ops.spec import GemmSpec, alignment, pad, remember, round_up
@@ -31,7 +31,7 @@ def _rowwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: t
             return _rowwise(spec, a, b, None, torch.bfloat16).float()
         if dtype == torch.float16 and bias is None:  # before torch 2.14 it would write bfloat16's bits
             bias = b.data.new_zeros(len(b.data), dtype=dtype)
-    return _torch.scaled_mm(a.data, b.data.t(), a.scale, b.scale.view(1, -1), bias, None, dtype, spec.fast_accum)
+    return compat.scaled_mm(a.data, b.data.t(), a.scale, b.scale.view(1, -1), bias, None, dtype, spec.fast_accum)
 
 
 def _blockwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -72,7 +72,7 @@ def _cublas(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: to
         return {ROW: _rowwise, MX: _mxfp8}.get(spec.a_block, _blockwise)(spec, a, b, bias, dtype)
     if (direct := cublaslt.bind(a, b, bias, len(a.data), dtype, spec.fast_accum)) is not None:
         return direct(a, b, bias)
-    return _torch.scaled_mm(a.data, b.data.t(), a.scale, b.scale, bias, None, dtype, spec.fast_accum)
+    return compat.scaled_mm(a.data, b.data.t(), a.scale, b.scale, bias, None, dtype, spec.fast_accum)
 
 
 def _batched(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -161,9 +161,9 @@ def matmul(
 
     With a `total`, it is added to that in place; or written there, if that is `fresh`.
     """
-    if total is not None and not _torch.is_dense(total):
+    if total is not None and not compat.is_dense(total):
         return (total.copy_ if fresh else total.add_)(matmul(spec, a, b, extent, bias))
-    if not (key := _torch.signature((*a, *b, bias))):
+    if not (key := compat.signature((*a, *b, bias))):
         return bind(spec, a, b, extent, bias)(a, b, bias, total, fresh)
     run = _bound.get((spec, extent, key)) or remember(_bound, (spec, extent, key), bind(spec, a, b, extent, bias))
     return run(a, b, bias, total, fresh)

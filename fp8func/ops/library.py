@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from fp8func import _compiler, _torch
+from fp8func import compat
+from fp8func.compat import patches
 from fp8func.ops import gemm, reference, shortcut, support
 from fp8func.ops.producers import buffers_for
 from fp8func.ops.spec import Buffer, CastSpec, GemmSpec, allocate, make, pad, picker, reader, remember, round_up
@@ -70,14 +71,14 @@ def define_gemm(
     """An operator that is worth saving rather than computing again. With `unbatched`, that is vmap's error."""
     operator = define(schema, real, fake, unbatched=unbatched)
     register_flop_formula(operator.overloadpacket)(flops)
-    _compiler.mark_compute_intensive(operator.overloadpacket)
+    patches.mark_compute_intensive(operator.overloadpacket)
     GEMM_OPS.append(operator)
     return operator
 
 
 def is_current(x: Tensor) -> bool:
     """Whether operators that are bound to the current device may run where this tensor is."""
-    return not x.is_cuda or x.get_device() == _torch.current_device()
+    return not x.is_cuda or x.get_device() == compat.current_device()
 
 
 def has_kernel(x: Tensor, spec: CastSpec) -> bool:
@@ -134,7 +135,7 @@ def bind_cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -
 
 def _cast_shortcut(text: str, *tensors: Any) -> shortcut.Run | None:
     call = CastCall.of(text, tensors)
-    if not (_torch.signature(tensors) and (bound := bind_cast(*call))):
+    if not (compat.signature(tensors) and (bound := bind_cast(*call))):
         return None
     run, pick = bound[0], picker(bound[1], list(call.buffers()))
     return lambda args: list(pick(run(args[1:])))
@@ -159,13 +160,13 @@ def cast(
     `after` is never read. It keeps the compiler from running the cast before that tensor exists, and so from
     moving a cast that is meant for the backward pass into the forward pass.
     """
-    if not _torch.is_intercepted() and (key := _torch.signature(tensors := source + scales + earlier)):
+    if not compat.is_intercepted() and (key := compat.signature(tensors := source + scales + earlier)):
         if (found := _bound.get((spec, key))) is None and (bound := bind_cast(spec, source, scales, earlier)):
             found = remember(_bound, (spec, key), (bound[0], reader(bound[1], spec)))
         if found is not None:
             return found[1](found[0](tensors), source, scales)
     call = CastCall(spec, source, scales, earlier)
-    if _torch.is_plain(*source, *scales):
+    if compat.is_plain(*source, *scales):
         return call.operand(call.run())
     return call.operand(dict(zip(call.buffers(), _cast(*call.flat(), after), strict=True)))
 
@@ -190,7 +191,7 @@ _transpose = define(
 
 def transpose(x: Float8, emulate: bool, after: Tensor | None = None) -> Float8:
     """The other layout of a tensorwise cast."""
-    return Float8((_run_transpose if _torch.is_plain(x.data) else _transpose)(x.data, emulate, after), x.scale)
+    return Float8((_run_transpose if compat.is_plain(x.data) else _transpose)(x.data, emulate, after), x.scale)
 
 
 @functools.cache
@@ -235,7 +236,7 @@ register_flop_formula(_add_matmul.overloadpacket)(
 
 def _matmul_shortcut(in_place: bool, *first: Any) -> shortcut.Run | None:
     overwrites_input = not in_place and first[-1] is not None  # `_real_matmul` copies that addend first
-    if overwrites_input or not _torch.signature(first[4:]):
+    if overwrites_input or not compat.signature(first[4:]):
         return None
     bound = gemm.bind(*_gemm_arguments(*first))
 
@@ -254,9 +255,9 @@ def matmul(
     spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: Tensor | None = None
 ) -> Tensor:
     """`a @ b.T + bias + addend`, which may overwrite the addend: cuBLAS adds in place at almost no cost."""
-    if _torch.is_plain(a.data, b.data, bias, addend):
+    if compat.is_plain(a.data, b.data, bias, addend):
         return gemm.matmul(spec, a, b, extent, bias, addend)
-    if addend is None or not _torch.may_mutate(addend):
+    if addend is None or not compat.may_mutate(addend):
         return _matmul(as_text(spec), *extent, *a, *b, bias, addend)
     _add_matmul(as_text(spec), *extent, *a, *b, bias, addend)
     return addend

@@ -8,7 +8,7 @@ highest bucket in use still bounds the largest within 1.25x.
 import torch
 from torch import Tensor
 
-from fp8func._bitcast import bitcast
+from fp8func.compat.bitcast import bitcast
 
 BUCKETS = 1024
 SHIFT = 21  # a float32's bits above this are its exponent and two mantissa bits: its bucket

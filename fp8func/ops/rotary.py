@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops import support
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -38,10 +38,10 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (cos, sin), (strides, dtype) = ctx.saved_tensors, ctx.like
-        if torch.is_grad_enabled() or not _torch.is_direct(grad, cos, sin):
+        if torch.is_grad_enabled() or not compat.is_direct(grad, cos, sin):
             return reference(grad, cos, -sin.roll(sin.shape[-1] // 2, -1)).to(dtype), None, None
         out = torch.empty_strided(grad.shape, strides, dtype=dtype, device=grad.device)
         return support.kernels().rotate(grad, cos, sin, out, True), None, None
 
 
-rotate = _torch.eager_apply(_Rotate)
+rotate = compat.eager_apply(_Rotate)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.ops import library, support
 from fp8func.ops.values import GROUP_ROWS, Route
 
@@ -78,7 +78,7 @@ def split_weights(weights: Tensor, route: Route, scale: Tensor | None, least: fl
 
     That is `scale` times the power of two above the largest weight.
     """
-    if _torch.is_plain(weights, scale) and support.has_triton(weights.device) and weights.numel():
+    if compat.is_plain(weights, scale) and support.has_triton(weights.device) and weights.numel():
         return support.kernels().split_weights(weights, route.copies, scale, least)
     weight = torch.nn.functional.pad(weights.float().flatten(), (1, 0))[route.copies + 1]
     sizes = scaling.power_of_two_above(scaling.finite_abs(weight).clamp(2.0**-126, 2.0**126))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops.spec import remember
 
 Args = Sequence[Any]
@@ -25,14 +25,14 @@ def matcher(args: Args) -> Callable[[Args], bool]:
     is_tensor = [isinstance(each, Tensor) for each in args]
     is_literal, pick = [not each for each in is_tensor], itertools.compress
     tensors, literals = [*pick(args, is_tensor)], [*pick(args, is_literal)]
-    check, address, index = _torch.guards(tensors), Tensor.data_ptr, tensors[0].get_device()
+    check, address, index = compat.guards(tensors), Tensor.data_ptr, tensors[0].get_device()
 
     def matches(args: Args) -> bool:
         given = [*pick(args, is_tensor)]
         if not (check(*given) and [*pick(args, is_literal)] == literals):
             return False
         addresses = [*map(address, given)]
-        return all(addresses) and not math.gcd(*addresses) % 16 and (index < 0 or index == _torch.current_device())
+        return all(addresses) and not math.gcd(*addresses) % 16 and (index < 0 or index == compat.current_device())
 
     return matches
 
@@ -46,7 +46,7 @@ def find(key: Any, args: Args) -> Any:
 
 
 def _is_plain(args: Args) -> bool:
-    return _torch.is_plain(*[each for each in args if isinstance(each, Tensor)])
+    return compat.is_plain(*[each for each in args if isinstance(each, Tensor)])
 
 
 def keep(key: Any, args: Args, value: Any) -> None:
@@ -56,11 +56,11 @@ def keep(key: Any, args: Args, value: Any) -> None:
 
 def add(operator: Any, first: int, bind: Callable[..., Run | None]) -> None:
     """`bind` takes plain arguments, and gives what runs any just like them; or None. `first` is the first tensor."""
-    is_intercepted, name = _torch.is_intercepted, str(operator)
+    is_intercepted, name = compat.is_intercepted, str(operator)
 
     def wrapper(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if kwargs or is_intercepted() or type(args[first]) not in _torch.PLAIN_TYPES:
+            if kwargs or is_intercepted() or type(args[first]) not in compat.PLAIN_TYPES:
                 return dispatch(*args, **kwargs)
             if (run := find(key := (name, args[:first], args[first].shape), args)) is None:
                 if not _is_plain(args) or (run := bind(*args)) is None:
@@ -70,7 +70,7 @@ def add(operator: Any, first: int, bind: Callable[..., Run | None]) -> None:
 
         return call
 
-    _torch.wrap_calls(operator, wrapper)
+    compat.wrap_calls(operator, wrapper)
 
 
 def bypass(operator: Any, real: Callable[[str, list[Any]], Any]) -> None:
@@ -78,9 +78,9 @@ def bypass(operator: Any, real: Callable[[str, list[Any]], Any]) -> None:
 
     def wrapper(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            direct = not kwargs and _torch.is_plain(args[1][0])
+            direct = not kwargs and compat.is_plain(args[1][0])
             return real(*args) if direct else dispatch(*args, **kwargs)
 
         return call
 
-    _torch.wrap_calls(operator, wrapper)
+    compat.wrap_calls(operator, wrapper)

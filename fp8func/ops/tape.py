@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops import gemm, library
 from fp8func.ops.binding import DISPATCHED, Cast, Matmul, Operators
 from fp8func.ops.spec import Buffer, CastSpec, GemmSpec, Routine, picker, reader, round_up
@@ -61,7 +61,7 @@ class Recorder:
     def _cast(self, spec: CastSpec) -> Cast:
         def cast(source: Source, scales: Scales = NO_SCALES, earlier: Amaxes = NO_AMAXES, after: Any = None) -> Operand:
             read = source + scales + earlier
-            if not (bound := _torch.signature(read) and library.bind_cast(spec, source, scales, earlier)):
+            if not (bound := compat.signature(read) and library.bind_cast(spec, source, scales, earlier)):
                 self.is_complete = False
                 return library.cast(spec, source, scales, earlier)
             self._note(bound[0], read, made := bound[0](read))
@@ -71,7 +71,7 @@ class Recorder:
 
     def _matmul(self, spec: GemmSpec) -> Matmul:
         def matmul(a: Float8, b: Float8, extent: Extent, bias: Any = None, addend: Any = None) -> Tensor:
-            if addend is not None or not _torch.is_plain(*a, *b, bias):
+            if addend is not None or not compat.is_plain(*a, *b, bias):
                 self.is_complete = False
                 return library.matmul(spec, a, b, extent, bias, addend)
             routine = gemm.bind(spec, a, b, extent, bias)
@@ -96,13 +96,13 @@ class Recorder:
 
 def _tape(present: list[bool], results: list[Buffer], offsets: list[int], size: int, steps: list[Any]) -> Tape:
     """Each result has memory of its own, so that it can be freed alone. The temporaries share one allocation."""
-    empty, address, index = _torch.empty_on_current_gpu, Tensor.data_ptr, _torch.current_device()
+    empty, address, index = compat.empty_on_current_gpu, Tensor.data_ptr, compat.current_device()
 
     def replay(given: Any) -> list[Tensor]:
         made, scratch = [*itertools.starmap(empty, results)], empty((size,), (1,), torch.uint8)
         inside = map(address(scratch).__add__, offsets)
         at = [*map(address, itertools.compress(given, present)), *map(address, made), *inside, None]
-        stream = _torch.raw_stream(index)
+        stream = compat.raw_stream(index)
         for issue, pick in steps:
             issue(pick(at), stream)
         return made

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.formats import NAMES
 from fp8func.ops import reference, support
 from fp8func.ops.producers import PRODUCERS
@@ -50,7 +50,7 @@ def everywhere() -> Iterator[None]:
 @contextlib.contextmanager
 def _aside(device: torch.device) -> Iterator[None]:
     """Whatever the caller has switched on must neither change a check nor see it."""
-    with contextlib.ExitStack() as stack, _torch.without_dispatch_modes(), torch.no_grad(), torch.device("cpu"):
+    with contextlib.ExitStack() as stack, compat.without_dispatch_modes(), torch.no_grad(), torch.device("cpu"):
         for kind in {device.type, "cpu"}:
             stack.enter_context(torch.autocast(kind, enabled=False))
         if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):

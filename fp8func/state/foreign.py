@@ -6,7 +6,7 @@ from typing import Any
 import optree
 import torch
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.state.types import tree
 
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -21,9 +21,9 @@ def _namespace(cls: type) -> str:
 
 def _open(node: Any) -> tuple[list[Any], Rebuild] | None:
     """The children of a node that `fp8func.tree` takes for a leaf."""
-    if type(node) in _torch.pytree.SUPPORTED_NODES:
-        children, spec = _torch.pytree.tree_flatten(node, is_leaf=lambda other: other is not node)
-        return children, lambda values: _torch.pytree.tree_unflatten(values, spec)
+    if type(node) in compat.pytree.SUPPORTED_NODES:
+        children, spec = compat.pytree.tree_flatten(node, is_leaf=lambda other: other is not node)
+        return children, lambda values: compat.pytree.tree_unflatten(values, spec)
     if namespace := _namespace(type(node)):
         children, metadata, _, unflatten = optree.tree_flatten_one_level(node, namespace=namespace)
         return children, lambda values: unflatten(metadata, values)

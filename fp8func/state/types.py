@@ -9,7 +9,8 @@ import optree
 import torch
 from torch import Tensor
 
-from fp8func import _compiler, _torch
+from fp8func import compat
+from fp8func.compat import patches
 from fp8func.recipe import OPERANDS, Delayed, Recipe, as_recipe
 
 NAMESPACE = "fp8func"
@@ -37,15 +38,15 @@ def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | 
 
     def with_keys(node: Any) -> tuple[list[Any], Any]:
         values, context = flatten(node)
-        return list(zip(map(_torch.pytree.GetAttrKey, context[0]), values, strict=True)), context
+        return list(zip(map(compat.pytree.GetAttrKey, context[0]), values, strict=True)), context
 
     def with_entries(node: Any) -> tuple[list[Any], Any, Any]:
         values, context = flatten(node)
         return values, context, context[0]
 
-    if not isinstance(_torch.pytree, _torch.Missing):
+    if not isinstance(compat.pytree, compat.Missing):
         name = f"fp8func.{cls.__name__}"
-        _torch.pytree.register_pytree_node(
+        compat.pytree.register_pytree_node(
             cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
         )
     optree.register_pytree_node(
@@ -60,7 +61,7 @@ def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | 
 def _brief(leaf: Any, pick: Callable[[Tensor], Any], ndim: int = 0) -> str:
     if not isinstance(leaf, Tensor):
         return repr(leaf)
-    if leaf.ndim != ndim or not _torch.is_plain(leaf):
+    if leaf.ndim != ndim or not compat.is_plain(leaf):
         return f"<{'x'.join(map(str, leaf.shape)) or 'traced'}>"
     value = pick(leaf).item()
     return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -104,7 +105,7 @@ class LinearState:
 
     def __fx_create_arg__(self, tracer: Any) -> Any:
         """In a graph, as in the body of a `scan`, a state is its leaves."""
-        return tracer.create_arg(tuple(_torch.pytree.tree_leaves(self)))
+        return tracer.create_arg(tuple(compat.pytree.tree_leaves(self)))
 
 
 def delayed_operands(recipe: Recipe) -> list[str]:
@@ -115,7 +116,7 @@ def delayed_operands(recipe: Recipe) -> list[str]:
 register(ScaleState, lambda _: LEAVES)
 register(ProbedState, lambda _: (*LEAVES, "probe"))
 register(LinearState, lambda state: delayed_operands(state.recipe), "recipe")
-_compiler.admit_to_control_flow(LinearState)
+patches.admit_to_control_flow(LinearState)
 
 
 def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:

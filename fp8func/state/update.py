@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fp8func import _torch, scaling
+from fp8func import compat, scaling
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, group_operands, ungroup
 from fp8func.state.types import LEAVES, LinearState, ProbedState, ScaleState, flatten_states, tree
@@ -36,10 +36,10 @@ def end_step(
 
 def over_ranks(tensors: list[Tensor], process_group: Any) -> list[Tensor]:
     """Their elementwise maxima, in one all-reduce; without a group, the tensors themselves."""
-    name = None if process_group is None else _torch.group_name(process_group)
+    name = None if process_group is None else compat.group_name(process_group)
     if name is None or not tensors:
         return tensors
-    flat = _torch.all_reduce_max(torch.cat([tensor.flatten() for tensor in tensors]), name)
+    flat = compat.all_reduce_max(torch.cat([tensor.flatten() for tensor in tensors]), name)
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 

@@ -14,7 +14,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
 
 import fp8func
-from fp8func import Recipe, _torch
+from fp8func import Recipe, compat
 from fp8func.functional import plan, whole
 from fp8func.ops import Amaxes, Float8, Scales, Source, gemm, library, reference, tape
 from fp8func.ops.producers import buffers_for
@@ -68,9 +68,9 @@ def plays(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(tape, "library", mock.Mock(wraps=library, bind_cast=bind_cast))
         monkeypatch.setattr(tape, "gemm", mock.Mock(bind=bind_matmul))
-        monkeypatch.setattr(_torch, "empty_on_current_gpu", lambda *b: allocate({0: Buffer(*b)}, "cpu")[0])
-        monkeypatch.setattr(_torch, "current_device", lambda: -1)
-        monkeypatch.setattr(_torch, "raw_stream", lambda index: 0)
+        monkeypatch.setattr(compat, "empty_on_current_gpu", lambda *b: allocate({0: Buffer(*b)}, "cpu")[0])
+        monkeypatch.setattr(compat, "current_device", lambda: -1)
+        monkeypatch.setattr(compat, "raw_stream", lambda index: 0)
     played, make = [], tape._tape
 
     def counting(*args):

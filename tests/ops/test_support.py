@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8func
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops import describe_path, library, support
 from fp8func.ops.support import Hardware
 from tests import oracles
@@ -93,9 +93,9 @@ def cutlass(a, b, a_scale, b_scale, bias, _, dtype, fast):
 def ada(monkeypatch):
     """The CPU routes GEMMs as an sm_89 would. Yields the calls of torch's."""
     monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
-    monkeypatch.setattr(_torch, "scaled_mm", mock.Mock(side_effect=cutlass))
+    monkeypatch.setattr(compat, "scaled_mm", mock.Mock(side_effect=cutlass))
     with pretending(nvidia(8, 9), checks=False):
-        yield _torch.scaled_mm
+        yield compat.scaled_mm
 
 
 @pytest.mark.parametrize("biased", [False, True])

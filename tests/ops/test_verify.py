@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8func
-from fp8func import _torch
+from fp8func import compat
 from fp8func.cli.main import main
 from fp8func.ops import cublaslt, gemm, library, reference, support, verify
 from tests.functional.layer import Calls, assert_ordinary_error, operands, run_backward
@@ -25,7 +25,7 @@ def untested(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
         monkeypatch.setattr(cublaslt, "bind", lambda *_: None)
-        monkeypatch.setattr(_torch, "scaled_mm", scaled_mm)
+        monkeypatch.setattr(compat, "scaled_mm", scaled_mm)
     with pretending(nvidia(8, 9), device):
         yield
 
@@ -63,7 +63,7 @@ def test_a_tested_gpu_and_the_cpu_check_nothing(device):
 
 def test_a_gemm_that_writes_the_wrong_format_raises_every_time(device, untested, monkeypatch):
     """As torch's rowwise GEMM did: bfloat16's bits in a float16 tensor."""
-    spoil(monkeypatch, _torch, "scaled_mm", lambda out: out.bfloat16().view(out.dtype))
+    spoil(monkeypatch, compat, "scaled_mm", lambda out: out.bfloat16().view(out.dtype))
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"sm_89.*rowwise recipe in float16 is wrong.*rowwise\(emulate=True\)"):
             step(device, "rowwise", torch.float16)
@@ -72,7 +72,7 @@ def test_a_gemm_that_writes_the_wrong_format_raises_every_time(device, untested,
 
 
 def test_a_gemm_that_is_refused_names_a_way_on(device, untested, monkeypatch):
-    monkeypatch.setattr(_torch, "scaled_mm", mock.Mock(side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")))
+    monkeypatch.setattr(compat, "scaled_mm", mock.Mock(side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")))
     with pytest.raises(RuntimeError, match=r"in bfloat16 fails with .*NOT_SUPPORTED.*python -m fp8func check"):
         step(device, "rowwise")
 

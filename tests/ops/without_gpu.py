@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp8func import _torch, ops
+from fp8func import compat, ops
 from fp8func.ops import Float8, exact, kernels, rotary
 from fp8func.ops.kernels import host
 from tests.helpers import assert_identical, error
@@ -140,8 +140,8 @@ def empty(shape, strides, dtype):
 def pretend_gpu(major):
     gpu = mock.Mock(major=major, multi_processor_count=3, shared_memory_per_block_optin=232448)
     host.properties = lambda index: gpu
-    _torch.current_device = lambda: -1
-    _torch.empty_on_current_gpu = empty
+    compat.current_device = lambda: -1
+    compat.empty_on_current_gpu = empty
 
 
 if __name__ == "__main__":

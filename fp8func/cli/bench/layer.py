@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8func
-from fp8func import _torch, ops, scaling
+from fp8func import compat, ops, scaling
 from fp8func.cli.bench.harness import Bench, Entry, sample
 from fp8func.cli.bench.problem import Problem, llama_problems, observe, randn
 from fp8func.cli.bench.report import Figure, Target, with_means
@@ -26,7 +26,7 @@ def _gemms_alone(problem: Problem) -> Entry:
         (grad.data, w_t.T, grad.scale, w.scale, None, None, torch.bfloat16, False),
         (grad_t, x_t.T, grad.scale, x.scale, None, None, torch.bfloat16, False),
     ]
-    return Entry(lambda: [_torch.scaled_mm(*arguments) for arguments in gemms])
+    return Entry(lambda: [compat.scaled_mm(*arguments) for arguments in gemms])
 
 
 def miss_rate(problem: Problem) -> float:

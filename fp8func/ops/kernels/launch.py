@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops.spec import Addresses, Buffer, Routine, picker
 from fp8func.ops.values import Source
 
@@ -54,7 +54,7 @@ def bind(
     """
     names, present, layouts = [*filter(None, given), *buffers], [bool(name) for name in given], list(buffers.values())
 
-    source, empty, stream_of = picker(names, Source._fields), _torch.empty_on_current_gpu, _torch.raw_stream
+    source, empty, stream_of = picker(names, Source._fields), compat.empty_on_current_gpu, compat.raw_stream
     steps = [(i, launch.grid, picker(names, launch.tensors), launch.scalars) for i, launch in enumerate(launches)]
     zeroed = list(buffers).index("lines") if "lines" in buffers else None
 
@@ -77,7 +77,7 @@ def bind(
                 launches[i].kernel[(grid,)](Source(*source(at)), *others(at), *scalars, **launches[i].options)
                 for i, grid, others, scalars in steps
             ]
-            compiled[:] = [_torch.triton_launcher(kernel) for kernel in kernels if kernel]
+            compiled[:] = [compat.triton_launcher(kernel) for kernel in kernels if kernel]
         return *made, None
 
     return Routine(run, layouts, issue) if zeroed is None else run

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops.spec import remember
 from fp8func.ops.tiles import Value, rounded
 
@@ -56,12 +56,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> 
     rows, tile, table = batch * heads * length, 1024 // columns, (length * width * (cos.shape[0] > 1), 0, width, 1)
     grid, scalars = -(-rows // tile), (x.stride(), table, out.stride(), rows, length, heads, width // 2, backward)
     addresses = [*map(Tensor.data_ptr, tensors)]
-    key = (scalars, x.dtype, cos.dtype, out.dtype, index, _torch.current_device(), *[at % 16 for at in addresses])
+    key = (scalars, x.dtype, cos.dtype, out.dtype, index, compat.current_device(), *[at % 16 for at in addresses])
     if (known := _launches.get(key)) is not None:
-        known[0](grid, 1, 1, _torch.raw_stream(index), *known[1], *addresses, *scalars, tile, columns)
+        known[0](grid, 1, 1, compat.raw_stream(index), *known[1], *addresses, *scalars, tile, columns)
         return out
     with torch.cuda.device_of(x):
         compiled = _rotate[(grid,)](*tensors, *scalars, tile, columns, enable_fp_fusion=False)
-    if compiled and index == _torch.current_device():
-        remember(_launches, key, _torch.triton_launcher(compiled))
+    if compiled and index == compat.current_device():
+        remember(_launches, key, compat.triton_launcher(compiled))
     return out

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp8func import _torch
+from fp8func import compat
 from fp8func.ops import support
 from fp8func.ops.producers.base import Producer
 from fp8func.ops.spec import CastSpec, dense
@@ -32,7 +32,7 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
 def backward(g: Tensor, source: Source, emulate: bool) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and `gain`. The formula serves the compiler, which fuses it with its neighbours."""
     x, rstd, gain = source.x, need(source.rstd), need(source.gain)
-    if not emulate and _torch.is_plain(g, x, rstd, gain) and support.has_triton(x.device) and x.numel():
+    if not emulate and compat.is_plain(g, x, rstd, gain) and support.has_triton(x.device) and x.numel():
         return support.kernels().norm_gradients(source._replace(grad=g))
     normed, scaled = x.float() * rstd, g.float() * gain.float()
     grad_x = rstd * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fp8func._torch import count_transforms, in_transform, private
+from fp8func.compat import count_transforms, in_transform, private
 
 
 def mark_compute_intensive(packet: Any) -> None:
