@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp8func.compat import in_transform
+from fp8func.compat.tracing import in_transform
 
 _library = torch.library.Library("fp8func", "FRAGMENT")
 _library.define("bitcast(Tensor tensor, ScalarType dtype) -> Tensor")

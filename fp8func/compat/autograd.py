@@ -1,0 +1,68 @@
+"""What autograd tracks, what the running backward pass will do, and saved-tensor hooks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func.compat.lookup import FUNC, LAYER, private
+from fp8func.compat.tensors import has_memory
+
+
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply` for plain tensors, less the Python code that looks for transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether anything waits for this tensor's gradient."""
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+_is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor", FUNC)
+_unwrapped = private("_C._functorch.get_unwrapped", FUNC)
+
+
+def is_tracked(tensor: Tensor | None) -> bool:
+    """`requires_grad` at any level of nested transforms; the attribute shows the innermost only."""
+    if tensor is None:
+        return False
+    while not (tensor.requires_grad or has_memory(tensor)) and _is_wrapped(tensor):
+        tensor = _unwrapped(tensor)
+    return tensor.requires_grad
+
+
+_top_hooks = private("_C._autograd._top_saved_tensors_default_hooks", "a float8 layer's backward pass")
+# Whether the running backward pass retains the graph.
+keeps_graph: Callable[[], bool] = private("_C._autograd._get_current_graph_task_keep_graph", LAYER, lambda: True)
+_will_execute = private("_C._will_engine_execute_node", LAYER, lambda node: True)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass will use a gradient that is sent to this node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # which it raises for a leaf that `autograd.grad` asked for, and outside a backward pass
+        return True
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether activation checkpointing or offloading is intercepting saved tensors."""
+    return _top_hooks(True) is not None
+
+
+def saved_tensor_hook() -> int | None:
+    """An identity for the innermost such interception."""
+    return None if (hooks := _top_hooks(True)) is None else id(hooks[0])
+
+
+@contextmanager
+def refuse_saved_tensor_hooks(message: str) -> Iterator[None]:
+    """Make new saved-tensor hooks raise, unless some are active already: torch cannot forbid only new ones."""
+    if has_saved_tensor_hooks():
+        yield
+    else:
+        with torch.autograd.graph.disable_saved_tensors_hooks(message):
+            yield

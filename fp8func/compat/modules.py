@@ -1,0 +1,33 @@
+"""A module's hooks, children, parameters and buffers."""
+
+from typing import Any
+
+import torch
+
+from fp8func.compat.lookup import private
+
+_has_global_hooks = private("nn.modules.module:_has_any_global_hook", "a fused module")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than its forward method."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0 or bool(_has_global_hooks())
+
+
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with a child that has two names under both, and with those that are None."""
+    return module._modules
+
+
+def set_members(module: torch.nn.Module, modules: dict[str, Any], parameters: dict[str, Any]) -> None:
+    """Replace a module's children and parameters, with no check and no hook."""
+    vars(module).update(_modules=modules, _parameters=parameters)
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's parameter and buffer dicts. Assigning an attribute refuses the plain tensors of transforms."""
+    return module._parameters, module._buffers

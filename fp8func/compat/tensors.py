@@ -1,0 +1,68 @@
+"""Tests for plain tensors, whose memory a kernel can read, and what tensor subclasses need."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func.compat.lookup import LAYER, private
+from fp8func.compat.tracing import forward_ad, is_intercepted
+
+_has_storage: Callable[[Tensor], bool] = private("_C._has_storage", LAYER)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def has_memory(tensor: Any) -> bool:
+    """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
+    return type(tensor) in PLAIN_TYPES and _has_storage(tensor) and tensor.data_ptr() != 0
+
+
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether tensors own real memory and nothing traces or transforms them, so the dispatcher can be skipped."""
+    if is_intercepted():
+        return False
+    for tensor in tensors:  # noqa: SIM110 - a generator would double the cost
+        if not (tensor is None or has_memory(tensor)):
+            return False
+    return True
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Whether tensors are plain and carry no tangents."""
+    return is_plain(*tensors) and forward_ad._current_level < 0
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a kernel can read this by its address alone: real memory, aligned and contiguous."""
+    return has_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
+
+
+def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    """Counters that writes in place advance."""
+    return tuple([tensor._version for tensor in tensors])
+
+
+def jagged_like(x: Any, values: Tensor) -> Tensor:
+    """Other values in the sequences of a jagged tensor. Attention waits for the GPU unless it knows their lengths."""
+    lengths = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(values, x.offsets(), jagged_dim=x._ragged_idx, **lengths)
+
+
+_WRAPPERS = "float8_all_gather, or reading a weight after to_inference,"
+# For tensor subclasses that hold other tensors. Without the first, every call would pass through Python twice.
+no_torch_function: Any = private("_C._disabled_torch_function_impl", _WRAPPERS)
+wrapper_subclass: Any = private("Tensor._make_wrapper_subclass", _WRAPPERS)
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults that are not None. Only an operator's schema tells."""
+    schema = operator._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema if argument.default_value is not None}
+    return defaults | dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """What a call writes to."""
+    given = named_arguments(operator, args, kwargs)
+    return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]

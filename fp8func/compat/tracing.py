@@ -1,0 +1,113 @@
+"""What traces or transforms the running code: the compiler, export, torch.func or a dispatch mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func.compat.lookup import FUNC, LAYER, private
+
+# torch.func and torch.compile see only containers registered here.
+pytree = private("utils._pytree", "passing states through torch's transforms")
+
+# Whether any torch.func transform is running.
+in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active", LAYER)
+_dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", LAYER)
+forward_ad = private("autograd.forward_ad", LAYER)
+
+
+def is_intercepted() -> bool:
+    """Whether anything traces, transforms or watches operators."""
+    return torch.compiler.is_compiling() or in_transform() or _dispatch_modes() > 0
+
+
+_is_fake_mode = private("_guards:detect_fake_mode", LAYER, lambda: None)
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced by torch 2.11's Dynamo, torch's own function is always true."""
+    return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _in_subgraph() -> bool:
+    """While Dynamo traces: whether this is the body of `cond`, `scan` or a checkpoint, which must mutate nothing."""
+    translator = private("_dynamo.symbolic_convert:InstructionTranslator", "compiling a float8 layer")
+    return translator.current_tx().output.current_tracer.parent is not None
+
+
+def is_outermost() -> bool:
+    """Whether this code runs, or is compiled, under no transform, export or higher-order operator."""
+    return not (in_transform() or is_exporting() or (torch.compiler.is_dynamo_compiling() and _in_subgraph()))
+
+
+def is_faked() -> bool:
+    """Whether new tensors would be fake ones, as while a model is exported or its memory estimated."""
+    return _dispatch_modes() > 0 and _is_fake_mode() is not None
+
+
+_Functional = private("_subclasses.functional_tensor:FunctionalTensor", "")
+
+
+def may_mutate(tensor: Tensor) -> bool:
+    """Whether the compiler is tracing this tensor in the one way that accepts our operator that writes in place.
+
+    `scan` traces its body's backward pass in another, which refuses that.
+    """
+    return type(tensor) is _Functional and not in_transform()
+
+
+def has_memory_budget() -> bool:
+    """Whether the compiler has been asked to recompute more than it usually does, everywhere or in this region."""
+    general = getattr(private("_functorch.config:", "", object), "activation_memory_budget", 1)
+    return torch.fx.traceback.get_current_meta().get("custom", {}).get("_region_activation_memory_budget", general) < 1
+
+
+def is_traced() -> bool:
+    """Whether the compiler, an export, a transform or forward mode is at work."""
+    return torch.compiler.is_compiling() or in_transform() or is_faked() or forward_ad._current_level >= 0
+
+
+_interpreters = private("_C._functorch.get_interpreter_stack", FUNC)
+
+
+def count_transforms(kind: str) -> int:
+    return sum(layer.key().name == kind for layer in _interpreters() or ())
+
+
+def forward_mode_depth() -> int:
+    """How many forward-mode derivatives are being taken. A Function's `jvp` is wrong under two."""
+    dual = int(forward_ad._current_level >= 0)  # compiled graphs do not set this
+    return max(dual, count_transforms("Jvp")) if in_transform() else dual
+
+
+def in_vmap() -> bool:
+    """Whether a vmap is running, at any depth."""
+    return in_transform() and count_transforms("Vmap") > 0
+
+
+# The batching behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no custom operators.
+is_legacy_batched: Callable[[Tensor], bool] = private("_C._functorch.is_legacy_batchedtensor", FUNC, lambda _: False)
+
+
+def uncompiled(function: Any) -> Any:
+    """The function that `torch.compile` was given. `__wrapped__` would also skip a user's decorator."""
+    compiled = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
+    return function._torchdynamo_orig_callable if compiled else function
+
+
+# The value of a number that the compiler made symbolic, which it then guards on.
+concrete: Callable[[float], float] = private("fx.experimental.symbolic_shapes:guard_scalar", LAYER, float)
+
+
+# Under a transform even a generator's state would come back wrapped, and could not be set again.
+outside_transforms = private("_C._DisableFuncTorch", "remat")
+
+
+# `wrap_traced(wrapper, fn)`: Dynamo makes a graph of `fn`, and calls `wrapper(graph)` on its tensors without tracing
+# that. torch.utils.checkpoint, which it treats likewise, does nothing under torch.func.
+wrap_traced = private("_higher_order_ops.wrap:dynamo_bypassing_wrapper", "remat in a compiled transform")
+DispatchMode: Any = private("utils._python_dispatch:TorchDispatchMode", "", object)
+without_dispatch_modes = private("utils._python_dispatch:_disable_current_modes", "fuse")
