@@ -13,7 +13,6 @@ from fp8func.diagnostics import tables
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
 from fp8func.fusion.status import fusion_status
-from fp8func.nn.buffers import local
 from fp8func.nn.convert import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import Float8Experts, is_experts, weight_names
 from fp8func.nn.inference import InferenceLayer
@@ -63,7 +62,7 @@ def _state_note(layer: Projection) -> str:
     operands, probes = [getattr(layer.fp8_state(), name) for name in names], layer.fp8_probes
     if any(operand.scale.is_meta for operand in operands):
         return "has not run in training"
-    pending = torch.zeros(1, probe.BUCKETS) if probes is None or probes.grad is None else local(probes.grad).float()
+    pending = torch.zeros(1, probe.BUCKETS) if probes is None or probes.grad is None else probes.grad
     if any(scaling.prediction(operand.scale, operand.initialized) > 0 for operand in operands):
         passes = int((pending.sum(-1) / probe.decode(pending)).nan_to_num(0.0, 0.0).max())  # each adds about an amax
         problem = f"its state was last updated about {passes} backward passes ago" if passes >= _OVERDUE else ""

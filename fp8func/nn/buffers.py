@@ -17,7 +17,6 @@ from fp8func.state.flat import header, layer_tensors, read_layer
 from fp8func.state.types import LEAVES, LinearState, ScaleState, delayed_operands, init_state
 
 PREFIX = "fp8_"
-PROBES = "fp8_probes"
 
 
 def buffer_name(entry: str) -> str:
@@ -30,7 +29,7 @@ _DTYPES = {
     name: dtype
     for names in LEAF_NAMES
     for name, dtype in zip(names, (torch.float32, torch.float32, torch.bool), strict=True)
-} | {PROBES: torch.float32}
+}
 
 
 def local(tensor: Any) -> Tensor:
@@ -46,19 +45,25 @@ def rewrite_header(recipe: Recipe, destination: dict[str, Tensor], prefix: str) 
             destination[key] = saved.new_full((), code, dtype=torch.int32)
 
 
-def _new_probes(device: torch.device) -> Tensor:
+@torch.inference_mode(False)
+def _fresh_probes(recipe: Recipe, device: torch.device) -> Tensor | None:
+    if not delayed_operands(recipe):
+        return None
     probes = torch.zeros(3, BUCKETS, dtype=torch.float32, device=device, requires_grad=True)
-    # CUDA graphs need the gradient at a fixed address. A CPU one would be left behind when FSDP moves buffers.
-    if device.type != "cpu":
-        probes.grad = torch.zeros_like(probes)
+    probes.grad = torch.zeros_like(probes)
     return probes
 
 
+def can_learn(probes: Tensor) -> bool:
+    """Whether backward passes can add amaxes to these probes' gradient."""
+    is_leaf = probes.requires_grad and probes.is_leaf and not probes.is_inference()
+    return is_leaf and probes.dtype == torch.float32 and probes.grad is not None
+
+
 @torch.inference_mode(False)
-def _fresh_buffers(recipe: Recipe, device: torch.device) -> dict[str, Any]:
+def _fresh_buffers(recipe: Recipe, device: torch.device) -> dict[str, Tensor]:
     entries = layer_tensors(init_state(recipe, device=device))
-    buffers = {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
-    return buffers | {PROBES: _new_probes(device) if delayed_operands(recipe) else None}
+    return {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
 
 
 def real(device: torch.device) -> torch.device:
@@ -70,17 +75,19 @@ class Stateful(nn.Module):
     """A module with one layer's state. All its own names but `recipe` start `fp8_`."""
 
     recipe: Recipe
-    # Backward passes add all three amaxes to this buffer's `.grad`. None if no operand is delayed.
+    # Backward passes add all three amaxes to this leaf's `.grad`, which always exists. None if no operand is delayed.
+    # It is no buffer, because `make_graphed_callables` refuses a buffer that requires grad.
     fp8_probes: Tensor | None
     # During `functional_call`, a one-element list with the caller's state, which stands in for the buffers.
     fp8_slot: list[LinearState] | None
     fp8_gather: Any = None  # how FSDP2 gathers the weight, after `float8_all_gather`
 
     def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:
-        """Replace the buffers with a fresh state's."""
+        """Replace the buffers and the probes with a fresh state's."""
         self.fp8_remove_buffers()
         self.recipe, self.fp8_slot = recipe, None
         self._buffers.update(_fresh_buffers(recipe, real(device)))
+        self.fp8_probes = _fresh_probes(recipe, real(device))
         self.fp8_set_persistent(persistent)
 
     @property
@@ -88,8 +95,10 @@ class Stateful(nn.Module):
         return "fp8_format_version" not in self._non_persistent_buffers_set
 
     def fp8_set_persistent(self, persistent: bool) -> None:
-        self._non_persistent_buffers_set.difference_update(names := self.fp8_buffer_names())
-        self._non_persistent_buffers_set.update([PROBES] if persistent else names)
+        if persistent:
+            self._non_persistent_buffers_set.difference_update(self.fp8_buffer_names())
+        else:
+            self._non_persistent_buffers_set.update(self.fp8_buffer_names())
 
     def fp8_remove_buffers(self) -> None:
         for name in self.fp8_buffer_names():
@@ -121,23 +130,44 @@ class Stateful(nn.Module):
         return all(buffer is None or (buffer.dtype == dtype and buffer.device == device) for buffer, dtype in buffers)
 
     def fp8_mend(self, device: torch.device | None = None) -> None:
-        """Bring the buffers back to their device and dtypes, and to a form that can learn. Values are kept."""
+        """Bring the buffers and the probes back to their device and dtypes, and to a form that can learn."""
         if torch.compiler.is_compiling() or compat.is_faked():
             return
-        device, probes = real(device or self.fp8_device()), self._buffers[PROBES]
+        device = real(device or self.fp8_device())
+        self._fp8_mend_buffers(device)
+        self._fp8_mend_probes(device)
+
+    def _fp8_mend_buffers(self, device: torch.device) -> None:
+        """Their values are kept."""
         old = {name: tensor for name in self.fp8_buffer_names() if (tensor := self._buffers[name]) is not None}
-        learns = probes is None or (probes.requires_grad and probes.is_leaf)
         in_place = all(tensor.device == device and not tensor.is_inference() for tensor in old.values())
-        if learns and in_place and self.fp8_is_readable(device):
+        if in_place and self.fp8_is_readable(device):
             return
         self._buffers.update(_fresh_buffers(self.recipe, device))
         with torch.no_grad():
-            for name in (_DTYPES.keys() - {PROBES}) & old.keys():
+            for name in _DTYPES.keys() & old.keys():
                 if not old[name].is_meta:
                     getattr(self, name).copy_(local(old[name]))
-        if learns and probes is not None and probes.grad is not None and not probes.grad.is_meta:
-            with torch.inference_mode(False):
-                self.fp8_probes.grad = local(probes.grad).to(device, torch.float32)  # type: ignore[union-attr]
+
+    def _fp8_mend_probes(self, device: torch.device) -> None:
+        """Their amaxes are kept. The old tensor is not changed, since `nn.DataParallel`'s replicas share it."""
+        old = self.fp8_probes
+        if old is None or (old.device == device and can_learn(old)):
+            return
+        new: Any = _fresh_probes(self.recipe, device)
+        if old.is_leaf and old.grad is not None and not old.is_meta:
+            new.grad.copy_(old.grad.detach())
+        self.fp8_probes = new
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle holds no `.grad`. One from an earlier release has the probes among the buffers."""
+        super().__setstate__(state)
+        if "fp8_probes" in self._buffers:
+            probes = self.fp8_probes
+            del self.fp8_probes
+            self.fp8_probes = probes
+        if self.fp8_probes is not None:
+            self._fp8_mend_probes(real(self.fp8_probes.device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let the state follow the device, but neither a cast to another dtype nor `to_empty`'s garbage."""
@@ -150,6 +180,7 @@ class Stateful(nn.Module):
         device = fn(torch.zeros(1, dtype=torch.uint8, device=before)).device
         if device.type == "meta":
             self._buffers.update(_fresh_buffers(self.recipe, real(device)))
+            self.fp8_probes = _fresh_probes(self.recipe, real(device))
         self.fp8_mend(device)
         return self
 
@@ -162,9 +193,9 @@ class Stateful(nn.Module):
             return
         rewrite_header(self.recipe, destination, prefix)
         pending = None if self.fp8_probes is None else self.fp8_probes.grad
-        if pending is None or not compat.is_plain(local(pending)) or not local(pending).any():
+        if pending is None or not compat.is_plain(pending) or not pending.any():
             return
-        for (history, *_), amax in zip(LEAF_NAMES, decode(local(pending).detach()), strict=True):
+        for (history, *_), amax in zip(LEAF_NAMES, decode(pending.detach()), strict=True):
             if (key := prefix + history) in destination:
                 destination[key] = destination[key].clone()
                 current = local(destination[key])[0]

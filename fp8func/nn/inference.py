@@ -79,7 +79,7 @@ class InferenceLayer(Projection):
         for name in layer.fp8_buffer_names():
             if not (name.endswith(("_kind", "_version")) or name in ("fp8_input_scale", "fp8_input_initialized")):
                 delattr(layer, name)
-        del layer.weight, layer.fp8_slot
+        del layer.weight, layer.fp8_slot, layer.fp8_probes
         layer.fp8_shape, layout = tuple(weight.shape), _layout(weight.shape, layer.recipe)
         layer.register_buffer("fp8_weight_data", cast.data.view(torch.uint8))
         layer.register_buffer("fp8_weight_scales", cast.scale.contiguous())

@@ -10,7 +10,7 @@ from fp8func import compat
 from fp8func.functional.call import Call, Layer, Predictions
 from fp8func.functional.linear import layer_of
 from fp8func.functional.quantize import QuantizedWeight, as_weight
-from fp8func.nn.buffers import LEAF_NAMES, PROBES, Stateful, local
+from fp8func.nn.buffers import LEAF_NAMES, Stateful, local
 from fp8func.nn.projection import Projection, run_modules
 from fp8func.nn.tensor_parallel import parallel_linear
 from fp8func.ops import Scales
@@ -43,8 +43,8 @@ class Float8Layer(Stateful, Projection):
             Scales(None, get(_G_SCALE), get(_G_KNOWN)),
         )
         if isinstance(w, QuantizedWeight):
-            return Layer(w.source, bias, get(PROBES), state, w.operand(self.recipe), self.recipe.key, True, True)
-        return Layer(w, bias, get(PROBES), state, None, self.recipe.key, True, True)
+            return Layer(w.source, bias, self.fp8_probes, state, w.operand(self.recipe), self.recipe.key, True, True)
+        return Layer(w, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
 
     def fp8_own(self) -> Layer:
         return self.fp8_layer(self.weight, self.bias)
@@ -56,9 +56,11 @@ class Float8Layer(Stateful, Projection):
         readable = self.fp8_is_readable(device)
         state = self.fp8_state() if readable else init_state(self.recipe, device=device)  # until the next update
         predictions = layer_of(layer.weight, None, state, True).state
-        probes = self._buffers[PROBES] if readable else None
+        probes = self.fp8_probes if readable and not compat.is_exporting() else None
         if probes is not None:
-            probes = local(probes).detach() if compat.in_transform() else local(probes)
+            # FSDP moves only buffers, and traced code cannot mend. Until an update does, the amaxes cross devices.
+            probes = probes.to(device)
+            probes = probes.detach() if compat.in_transform() else probes
         predictions = Predictions(*[Scales(None, each.scale, each.initialized) for each in predictions])
         return layer._replace(probe=probes, state=predictions)
 

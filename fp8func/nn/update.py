@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8func import compat, scaling
 from fp8func.functional.grad import record_probes
-from fp8func.nn.buffers import PROBES, local
+from fp8func.nn.buffers import can_learn
 from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.ops import step
 from fp8func.recipe import OPERANDS
@@ -38,6 +38,10 @@ def _buffers(layers: list[Float8Layer]) -> list[Tensor]:
     return [buffer for layer in layers for buffer in compat.own_tensors(layer)[1].values() if buffer is not None]
 
 
+def _are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
 def _picks(places: list[tuple[int, int]]) -> tuple[tuple[int, ...], list[int]] | None:
     """A group's layers and operands, if it has the same operands of each, as it does unless recipes are mixed."""
     layers, operands = sorted({layer for layer, _ in places}), sorted({at for _, at in places})
@@ -52,7 +56,7 @@ class Stacks:
             layer.fp8_mend()
         self.states = [layer.fp8_state() for layer in layers]
         self.found = find_operands(self.states)
-        self.probes = [compat.own_tensors(layer)[1][PROBES] for layer in layers]
+        self.probes = [layer.fp8_probes for layer in layers]
         self.picks = [_picks(places) for _, places, _ in self.found]
         self.staging: list[tuple[Tensor, list[Tensor], list[Tensor]]] = []
         self.bound: tuple[list[int], list[step.InPlace]] = [], []  # with the addresses of the probes' gradients
@@ -70,16 +74,22 @@ class Stacks:
         return self
 
     def is_current(self, layers: list[Float8Layer]) -> bool:
-        """Whether these layers still have the very buffers that were sorted."""
+        """Whether these layers still have the very buffers and probes that were sorted."""
         buffers = _buffers(layers)
-        same = len(buffers) == len(self.buffers) and all(map(operator.is_, buffers, self.buffers))
-        learning = all(probes is None or probes.requires_grad for probes in self.probes)
-        return same and learning and list(map(Tensor.data_ptr, buffers)) == self.addresses
+        if not (_are_same(buffers, self.buffers) and _are_same([layer.fp8_probes for layer in layers], self.probes)):
+            return False
+        learning = all(probes is None or can_learn(probes) for probes in self.probes)
+        return learning and list(map(Tensor.data_ptr, buffers)) == self.addresses
+
+    def pending(self) -> list[Any]:
+        """For each layer, the probes' gradient, in which amaxes wait for the update; or None if it has no probes."""
+        return [None if probes is None else probes.grad for probes in self.probes]
 
     def in_place(self) -> list[step.InPlace]:
         """The groups, for kernels that write the buffers themselves; none if those cannot reach them all."""
-        grads: list[Any] = [probes.grad for probes in self.probes if probes is not None]
-        if not (self.staging and compat.is_plain(*grads)) or any(grad is None for grad in grads):
+        rows = self.pending()
+        grads = [grad for grad in rows if grad is not None]
+        if not (self.staging and compat.is_plain(*grads)):
             return []
         if not step.has_kernels(grads[0]):
             return []
@@ -88,7 +98,6 @@ class Stacks:
             dense = all(compat.has_memory(t) and t.is_contiguous() and step.has_kernels(t) for t in tensors)
             if not dense or step.is_capturing():
                 return []
-            rows: list[Any] = [probes if probes is None else probes.grad for probes in self.probes]
             groups = [step.InPlace(rule, own, [rows[i][at] for i, at in places]) for rule, places, own in self.found]
             self.bound = addresses, groups
         return self.bound[1]
@@ -102,13 +111,7 @@ class Stacks:
 
     def recorded(self, current: list[Group] | None = None) -> list[Group]:
         """The groups, after what the backward passes have reported."""
-        grads = [None if p is None else p.grad for p in self.probes]
-        idle = {p.device: p for p, grad in zip(self.probes, grads, strict=True) if grad is None and p is not None}
-        zeros = {device: torch.zeros_like(local(p.detach())) for device, p in idle.items()}
-        pending: list[Any] = [
-            p if p is None else zeros[p.device] if grad is None else local(grad)
-            for p, grad in zip(self.probes, grads, strict=True)
-        ]
+        pending = self.pending()
         groups, wholes = [], {}
         for group, picks in zip(current or self.current(), self.picks, strict=True):
             if picks is None:
@@ -117,7 +120,8 @@ class Stacks:
                 if picks[0] not in wholes:
                     wholes[picks[0]] = stack([pending[layer] for layer in picks[0]])
                 probes = torch.stack([wholes[picks[0]][:, at] for at in picks[1]], 1).flatten(0, 1)
-            groups.append(record_probes(group, probes))
+            device = group.leaves[0].device  # a compiled update cannot mend probes that FSDP left behind
+            groups.append(record_probes(group, probes.to(device)))
         return groups
 
     def write(self, groups: list[Group]) -> None:
@@ -130,8 +134,7 @@ class Stacks:
             compat.copy_all_(aliases, views)
 
     def forget_pending(self) -> None:
-        grads = [p.grad for p in self.probes if p is not None]
-        compat.zero_all_([local(grad) for grad in grads if grad is not None])
+        compat.zero_all_([grad for grad in self.pending() if grad is not None])
 
 
 _stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()
@@ -190,7 +193,8 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
 
 def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None) -> RemovableHandle:
     """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop."""
-    _require_group(passengers(require_layers(model, "update_after_step").values()), group, "update_after_step")
+    layers = require_layers(model, "update_after_step").values()
+    _require_group(passengers(layers), group, "update_after_step")
     # accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it.
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]
@@ -198,4 +202,6 @@ def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, gro
         raise TypeError(f"update_after_step takes the model and then its optimizer, got {type(optimizer).__name__}")
     if group is not None:
         compat.group_name(group)
+    for layer in layers:
+        layer.fp8_mend()  # FSDP leaves the probes behind when it moves a model, and compiled code cannot fetch them
     return optimizer.register_step_post_hook(lambda *_: update_model(model, group=group))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8func
 from fp8func import Delayed, Dynamic, Recipe, Static
 from tests.helpers import assert_identical, error
-from tests.nn.models import batch, converted, gradients, loss_of, mlp, recorded, snapshot, train
+from tests.nn.models import batch, converted, gradients, loss_of, mlp, recorded, sgd, snapshot, train
 
 MIXED = Recipe(input=Static(amax=20), weight=Delayed(history_len=4), grad_output=Dynamic())
 
@@ -66,6 +66,96 @@ def test_the_probe_is_hidden():
     assert [name for name, _ in model.named_parameters()] == ["0.weight", "0.bias", "2.weight"]
     assert "probe" not in repr(model) + "".join(model.state_dict())
     assert repr(model[0]) == "Linear(in_features=16, out_features=32, bias=True, recipe=Recipe.delayed())"
+
+
+def assert_probes_can_learn(model):
+    assert not any(buffer.requires_grad for buffer in model.buffers())
+    for layer in (model[0], model[2]):
+        probes = vars(layer)["fp8_probes"]
+        assert probes.is_leaf and probes.requires_grad and not probes.is_inference()
+        for tensor in (probes, probes.grad):
+            assert (tensor.shape, tensor.dtype, tensor.device) == ((3, 1024), torch.float32, layer.weight.device)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model,
+        lambda model: model.half(),
+        lambda model: model.to("meta").to_empty(device="cpu"),
+        lambda model: fp8func.convert(model, MIXED),
+        lambda model: fp8func.convert(fp8func.revert(model)),
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+    ],
+    ids=["new", "half", "to_empty", "recipe", "revert", "deepcopy", "pickle"],
+)
+def test_the_probes_are_no_buffer_and_always_have_a_gradient(device, change, mode):
+    model = converted(device)
+    with mode():
+        model = change(model)
+    assert_probes_can_learn(model)
+
+
+def test_layers_that_cannot_learn_have_no_probes():
+    assert converted(recipe="dynamic")[0].fp8_probes is None
+    assert not hasattr(fp8func.revert(converted())[0], "fp8_probes")
+    assert not hasattr(fp8func.to_inference(converted())[0], "fp8_probes")
+
+
+def test_a_deep_copy_has_the_amaxes_of_the_step_in_progress():
+    model = converted()
+    loss_of(model(batch())).backward()
+    twin, wanted = copy.deepcopy(model), recorded(model[0])
+    fp8func.update_model(model)
+    assert recorded(twin[0]) == wanted and min(wanted) > 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda layer: setattr(layer.fp8_probes, "grad", None),
+        lambda layer: setattr(layer, "fp8_probes", layer.fp8_probes.detach()),
+        lambda layer: setattr(layer, "fp8_probes", layer.fp8_probes.clone()),
+        lambda layer: setattr(layer, "fp8_probes", torch.zeros(3, 1024, device="meta", requires_grad=True)),
+    ],
+    ids=["no grad", "detached", "no leaf", "another device"],
+)
+@pytest.mark.parametrize("mend", [fp8func.update_model, sgd], ids=["update_model", "update_after_step"])
+def test_damaged_probes_are_mended_and_the_buffers_stay(damage, mend):
+    model = train(converted(), range(1))
+    addresses = [buffer.data_ptr() for buffer in model.buffers()]
+    damage(model[0])
+    mend(model)
+    assert_probes_can_learn(model)
+    assert [buffer.data_ptr() for buffer in model.buffers()] == addresses
+    assert_identical(snapshot(train(model, range(1, 3))), snapshot(train(converted())))
+
+
+def test_a_data_parallel_replica_on_the_same_device_records_for_its_original():
+    layer, plain = converted()[0], converted()[0]
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight.clone(), layer.bias.clone()
+    for each in (replica, plain):
+        loss_of(each(batch())).backward()
+    assert recorded(layer) == recorded(plain) and min(recorded(layer)) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_probes_that_fsdp_left_on_the_cpu_learn_from_the_first_step(compiled):
+    model = converted()
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.cuda()
+    call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    wanted = converted("cuda")
+    for step in range(2):
+        for each, forward in ((model, call), (wanted, wanted)):
+            loss_of(forward(batch(step, "cuda"))).backward()
+            fp8func.update_model(each)
+        assert_probes_can_learn(model)
+        torch.testing.assert_close(snapshot(model), snapshot(wanted))
 
 
 def test_clipping_weight_decay_and_zero_grad_never_touch_the_state():

@@ -129,11 +129,13 @@ def test_functions_compile_with_symbolic_numbers():
         assert_identical(compiled(*args), run(*args))
 
 
+@pytest.mark.filterwarnings("error:.*requires gradient")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("build", [converted, fused, lambda: fp8func.to_inference(converted())])
 def test_an_exported_model_runs_with_grad_enabled_and_refuses_backward(build, strict):
     model = build()
     exported = torch.export.export(model, (batch(),), strict=strict)
+    assert not any("probes" in name for name in (*exported.constants, *exported.state_dict))
     for program in (exported, exported.run_decompositions()):  # the second has lost its detaches
         y = program.module()(batch(1).requires_grad_())
         assert_identical(y, model(batch(1)))
