@@ -1,5 +1,9 @@
-"""Two additions to torch's compiler, for which it has no public way in. Each affects only what is named to it."""
+"""Two additions to torch's compiler, for which it has no public way in. docs/transforms.md lists them for users.
 
+Each is made once, when it is first needed, and affects only our own operators or states.
+"""
+
+import functools
 import threading
 from typing import Any
 
@@ -7,21 +11,31 @@ import torch
 
 from fp8func.compat import count_transforms, in_transform, private
 
+_compute_intensive: list[Any] = []
+
 
 def mark_compute_intensive(packet: Any) -> None:
     """Add an operator to those that the compiler's memory budget recomputes last, by their FLOPs.
 
-    It recomputes any other as readily as an addition.
+    It recomputes any other as readily as an addition. torch learns of this only through `patch_partitioner`.
     """
+    _compute_intensive.append(packet)
+
+
+@functools.cache
+def patch_partitioner() -> None:
+    """Call this when the compiler traces a float8 layer, from code that Dynamo runs and does not trace."""
     partitioners: Any = private("_functorch.partitioners:", "", object)
-    if (original := getattr(partitioners, "get_default_op_list", None)) is not None:
+    original = getattr(partitioners, "get_default_op_list", None)
+    if original is None:
+        return
 
-        def with_ours() -> Any:
-            kinds = original()
-            getattr(kinds, "compute_intensive_ops", set()).add(packet)
-            return kinds
+    def with_ours() -> Any:
+        kinds = original()
+        getattr(kinds, "compute_intensive_ops", set()).update(_compute_intensive)
+        return kinds
 
-        partitioners.get_default_op_list = with_ours
+    partitioners.get_default_op_list = with_ours
 
 
 def _is_differentiated_scan(tx: Any) -> bool:
@@ -31,6 +45,7 @@ def _is_differentiated_scan(tx: Any) -> bool:
     return tracked and getattr(body.source_target, "__name__", "") == "scan"
 
 
+@functools.cache
 def admit_to_control_flow(cls: type) -> None:
     """Let a registered dataclass of tensors into and out of `scan` and `cond`. Other classes are not affected.
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import compat
+from fp8func.compat import patches
 from fp8func.functional import autograd, checks, plan, whole
 from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
 from fp8func.functional.routed import weighted_sum
@@ -52,6 +53,7 @@ def _typed(node: Any) -> Any:
 # Opaque to Dynamo, which would otherwise ignore the custom backward pass under torch.func.grad.
 @torch.compiler.allow_in_graph
 def _run_traced(call: Any, dtype: torch.dtype, autocast: bool, outermost: bool) -> Outcome:
+    patches.patch_partitioner()
     return _run_checked(_typed(call), dtype, autocast, True, outermost)
 
 

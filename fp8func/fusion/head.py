@@ -15,10 +15,10 @@ from fp8func.fusion.logits import Pending, defer
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection, can_join, is_untouched, run_modules
 from fp8func.recipe import GEMMS, Recipe
-from fp8func.state.types import init_state
+from fp8func.state.types import fresh_state
 
 _LABELS = ("labels", "targets", "target")
-_EXACT = init_state(Recipe.dynamic(high_precision=tuple(GEMMS)), device="cpu")
+_EXACT = fresh_state(Recipe.dynamic(high_precision=tuple(GEMMS)), device="cpu")
 
 
 class _View:

@@ -17,7 +17,7 @@ from fp8func.nn.inference import InferenceLayer, trimmed
 from fp8func.nn.state import get_state
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR
-from fp8func.state.types import LinearState, init_state
+from fp8func.state.types import LinearState, fresh_state
 
 
 def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
@@ -60,7 +60,7 @@ def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> li
         weight = _values(layer, weight)
         if own:
             layer.fp8_mend(weight.device)
-        cast = _cast(weight, layer.fp8_state() if own else init_state(scheme.cast, device=weight.device))
+        cast = _cast(weight, layer.fp8_state() if own else fresh_state(scheme.cast, device=weight.device))
     if cast.data.ndim == 2:
         return [cast]
     if parts := experts.split(cast, (layer.recipe if own else scheme.cast).rules[1].block, count, scheme):
@@ -71,7 +71,7 @@ def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> li
             "they are cast anew, and differ from the bytes that training computes with",
             stacklevel=2,
         )
-    state = init_state(scheme.cast, device=cast.data.device)
+    state = fresh_state(scheme.cast, device=cast.data.device)
     return [_cast(part, state) for part in experts.matrices(_values(layer, weight), count)]
 
 

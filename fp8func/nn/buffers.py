@@ -14,7 +14,7 @@ from fp8func import compat, scaling
 from fp8func.ops.probe import BUCKETS, decode
 from fp8func.recipe import OPERANDS, Recipe
 from fp8func.state.flat import header, layer_tensors, read_layer
-from fp8func.state.types import LEAVES, LinearState, ScaleState, delayed_operands, init_state
+from fp8func.state.types import LEAVES, LinearState, ScaleState, delayed_operands, fresh_state
 
 PREFIX = "fp8_"
 
@@ -62,7 +62,7 @@ def can_learn(probes: Tensor) -> bool:
 
 @torch.inference_mode(False)
 def _fresh_buffers(recipe: Recipe, device: torch.device) -> dict[str, Tensor]:
-    entries = layer_tensors(init_state(recipe, device=device))
+    entries = layer_tensors(fresh_state(recipe, device=device))
     return {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
 
 
@@ -205,7 +205,7 @@ class Stateful(nn.Module):
         """Take the state from a checkpoint, or start a fresh one if it is the unconverted model's."""
         saved = {key: local(tensor) for key, tensor in state_dict.items() if key.startswith(prefix + PREFIX)}
         self.fp8_mend()
-        state = init_state(self.recipe, device="cpu")
+        state = fresh_state(self.recipe, device="cpu")
         if saved and not any(tensor.is_meta for tensor in saved.values()):
             try:
                 state = read_layer(self.fp8_state(), saved, lambda entry: prefix + buffer_name(entry))

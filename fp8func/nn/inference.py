@@ -21,7 +21,7 @@ from fp8func.ops import Float8, Operand, Scales, Source
 from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import TENSOR, Block, Recipe
 from fp8func.state.flat import check_header
-from fp8func.state.types import init_state
+from fp8func.state.types import fresh_state
 
 _UNREADABLE = (
     "from_pretrained would give this model's frozen float8 layers random weights: only load_state_dict reads what "
@@ -73,7 +73,7 @@ class InferenceLayer(Projection):
         """Give a float8 layer this class's buffers in place of its weight."""
         weight = layer.fp8_weight(layer.weight)
         layer.fp8_mend(weight.device)
-        state = init_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
+        state = fresh_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
         cast = quantize_weight(weight, state)[0].rows
         layer.fp8_set_persistent(True)
         for name in layer.fp8_buffer_names():

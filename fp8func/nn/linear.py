@@ -15,7 +15,7 @@ from fp8func.nn.projection import Projection, run_modules
 from fp8func.nn.tensor_parallel import parallel_linear
 from fp8func.ops import Scales
 from fp8func.recipe import Recipe, as_recipe
-from fp8func.state.types import init_state
+from fp8func.state.types import fresh_state
 
 (_X_HISTORY, _X_SCALE, _X_KNOWN), (_W_HISTORY, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES
 
@@ -54,7 +54,7 @@ class Float8Layer(Stateful, Projection):
         if not (compat.in_transform() or layer.weight.is_meta):
             self.fp8_mend(device)
         readable = self.fp8_is_readable(device)
-        state = self.fp8_state() if readable else init_state(self.recipe, device=device)  # until the next update
+        state = self.fp8_state() if readable else fresh_state(self.recipe, device=device)  # until the next update
         predictions = layer_of(layer.weight, None, state, True).state
         probes = self.fp8_probes if readable and not compat.is_exporting() else None
         if probes is not None:

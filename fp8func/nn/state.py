@@ -11,13 +11,14 @@ from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.nn.update import Stacks, passengers
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import ungroup
-from fp8func.state.types import LinearState, tree
+from fp8func.state.types import LinearState, admit_states, tree
 
 
 @torch.no_grad()
 def get_state(model: nn.Module) -> dict[str, LinearState]:
     """A copy of the model's state by layer name, with what this step has recorded so far."""
     layers = require_layers(model, "get_state")
+    admit_states()
     stacks = Stacks(list(layers.values()))
     return dict(zip(layers, ungroup(stacks.states, stacks.recorded()), strict=True))
 

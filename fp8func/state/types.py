@@ -103,6 +103,10 @@ class LinearState:
         lines = "".join(f",\n  {name}={getattr(self, name)!r}" for name in delayed_operands(self.recipe))
         return f"LinearState({self.recipe!r}{lines})"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        admit_states()
+        vars(self).update(state)
+
     def __fx_create_arg__(self, tracer: Any) -> Any:
         """In a graph, as in the body of a `scan`, a state is its leaves."""
         return tracer.create_arg(tuple(compat.pytree.tree_leaves(self)))
@@ -116,7 +120,15 @@ def delayed_operands(recipe: Recipe) -> list[str]:
 register(ScaleState, lambda _: LEAVES)
 register(ProbedState, lambda _: (*LEAVES, "probe"))
 register(LinearState, lambda state: delayed_operands(state.recipe), "recipe")
-patches.admit_to_control_flow(LinearState)
+
+
+@torch.compiler.assume_constant_result
+def admit_states() -> None:
+    """Let states into `scan` and `cond`. Call this when the user is handed a state.
+
+    The first traced layer would be too late: Dynamo checks `cond`'s operands before it runs any code of ours.
+    """
+    patches.admit_to_control_flow(LinearState)
 
 
 def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:
@@ -125,6 +137,12 @@ def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str
     >>> init_state("dynamic")
     LinearState(Recipe.dynamic())
     """
+    admit_states()
+    return fresh_state(recipe, device=device)
+
+
+def fresh_state(recipe: Recipe | str | None, *, device: torch.device | str | int | None) -> LinearState:
+    """`init_state` for a state that stays inside this package, and so needs no patch to torch."""
     recipe = as_recipe(recipe)
 
     def fresh(scaling: object) -> ScaleState | None:
