@@ -88,6 +88,7 @@ class QuantizedWeight:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "data" in state:  # a pickle that holds the layouts as four tensors
             rows, columns = (Float8(state.pop("data" + end), state.pop("scale" + end)) for end in ("", "_t"))
+            columns = Float8(columns.data, rows.scale if columns.scale is None else columns.scale)  # one for both
             state |= {"rows": rows, "columns": None if columns.data is None else columns}
         vars(self).update(state)
 

@@ -9,7 +9,9 @@ from torch import nn
 
 import fp8func
 from fp8func import Delayed, Recipe
+from tests.fusion.models import stages
 from tests.helpers import assert_identical
+from tests.nn import pickles
 from tests.nn.models import batch, converted, loss_of, mlp, recorded, snapshot, train
 
 
@@ -114,3 +116,42 @@ def test_format_1_still_opens():
     x = torch.tensor([[1.0, 2.0]])
     assert model.trained(x).tolist() == [[5.5, 10.5]] and model.served(x).tolist() == [[5, 11]]
     assert_identical(snapshot(model), tensors)
+
+
+RELEASES = ["fe2087f", "0a3256e"]
+
+
+@pytest.mark.parametrize(("release", "name"), [*((release, "converted") for release in RELEASES), ("0a3256e", "fused")])
+def test_a_model_that_an_earlier_release_pickled_trains_on(release, name):
+    model, x, wanted = pickles.load(release, name)
+    assert not any(buffer.requires_grad for buffer in model.buffers())
+    torch.testing.assert_close(pickles.step(model, x), wanted)
+    for _ in range(2):
+        pickles.step(model, x)
+    for state in fp8func.get_state(model).values():
+        operands = state.input, state.weight, state.grad_output
+        assert [operand.amax_history.count_nonzero() for operand in operands] == [4, 4, 4]
+    assert not any("probes" in key for key in model.state_dict())
+    assert not any(name.startswith("fp8_") for module in fp8func.revert(model).modules() for name in vars(module))
+
+
+def test_a_fused_model_that_an_earlier_release_pickled_is_still_fused():
+    model, ids, _ = pickles.load("0a3256e", "fused")
+    with stages() as counts:
+        pickles.loss(model, ids)
+    assert counts == {"norm+2": 1, "norm+gelu": 1, "loss": 1}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_frozen_model_that_an_earlier_release_pickled_runs(release):
+    model, x, wanted = pickles.load(release, "frozen")
+    torch.testing.assert_close(model(x), wanted)
+    served = fp8func.to_inference(fp8func.convert(pickles.small_model()))
+    served.load_state_dict(model.state_dict())
+    assert_identical(served(x), model(x))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_quantized_weight_and_a_state_that_an_earlier_release_pickled_run(release):
+    (weight, state), x, wanted = pickles.load(release, "quantized")
+    torch.testing.assert_close(pickles.through_quantized(weight, state, x), wanted)
