@@ -1,7 +1,7 @@
 """Which device runs which scaling natively. Everything else takes the reference path, with one warning."""
 
 import functools
-import importlib.util
+import importlib
 import warnings
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ class Hardware(NamedTuple):
     cuda: tuple[int, ...] = (0, 0)
     triton: bool = False
     torch: tuple[int, ...] = (2, 11)
+    triton_release: tuple[int, ...] = (3, 6)
 
 
 class Cell(NamedTuple):
@@ -32,7 +33,23 @@ NATIVE = {
     "blockwise": [Cell((9, 0), (9, 0), (12, 9))],
     "mxfp8": [Cell((10, 0), (10, 9), (12, 8))],
 }
-TESTED = Cell((9, 0), (9, 0), (12, 9))  # on any other GPU, `verify` checks each kernel before its first use
+# On any other GPU, or with a later torch or Triton, `verify` checks each kernel before its first use.
+TESTED = Cell((9, 0), (9, 0), (12, 9))
+TESTED_TORCH = (2, 11)
+TESTED_TRITON = (3, 6)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers."""
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _triton_release() -> tuple[int, ...]:
+    """Empty without Triton. Its distributions have several names, so only the module can tell."""
+    try:
+        return _release(importlib.import_module("triton").__version__)
+    except ImportError:
+        return ()
 
 
 def hardware(device: torch.device) -> Hardware:
@@ -41,9 +58,9 @@ def hardware(device: torch.device) -> Hardware:
     if torch.version.cuda is None:
         return Hardware("rocm")
     cuda = tuple(map(int, torch.version.cuda.split(".")))
-    triton = importlib.util.find_spec("triton") is not None
-    release = tuple(map(int, torch.__version__.split(".")[:2]))
-    return Hardware("cuda", torch.cuda.get_device_capability(device), cuda, triton, release)
+    capability = torch.cuda.get_device_capability(device)
+    triton = _triton_release()
+    return Hardware("cuda", capability, cuda, bool(triton), _release(torch.__version__), triton)
 
 
 def _cells(found: Hardware, scaling: str) -> list[Cell]:
@@ -58,10 +75,11 @@ def uses_cutlass(device: torch.device) -> bool:
 
 @functools.cache
 def is_untested(device: torch.device) -> bool:
+    """Whether the GPU tests have not run on such a GPU, or not with so new a torch or Triton."""
     found = hardware(device)
-    return found.backend == "cuda" and not (
-        TESTED.first <= found.capability <= TESTED.last and found.cuda >= TESTED.cuda
-    )
+    tested_gpu = TESTED.first <= found.capability <= TESTED.last and found.cuda >= TESTED.cuda
+    tested_software = found.torch <= TESTED_TORCH and found.triton_release <= TESTED_TRITON
+    return found.backend == "cuda" and not (tested_gpu and tested_software)
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from fp8func.ops import gemm, library, shortcut, support, verify
 from fp8func.ops.support import Hardware
 
 
-def nvidia(*capability, cuda=(13, 0), triton=True):
-    return Hardware("cuda", capability, cuda, triton)
+def nvidia(*capability, cuda=(13, 0), triton=True, torch=support.TESTED_TORCH, triton_release=support.TESTED_TRITON):
+    return Hardware("cuda", capability, cuda, triton, torch, triton_release)
 
 
 def forget():

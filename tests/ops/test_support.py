@@ -39,6 +39,33 @@ def test_rowwise_writes_float32_only_on_hopper():
     assert "bfloat16" in support.obstacle(nvidia(10, 0), "rowwise", float32_output=True)
 
 
+@pytest.mark.parametrize(
+    ("found", "untested"),
+    [
+        (nvidia(9, 0), False),
+        (nvidia(8, 9), True),
+        (nvidia(9, 0, torch=(2, 12)), True),
+        (nvidia(9, 0, torch=(3, 0)), True),
+        (nvidia(9, 0, triton_release=(3, 7)), True),
+        (nvidia(9, 0, triton_release=(3, 10)), True),
+        (Hardware("cpu", torch=(3, 0)), False),
+    ],
+)
+def test_newer_software_counts_as_untested(found, untested):
+    with pretending(found):
+        assert support.is_untested(torch.device("cpu")) == untested
+
+
+@pytest.mark.parametrize(("version", "release"), [("3.6.0", (3, 6)), ("3.10.1+git0a1b2c", (3, 10)), (None, ())])
+def test_the_releases_are_read_from_the_installed_packages(monkeypatch, version, release):
+    monkeypatch.setitem(sys.modules, "triton", version and mock.Mock(__version__=version))
+    monkeypatch.setattr(torch, "__version__", "2.15.0.dev20270101+cu130")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    wanted = nvidia(9, 0, triton=version is not None, torch=(2, 15), triton_release=release)
+    assert support.hardware(torch.device("cuda")) == wanted
+
+
 def test_describe_path(monkeypatch):
     monkeypatch.setattr(support, "hardware", lambda device: nvidia(8, 9))
     assert describe_path("delayed", "cuda").startswith("tuned")

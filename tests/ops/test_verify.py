@@ -56,7 +56,9 @@ def test_each_kind_is_checked_once_whatever_its_sizes(device, untested, recipe):
 def test_a_tested_gpu_and_the_cpu_check_nothing(device):
     forget()
     step(device, "delayed")
-    assert bool(verify.outcomes) == (device == "cuda" and torch.cuda.get_device_capability() != (9, 0))
+    found = support.hardware(torch.device(device))
+    tested = (found.capability, found.torch, found.triton_release) == ((9, 0), (2, 11), (3, 6))
+    assert bool(verify.outcomes) == (device == "cuda" and not tested)
     with pretending(nvidia(9, 0, cuda=(12, 8))):
         assert support.is_untested(torch.device("cpu"))
 
