@@ -149,6 +149,15 @@ def stacks_of(model: nn.Module, layers: list[Float8Layer]) -> Stacks:
     return known
 
 
+# A CUDA graph holds only addresses, and nothing tells us when it is dropped. So what a captured update has used stays
+# here for good, or a replay would write through freed memory once the model changes or goes away.
+_captured: list[object] = []
+
+
+def _is_capturing() -> bool:
+    return not torch.compiler.is_compiling() and torch.cuda.is_initialized() and step.is_capturing()
+
+
 def _require_group(riders: list[Any], group: Any, caller: str) -> None:
     if riders and group is None:
         raise ValueError(
@@ -176,7 +185,10 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     layers = list(require_layers(model, "update_model").values())
     stacks, riders = stacks_of(model, layers), passengers(layers)
     _require_group(riders, group, "update_model")
-    if not riders and (parts := stacks.in_place()):
+    parts = [] if riders else stacks.in_place()
+    if _is_capturing():
+        _captured.append((stacks, parts, stacks.pending()))  # the last two can be replaced while `stacks` lives
+    if parts:
         for part, amaxes in zip(parts, over_ranks([part.record() for part in parts], group), strict=True):
             part.advance(amaxes)
         return

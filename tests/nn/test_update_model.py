@@ -239,6 +239,25 @@ def test_the_update_follows_changes_to_the_model():
     assert gone() is None
 
 
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("change", ["convert", "drop"])
+def test_what_an_update_used_outlives_the_model_only_if_it_was_captured(monkeypatch, captured, change):
+    monkeypatch.setattr(update, "_captured", [])
+    monkeypatch.setattr(update, "_is_capturing", lambda: captured)
+    model = converted()
+    fp8func.update_model(model)
+    staging = update.stacks_of(model, [model[0], model[2]]).staging
+    used = [weakref.ref(t) for t in (staging[0][0], model[0].fp8_input_scale, model[0].fp8_probes.grad)]
+    del staging
+    model[0].fp8_probes.grad = None
+    if change == "convert":
+        fp8func.update_model(fp8func.convert(model, MIXED))
+    else:
+        del model
+    gc.collect()
+    assert [tensor() is not None for tensor in used] == [captured] * 3
+
+
 @pytest.mark.gpu
 def test_the_update_s_kernels_follow_changes_and_equal_update_state():
     layers = nn.Sequential(*(fp8func.Linear(32, 32, recipe=r) for r in [None, MIXED, "dynamic", None])).cuda()
