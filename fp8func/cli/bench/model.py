@@ -44,9 +44,9 @@ _ENTRIES: dict[str, dict[str, float]] = {
     "converted-eager": {},
     "converted-compiled": {"llama-1b": 1.00, "llama-8b": 1.02},
     "fused-eager": {"llama-1b": 1.00, "llama-8b": 1.00},
-    "fused-eager-head": {},
+    "fused-eager-head": {"llama-1b": 1.08},
     "fused-compiled": {"llama-1b": 1.10, "llama-8b": 1.07},
-    "fused-compiled-head": {"llama-1b": 1.18, "llama-8b": 1.18, "qwen3-moe": 1.20},
+    "fused-compiled-head": {"llama-1b": 1.20, "llama-8b": 1.20, "qwen3-moe": 1.20},
 }
 
 
