@@ -49,6 +49,20 @@ def test_preparation_precedes_each_step_and_is_not_timed():
     assert bench.calls[1:] == ["prepare", "a"] * 3
 
 
+def test_entries_that_fix_their_calls_take_equally_many_steps():
+    bench = Simulated(rounds=2)
+    bench.race(a=bench.entry("a", 1, calls=3), b=bench.entry("b", 4, calls=3))
+    assert bench.calls.count("a") == bench.calls.count("b") == 2 + 3 * 3
+
+
+def test_an_entry_that_raises_while_timed_loses_no_other_result():
+    bench = Simulated()
+    outcome = bench.race(broken=lambda: Entry(lambda: 1 / 0, lambda: [ONES]), right=bench.entry("right", 2))
+    assert outcome.seconds == {"right": 2}
+    assert list(outcome.entries) == ["right"]
+    assert [failure.split(": ")[0] for failure in bench.failures] == ["case/broken"]
+
+
 @pytest.mark.parametrize("factor", [1.2, 0, math.nan])
 def test_an_entry_with_wrong_results_is_not_timed(factor):
     bench = Simulated()

@@ -10,13 +10,14 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Step = Callable[[], Any]
 Results = Callable[[], Sequence[Tensor]]
@@ -56,6 +57,7 @@ class Entry(NamedTuple):
     slow: bool = False  # lets the chip cool, so it would flatter whichever entry came next
     prepare: Step | None = None  # must precede each step, and is not timed
     model: Any = None
+    calls: int | None = None  # steps in a lap, for an entry whose inputs depend on how many it has taken
 
 
 @dataclass
@@ -85,6 +87,17 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+def require(user: str, *packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise ModuleNotFoundError(f"{user} needs {package}: pip install {package}")
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """cuDNN builds a plan for each new length, at the cost of whichever entry meets that length first."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 @dataclass
 class Bench:
     """One run's settings, and what has failed so far."""
@@ -105,6 +118,14 @@ class Bench:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def full_size(self) -> bool:
+        return self.sizes == LLAMA
+
+    def calls_in_lap(self, seconds: float) -> int:
+        """How many steps of this length fill a lap."""
+        return max(1, round(self.lap / seconds))
 
     def wants(self, case: str, entry: str) -> bool:
         def matches(patterns: Sequence[str]) -> bool:
@@ -213,7 +234,9 @@ class Bench:
                     print(f"{case}/{name}: relative error {error:.3g}", flush=True)
         if not self.warm:
             for slow in (False, True):
-                outcome.seconds.update(self._race({n: e for n, e in outcome.entries.items() if e.slow == slow}))
+                entries = {name: entry for name, entry in outcome.entries.items() if entry.slow == slow}
+                outcome.seconds.update(self._race(case, entries))
+            outcome.entries = {name: entry for name, entry in outcome.entries.items() if name in outcome.seconds}
         return outcome
 
     def _lap(self, entry: Entry, calls: int) -> float:
@@ -225,12 +248,16 @@ class Bench:
             step()
         return (self.clock() - start) / calls
 
-    def _race(self, entries: dict[str, Entry]) -> dict[str, float]:
+    def _race(self, case: str, entries: dict[str, Entry]) -> dict[str, float]:
         """Median seconds per step. Laps run back to back: a GPU is faster after a pause than in training."""
-        laps = {name: [self._lap(entry, 1)] for name, entry in entries.items()}
-        for _ in range(1 + self.rounds):
-            for name, entry in entries.items():
-                laps[name].append(self._lap(entry, max(1, round(self.lap / laps[name][-1]))))
+        laps: dict[str, list[float]] = {name: [] for name in entries}
+        for _ in range(2 + self.rounds):
+            for name in list(laps):
+                entry = entries[name]
+                times = laps.pop(name)  # an entry that raises is not put back, and so leaves the race
+                calls = (entry.calls or self.calls_in_lap(times[-1])) if times else 1
+                with self.surviving(f"{case}/{name}"):
+                    laps[name] = [*times, self._lap(entry, calls)]
         return {name: statistics.median(times[2:]) for name, times in laps.items()}
 
 

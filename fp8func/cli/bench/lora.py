@@ -1,7 +1,6 @@
 """LoRA on a frozen float8 base: peft's adapters on unmodified transformers layers, with random weights."""
 
 import copy
-import importlib.util
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 
 import fp8func
 from fp8func import Recipe
-from fp8func.cli.bench.harness import LLAMA, Bench, Entry, sample
+from fp8func.cli.bench.harness import LLAMA, Bench, Entry, require, sample
 from fp8func.cli.bench.report import Figure, Target, profiles
 
 _CASE, _PEER = "llama-8b", "bf16"
@@ -100,9 +99,7 @@ class Tuning:
 
 def lora(bench: Bench) -> Iterable[Figure]:
     """a step of 4 x 2048 tokens through 4 layers, each compiled, with rank 16 on every projection and fused AdamW"""
-    for package in ("transformers", "peft"):
-        if importlib.util.find_spec(package) is None:
-            raise ModuleNotFoundError(f"the lora suite needs {package}: pip install {package}")
+    require("the lora suite", "transformers", "peft")
     if not any([bench.wants(_CASE, name) for name in _BASES]):
         return
     workload = Workload(bench)

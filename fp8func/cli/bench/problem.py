@@ -21,12 +21,18 @@ def _torchao_config(recipe: str, options: tuple[tuple[str, bool], ...]) -> Any:
     return replace(Float8LinearConfig.from_recipe_name(recipe), **dict(options))
 
 
-def to_torchao(bench: Bench, model: nn.Module, recipe: str = "tensorwise", **options: bool) -> nn.Module:
+def to_torchao(
+    bench: Bench,
+    model: nn.Module,
+    recipe: str = "tensorwise",
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    **options: bool,
+) -> nn.Module:
     """The model converted with torchao's own preset."""
     from torchao.float8 import convert_to_float8_training
 
     config = _torchao_config(recipe, (("emulate", not bench.on_gpu), *options.items()))
-    return convert_to_float8_training(model, config=config)
+    return convert_to_float8_training(model, config=config, module_filter_fn=filter_fn)
 
 
 def randn(bench: Bench, *shape: int, seed: int, std: float = 1.0) -> Tensor:
