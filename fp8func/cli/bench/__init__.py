@@ -21,6 +21,7 @@ from fp8func.cli.report import describe_system
 SUITES = {
     "model": "model.model",
     "linear": "layer.linear",
+    "job": "job.job",
     "lora": "lora.lora",
     "cast": "layer.cast",
     "recipes": "recipes.recipes",
@@ -35,8 +36,8 @@ SUITES = {
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("model", "block", "head", "experts", "lora")
-ON_REQUEST = ("update-compiled",)  # compiles for minutes
+PROFILED = ("model", "job", "block", "head", "experts", "lora")
+ON_REQUEST = ("job", "update-compiled")  # they compile for minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

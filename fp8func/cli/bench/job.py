@@ -1,0 +1,61 @@
+"""Training jobs as people run them: short microbatches, ragged fine-tunes, LoRA, FSDP2 and image models."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from fp8func.cli.bench.finetune import FineTune, LoRA
+from fp8func.cli.bench.harness import Bench, Outcome
+from fp8func.cli.bench.language import LLAMA_1B, LanguageJob
+from fp8func.cli.bench.report import Figure, Target, profiles
+from fp8func.cli.bench.sharded import Sharded
+from fp8func.cli.bench.training import Workload, measure
+from fp8func.cli.bench.vision import Flux, ViT
+
+JOBS: dict[str, Callable[[Bench], Workload]] = {
+    "short": partial(LanguageJob, options=LLAMA_1B, shape=(1, 2048), microbatches=4),
+    "sft": FineTune,
+    "lora": LoRA,
+    "fsdp": Sharded,
+    "vit": ViT,
+    "flux": Flux,
+}
+_PEERS = ("bf16-eager", "bf16-compiled", "torchao-compiled")
+ENTRIES = (*_PEERS, "fused-eager", "fused-compiled")
+_TARGETS = {("short", "fused-eager"): Target(1.00), ("sft", "fused-eager"): Target(1.10)}
+
+
+def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
+    peers = [name for name in _PEERS if name in outcome.entries]
+    best = min(peers, key=lambda name: outcome.seconds[name], default=_PEERS[0])
+    for name in outcome.entries:
+        # Beating eager bf16 alone meets no target.
+        target = _TARGETS.get((case, name)) if "bf16-compiled" in peers else None
+        yield Figure(case, name, outcome.seconds[name] * 1e3, "ms")
+        yield Figure(case, name, outcome.speedup(name, best), "x", target, "over the best peer that ran")
+
+
+def _costs(bench: Bench, case: str, outcome: Outcome) -> Iterator[Figure]:
+    if bench.on_gpu and not bench.warm:
+        for name, entry in outcome.entries.items():
+            yield Figure(case, name, bench.peak(entry.step), "MiB", section="peak above weights and optimizer")
+    for name in outcome.entries:  # last, since the profiler leaves every later launch slower
+        if kernels := list(profiles(bench, outcome, [name], case)):
+            yield Figure(case, name, sum(kernel.value for kernel in kernels), "ms", section="time in kernels")
+            yield from kernels
+
+
+def _figures(bench: Bench, case: str) -> Iterator[Figure]:
+    workload = JOBS[case](bench)
+    with workload.running():
+        outcome = measure(case, workload, ENTRIES)
+        yield from _speeds(case, outcome)
+        yield from _costs(bench, case, outcome)
+
+
+def job(bench: Bench) -> Iterable[Figure]:
+    """whole steps of six jobs, with fused AdamW and the state update; compiled means each block, and a peer's loss"""
+    for case in JOBS:
+        if any([bench.wants(case, name) for name in ENTRIES]):
+            with bench.surviving(case):
+                yield from _figures(bench, case)
+            bench.free()
