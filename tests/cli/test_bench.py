@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8func.cli.bench import SUITES, layer
+from fp8func.cli.bench import SUITES, decoder, job, layer
 from fp8func.cli.bench.harness import TINY, Bench
 from fp8func.cli.bench.problem import Problem, randn
 from fp8func.cli.main import main
@@ -31,7 +31,14 @@ EXPECTED = {
     "update-compiled": [("4-layers", "update_state-compiled"), ("4-layers", "first call")],
     "block": [(name, "over torchao-compiled") for name in ("converted-compiled", "fused-eager", "fused-compiled")],
     "step": [("fused-compiled", "over torchao-compiled")],
-    "host": [("function", "of nn.Linear's time"), ("module", "of nn.Linear's time")],
+    "host": [
+        ("function", "of nn.Linear's time"),
+        ("module", "of nn.Linear's time"),
+        ("fused-changing", "fp8func's time"),
+        ("backward", "fused-eager-checkpointed"),
+        ("llama-layer", "fused-eager, of bf16-compiled's time"),
+        ("llama-layer", "fused-eager-new-lengths, of fused-eager's time"),
+    ],
     "sizes": [("64", "fp8func over bf16")],
     "gather": [("fp8func-precompute", "unshard and reshard"), ("torchao", "unshard and reshard")],
 }
@@ -57,7 +64,7 @@ def values(document, suite):
 @pytest.mark.parametrize(
     "command",
     [
-        *(suite for suite in SUITES if suite != "model"),
+        *(suite for suite in SUITES if suite not in ("model", "job")),
         "model --only llama-1b",
         pytest.param("model", marks=pytest.mark.slow),
     ],
@@ -71,6 +78,59 @@ def test_suite_checks_and_times_its_entries(bench, command, capsys):
         assert 0 < figures[case, name] < math.inf
         assert name in printed
     assert document["system"]["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize("case", ["short", "sft", "fsdp", "vit", "flux", pytest.param("lora", marks=pytest.mark.slow)])
+def test_a_job_runs_without_the_compiler(bench, case):
+    if case == "flux":
+        pytest.importorskip("diffusers")
+    status, document = bench("job", "--only", f"{case}/fused-eager")
+    assert (status, document["suites"]["job"]["failures"]) == (0, [])
+    assert values(document, "job")[case, "fused-eager"] > 0
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", job.JOBS)
+def test_a_job_runs_every_entry(bench, case):
+    if case == "flux":
+        pytest.importorskip("diffusers")
+    status, document = bench("job", "--only", case)
+    assert (status, document["suites"]["job"]["failures"]) == (0, [])
+    assert set(values(document, "job")) == {(case, name) for name in job.ENTRIES}
+
+
+def test_a_missing_package_fails_only_its_job(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    status, document = bench("job", "--only", "flux", "--only", "short/bf16-eager")
+    (failure,) = document["suites"]["job"]["failures"]
+    assert status == 1
+    assert failure.endswith("pip install diffusers")
+    assert ("short", "bf16-eager") in values(document, "job")
+
+
+def test_a_profiled_job_adds_up_its_kernels(bench):
+    figures = bench("job", "--only", "short/bf16-eager", "--profile")[1]["suites"]["job"]["figures"]
+    (total,) = [f["value"] for f in figures if f.get("section") == "time in kernels"]
+    assert total == pytest.approx(sum(f["value"] for f in figures if f.get("section") == "short bf16-eager by kernel"))
+
+
+def test_changing_token_counts_never_recur(bench, monkeypatch):
+    counts, forward = [], torch.nn.RMSNorm.forward
+    monkeypatch.setattr(torch.nn.RMSNorm, "forward", lambda norm, x: counts.append(len(x)) or forward(norm, x))
+    assert bench("host", "--only", "fused-changing/bf16")[0] == 0
+    changing = [count for count in counts if count != 128]  # results are checked on 128
+    assert len(set(changing)) == len(changing) > 16
+
+
+def test_a_layers_new_lengths_never_recur(bench, monkeypatch):
+    lengths = []
+    run = decoder.Stack.run
+    monkeypatch.setattr(decoder.Stack, "run", lambda stack, length: lengths.append(length) or run(stack, length))
+    assert bench("host", "--only", "llama-layer/*new-lengths")[0] == 0
+    changing = [length for length in lengths if length != 128]
+    assert len(set(changing)) == len(changing) > 16
 
 
 def test_errors_show_what_finer_scales_are_for(bench):

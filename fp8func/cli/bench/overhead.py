@@ -1,7 +1,7 @@
 """Where fixed costs count: tiny layers, small layers in a CUDA graph, and FSDP2's gather hooks."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,13 @@ from torch import Tensor, nn
 
 import fp8func
 from fp8func.cli.bench.block import MLP
+from fp8func.cli.bench.decoder import llama_layer
 from fp8func.cli.bench.harness import Bench, Entry, sample
 from fp8func.cli.bench.problem import Problem, randn, to_torchao
 from fp8func.cli.bench.report import Figure, Target
+
+_TOKENS = 128
+_WARM_UP_CALLS = 16  # Triton compiles a kernel anew for sizes that 16 divides
 
 
 def _backward(problem: Problem, forward: Callable[[Tensor], Tensor], w: Tensor) -> Entry:
@@ -53,41 +57,54 @@ def host(bench: Bench) -> Iterable[Figure]:
         yield Figure(name, "time", outcome.seconds[name] * 1e6, "us")
         yield Figure(name, "of nn.Linear's time", outcome.speedup("nn.Linear", name), "x", target)
     yield from _fused_host(bench)
+    yield from llama_layer(bench)
 
 
-def _fused_entry(bench: Bench, name: str, counts: Sequence[int]) -> Entry:
-    """A norm and a SwiGLU MLP, whose token count goes round `counts`."""
+def _fused_entry(bench: Bench, name: str, tokens: Tensor, counts: Iterator[int], calls: int | None) -> Entry:
+    """A norm and a SwiGLU MLP. Each step takes as many rows of `tokens` as the next of `counts` says."""
     model: Any = MLP(Problem(bench, 0, 128, 256).module()[0], Problem(bench, 0, 128, 128).module()[0], nn.RMSNorm(128))
     model.to(bench.device, torch.bfloat16)
     call: nn.Module = model if name == "bf16" else fp8func.SwiGLUMLP(model.gate_up, model.down, model.norm)
-    batches = itertools.cycle([randn(bench, count, 128, seed=0).requires_grad_() for count in counts])
     leaves = list(model.parameters())
 
-    def step() -> list[Any]:
-        x = next(batches)
-        for leaf in (x, *leaves):
+    def run(count: int) -> list[Any]:
+        grad_output = tokens[:count]
+        x = grad_output.detach().requires_grad_()
+        for leaf in leaves:
             leaf.grad = None
         y = call(x)
-        y.backward(x.detach())
+        y.backward(grad_output)
         return [y, x.grad, *(leaf.grad for leaf in leaves)]
 
     if name != "bf16":
         fp8func.convert(model)
-    for _ in counts:
-        step()
-    if name != "bf16":
+        run(_TOKENS)
         fp8func.update_model(model)
-    return Entry(step)
+    for _ in range(_WARM_UP_CALLS):
+        run(next(counts))
+    return Entry(lambda: run(next(counts)), partial(run, _TOKENS), calls=calls)
 
 
 def _fused_host(bench: Bench) -> Iterable[Figure]:
-    section = "an RMSNorm and a SwiGLU MLP; changing: each call has another of 64 token counts"
-    for case, counts in {"fused": [128], "fused-changing": range(128, 64, -1)}.items():
-        builders = {name: partial(_fused_entry, bench, name, counts) for name in ("bf16", "fp8func")}
-        outcome = bench.measure(
-            case, builders, partial(lambda build: list(map(sample, build().step())), builders["bf16"]), 0.2
-        )
-        for name in builders:
+    section = "an RMSNorm and a SwiGLU MLP; changing: each call has a new token count"
+    names = ("bf16", "fp8func")
+    changing_calls = bench.calls_in_lap(1.5e-3)  # fewer than would fill a lap, so that the counts stay small
+    most = _TOKENS + len(names) * (_WARM_UP_CALLS + (2 + bench.rounds) * changing_calls)
+    tokens = randn(bench, most, 128, seed=0)
+    # The entries draw on one supply of counts, so neither warms one for the other. The counts fall, so that the
+    # allocator already has the memory.
+    cases: dict[str, tuple[Iterator[int], int | None]] = {
+        "fused": (itertools.repeat(_TOKENS), None),
+        "fused-changing": (iter(range(most, _TOKENS, -1)), changing_calls),
+    }
+
+    def reference() -> list[Tensor]:
+        return list(map(sample, _fused_entry(bench, "bf16", tokens, itertools.repeat(_TOKENS), None).step()))
+
+    for case, (counts, calls) in cases.items():
+        builders = {name: partial(_fused_entry, bench, name, tokens, counts, calls) for name in names}
+        outcome = bench.measure(case, builders, reference, 0.2)
+        for name in names:
             yield Figure(case, f"{name}'s time", outcome.seconds[name] * 1e6, "us", section=section)
 
 
