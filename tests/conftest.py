@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fp8func
-from fp8func.ops import reference
+from fp8func.ops.casts import reference as cast_reference
+from fp8func.ops.gemm import reference as gemm_reference
 
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -40,8 +41,8 @@ def reference_needs_memory():
         return run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "cast", checked(reference.cast))
-        patch.setattr(reference, "matmul", checked(reference.matmul))
+        patch.setattr(cast_reference, "cast", checked(cast_reference.cast))
+        patch.setattr(gemm_reference, "matmul", checked(gemm_reference.matmul))
         yield
 
 

@@ -4,13 +4,18 @@ A name that a later torch lacks breaks only what needs it, when it is used, and 
 """
 
 from fp8func.compat.autograd import (
+    AccumulateGrad,
     eager_apply,
+    has_gradient_hooks,
+    has_post_hooks,
+    has_pre_hooks,
     has_saved_tensor_hooks,
     is_tracked,
     is_watched,
     keeps_graph,
     refuse_saved_tensor_hooks,
     saved_tensor_hook,
+    will_accumulate,
     will_run,
 )
 from fp8func.compat.collectives import all_gather_rows, all_reduce_max, group_name, group_ranks, reduce_scatter_rows
@@ -26,12 +31,10 @@ from fp8func.compat.launching import (
     zero_all_,
 )
 from fp8func.compat.lookup import Missing, private
-from fp8func.compat.matching import guards, signature, wrap_calls
 from fp8func.compat.modules import REPLICATE, children, has_hooks, own_tensors, set_members
 from fp8func.compat.tensors import (
     PLAIN_TYPES,
     has_memory,
-    is_dense,
     is_direct,
     is_plain,
     jagged_like,

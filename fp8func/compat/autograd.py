@@ -48,6 +48,36 @@ def will_run(node: Any) -> bool:
         return True
 
 
+AccumulateGrad = private("_C._functions.AccumulateGrad", "", object)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward pass will run a leaf's node, as `autograd.grad` does not."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:
+        return False
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def _has_others(handle: Any) -> bool:
+    """A node shows its Python hooks only to the handle of a new one."""
+    hooks = handle.hooks_dict_ref()
+    del hooks[handle.id]
+    return bool(hooks)
+
+
+def has_pre_hooks(node: Any) -> bool:
+    return _has_others(node.register_prehook(print))
+
+
+def has_post_hooks(node: Any) -> bool:
+    return _has_others(node.register_hook(print))
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether activation checkpointing or offloading is intercepting saved tensors."""
     return _top_hooks(True) is not None

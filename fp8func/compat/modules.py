@@ -11,8 +11,9 @@ _has_global_hooks = private("nn.modules.module:_has_any_global_hook", "a fused m
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its forward method."""
-    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
-    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0 or bool(_has_global_hooks())
+    if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+        return True
+    return bool(_has_global_hooks())
 
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module

@@ -33,11 +33,6 @@ def is_direct(*tensors: Tensor | None) -> bool:
     return is_plain(*tensors) and forward_ad._current_level < 0
 
 
-def is_dense(tensor: Any) -> bool:
-    """Whether a kernel can read this by its address alone: real memory, aligned and contiguous."""
-    return has_memory(tensor) and not tensor.data_ptr() % 16 and tensor.is_contiguous()
-
-
 def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
     """Counters that writes in place advance."""
     return tuple([tensor._version for tensor in tensors])

@@ -14,13 +14,13 @@ from fp8func.diagnostics.names import counted, label_of, named_states
 from fp8func.diagnostics.report import Report
 from fp8func.diagnostics.tap import tapped
 from fp8func.functional import linear, value_and_grad
-from fp8func.functional.call import Call
 from fp8func.functional.grad import graph_nodes
 from fp8func.functional.linear import apply, layer_of
 from fp8func.nn.convert import candidates, is_linear
 from fp8func.nn.experts import STACKS, bias_of, in_order, run_experts, weight_names
 from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
+from fp8func.stages.call import Call
 from fp8func.state.foreign import flatten_any
 from fp8func.state.types import LinearState, flatten_states, is_state, tree
 

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from fp8func import scaling
-from fp8func.ops import Route, Source, grouped
-from fp8func.ops.producers.gathered import gather
+from fp8func.ops import Route, Source
+from fp8func.ops.casts.producers.gathered import gather
 from fp8func.recipe import GEMMS, OPERANDS, TENSOR, Recipe, Rule
+from fp8func.stages.experts import grouped_operators
+from fp8func.stages.stage import PLAIN
 from fp8func.state.types import LinearState
 
 # Tokens x in_features x out_features at which a float8 layer is as fast as a bfloat16 one, on an H100 in a
@@ -95,7 +97,8 @@ class Meter:
         tokens, each = (len(x),) * 2 if route is None else (len(route.slots), route.slots.numel() // len(w))
         self.shape = max(self.shape, (each, x.shape[1], w.shape[-2]), key=math.prod)
         self.differentiated += 0 if g is None else tokens
-        self.multiply = torch.nn.functional.linear if route is None else grouped.operators(route, False).exact
+        exact_gemm = (PLAIN if route is None else grouped_operators(route, False)).exact
+        self.multiply = lambda a, b: exact_gemm(a, b, None, a.dtype)
         tensors = zip(OPERANDS, (x, w, g), strict=True)
         operands = {name: _Operand(tensor) for name, tensor in tensors if tensor is not None}
         for name, operand in operands.items():

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.diagnostics.meter import Meter
-from fp8func.functional import checks
-from fp8func.functional.autograd import as_tokens
-from fp8func.functional.call import Call, Layer, Renewed
-from fp8func.functional.run import compose, run
 from fp8func.recipe import GEMMS, Recipe
+from fp8func.runtime import checks
+from fp8func.runtime.run import compose, run
+from fp8func.stages.call import Call, Layer, Renewed, as_tokens
 from fp8func.state.types import LinearState
 
 Add = Callable[[Tensor, Tensor, Tensor | None], None]

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fp8func import compat, scaling
 from fp8func.distributed.shard import agree, cast_shard, recipe_obstacle
-from fp8func.functional import checks
 from fp8func.functional.quantize import QuantizedWeight, quantize_weight, scales_of
-from fp8func.ops import Float8, Scales, need
+from fp8func.ops import Float8, Scales, required
 from fp8func.recipe import resolve
+from fp8func.runtime import checks
 from fp8func.state.types import LinearState, ScaleState
 
 
@@ -89,6 +89,6 @@ def gather_weight(shard: Tensor, state: LinearState, *, group: Any) -> tuple[Qua
     if data is None:
         return quantize_weight(whole, state)
     if amax is not None:
-        leaves = scaling.record(amax, recipe.rules[1], *map(need, scales))
+        leaves = scaling.record(amax, recipe.rules[1], *map(required, scales))
         state = LinearState(state.input, ScaleState(*leaves), state.grad_output, recipe)
     return QuantizedWeight(whole, Float8(data, scale), None, None, recipe), state

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fp8func import compat, ops, scaling
-from fp8func.functional.autograd import as_tokens
-from fp8func.ops import CastSpec, Float8, Scales, Source, need
+from fp8func.ops import CastSpec, Float8, Scales, Source, required
 from fp8func.ops.spec import pad
 from fp8func.recipe import TENSOR, Rule, family, resolve
+from fp8func.stages.call import as_tokens
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _specs(key: str) -> tuple[CastSpec, CastSpec, CastSpec]:
 def measure(shard: Tensor, key: str, offloaded: bool = False) -> Tensor:
     """The amax of a shard's finite elements; 0 if it has none. One offloaded to the CPU is no cause for a warning."""
     spec = _specs(key)[0]
-    return need(ops.cast(spec._replace(emulate=True) if offloaded else spec, Source(as_tokens(shard))).seen)
+    return required(ops.cast(spec._replace(emulate=True) if offloaded else spec, Source(as_tokens(shard))).seen)
 
 
 def agree(shard: Tensor, key: str, scales: Scales, group: str) -> Tensor | None:
@@ -53,7 +53,9 @@ def agree(shard: Tensor, key: str, scales: Scales, group: str) -> Tensor | None:
     amax = measure(shard, key)
     if scales.scale is None:
         return compat.all_reduce_max(amax.view(1), group)
-    return compat.all_reduce_max(torch.stack([amax, scaling.prediction(scales.scale, need(scales.initialized))]), group)
+    return compat.all_reduce_max(
+        torch.stack([amax, scaling.prediction(scales.scale, required(scales.initialized))]), group
+    )
 
 
 def cast_shard(shard: Tensor, key: str, rows: int, agreed: Tensor | None) -> tuple[Float8, Tensor | None]:
@@ -68,6 +70,6 @@ def cast_shard(shard: Tensor, key: str, rows: int, agreed: Tensor | None) -> tup
         predicted = Scales(None, agreed[1], agreed[1] > 0) if delayed else Scales()
         chosen = ops.cast(choose, Source(agreed[None, :1]), predicted)
         scale, amax = chosen.scale, chosen.seen if delayed else None
-    cast = need(ops.cast(write, Source(as_tokens(shard)), Scales(None, scale)).rows)
+    cast = required(ops.cast(write, Source(as_tokens(shard)), Scales(None, scale)).rows)
     data = pad(cast.data.view(torch.uint8), rows * math.prod(shard.shape[1:-1]), shard.shape[-1]).contiguous()
     return Float8(data.view(rows, *shard.shape[1:]), cast.scale), amax

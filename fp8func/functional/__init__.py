@@ -1,4 +1,4 @@
-"""The pure functions. `project.py` has the mathematics; `autograd.py` runs it under any transform."""
+"""The pure functions. `stages/` has their mathematics, and `runtime/` runs it."""
 
 from fp8func.functional.experts import grouped_linear, swiglu_experts
 from fp8func.functional.grad import value_and_grad

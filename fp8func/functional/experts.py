@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from fp8func.functional import checks
-from fp8func.functional.autograd import as_tokens
-from fp8func.functional.call import Call
 from fp8func.functional.linear import Weight, apply, layer_of, layers_of, like_given
-from fp8func.ops import Route, routing
+from fp8func.ops import Route
+from fp8func.ops.routing import routes
+from fp8func.runtime import checks
+from fp8func.stages.call import Call, as_tokens
 from fp8func.state.types import LinearState
 
 
@@ -25,14 +25,14 @@ def grouped_linear(
     checks.state(state, "grouped_linear")
     layer = layer_of(w, bias, state, True)
     checks.offsets(x, layer.weight, offsets)
-    (y,), (state,) = apply(Call(x, (layer,), route=routing.by_offsets(offsets, x.shape[0])), (state,))
+    (y,), (state,) = apply(Call(x, (layer,), route=routes.by_offsets(offsets, x.shape[0])), (state,))
     return y, state
 
 
 def route_tokens(x: Tensor, index: Tensor, weights: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Route]:
     """`x` and `weights` as matrices, and the route of the tokens' copies to the matrices of `w`."""
     checks.choices(x, index, weights, w)
-    return as_tokens(x), as_tokens(weights), routing.by_index(as_tokens(index), w.shape[0])
+    return as_tokens(x), as_tokens(weights), routes.by_index(as_tokens(index), w.shape[0])
 
 
 def swiglu_experts(

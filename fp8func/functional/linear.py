@@ -6,13 +6,12 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from fp8func.functional import checks
-from fp8func.functional.autograd import as_tokens
-from fp8func.functional.call import Call, Layer, Loss, Predictions, Renewed
 from fp8func.functional.quantize import QuantizedWeight, as_weight, scales_of
-from fp8func.functional.run import run
 from fp8func.ops import Scales, activations
 from fp8func.ops.values import NO_SCALES
+from fp8func.runtime import checks
+from fp8func.runtime.run import run
+from fp8func.stages.call import Call, Layer, Loss, Predictions, Renewed, as_tokens
 from fp8func.state.types import LinearState, ProbedState, ScaleState
 
 Weight = Tensor | QuantizedWeight

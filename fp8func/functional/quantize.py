@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fp8func import compat, ops, scaling
-from fp8func.functional import checks
-from fp8func.ops import CastSpec, Float8, Operand, Scales, Source, grouped, need
+from fp8func.ops import CastSpec, Float8, Operand, Scales, Source, required
+from fp8func.ops.casts import grouped
 from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import ROW, TENSOR, Dynamic, Recipe, Rule, Static, resolve
+from fp8func.runtime import checks
 from fp8func.state.types import LinearState, ScaleState, register
 
 
@@ -68,7 +69,7 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
 
 @torch.compiler.allow_in_graph
 def _cast_rows(matrix: Tensor, rule: tuple[Any, ...], emulate: bool) -> Float8:
-    data, scale = need(ops.cast(CastSpec(Rule(*rule), rows=True, emulate=emulate), Source(matrix)).rows)
+    data, scale = required(ops.cast(CastSpec(Rule(*rule), rows=True, emulate=emulate), Source(matrix)).rows)
     return Float8(data, scaling.unpacked(scale))
 
 
@@ -152,5 +153,5 @@ def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, Lin
     checks.placement(scales_of(state.weight), w.device)
     cast = _cast_weight(state.recipe.key, w, *scales_of(state.weight))
     recorded = None if cast.renewed is None else ScaleState(*cast.renewed)  # type: ignore[arg-type]
-    quantized = QuantizedWeight(w, need(cast.rows), cast.columns, None, state.recipe)
+    quantized = QuantizedWeight(w, required(cast.rows), cast.columns, None, state.recipe)
     return quantized, LinearState(state.input, recorded, state.grad_output, state.recipe)

@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from fp8func import compat, ops
-from fp8func.ops import need
+from fp8func.ops import required
 from fp8func.state.foreign import flatten_any
 from fp8func.state.types import ProbedState, ScaleState
 
@@ -134,7 +134,7 @@ class _Attach(torch.autograd.Function):
 
         grads: list[Tensor | None] = [None] * len(tensors)
         if used and replay.traced:  # or the compiler would merge the two runs, or move this one forward
-            one = ops.one_after(need(cotangents[used[0]]).detach())
+            one = ops.one_after(required(cotangents[used[0]]).detach())
             tensors = [
                 tensor * one.to(tensor) if tensor.is_floating_point() and tensor.element_size() > 1 else tensor
                 for tensor in tensors

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.functional.call import Call
 from fp8func.fusion import probe
 from fp8func.fusion.mlp import MLP
 from fp8func.fusion.rotary import with_fast_rotary
 from fp8func.nn.handover import hand_over, origin
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection
+from fp8func.stages.call import Call
 
 Readers = dict[nn.Module, tuple[Projection, ...]]
 

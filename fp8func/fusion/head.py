@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import layer_of
-from fp8func.functional.run import run
 from fp8func.fusion import probe
 from fp8func.fusion.logits import Pending, defer
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection, can_join, is_untouched, run_modules
 from fp8func.recipe import GEMMS, Recipe
+from fp8func.runtime.run import run
+from fp8func.stages.call import Call, Layer
 from fp8func.state.types import fresh_state
 
 _LABELS = ("labels", "targets", "target")

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8func import compat
-from fp8func.functional import checks
-from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import cross_entropy_by
-from fp8func.functional.run import run
-from fp8func.ops import need
+from fp8func.ops import required
+from fp8func.runtime import checks
+from fp8func.runtime.run import run
+from fp8func.stages.call import Call, Layer
 from fp8func.state import tree
 
 _PENDING = ("view", "_unsafe_view", "slice", "alias", "detach", "clone", "_to_copy", "mul", "div", "tanh")
@@ -230,7 +230,9 @@ class _Defer(torch.autograd.Function):
             return (None,) * 5
         wanted = ctx.needs_input_grad[2:]
         pairs = zip(_trainable(ctx.pending.call), wanted, strict=True)
-        leaves: list[Any] = [need(tensor).detach().requires_grad_() if needed else tensor for tensor, needed in pairs]
+        leaves: list[Any] = [
+            required(tensor).detach().requires_grad_() if needed else tensor for tensor, needed in pairs
+        ]
         with torch.enable_grad():
             output = ctx.pending.compute(*leaves)
         grads = iter(torch.autograd.grad(output, [t for t, needed in zip(leaves, wanted, strict=True) if needed], grad))

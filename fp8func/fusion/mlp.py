@@ -11,7 +11,7 @@ from fp8func.fusion import probe
 from fp8func.nn.handover import origin
 from fp8func.nn.projection import Projection, can_join, is_untouched, run_together
 from fp8func.ops import Source, activations
-from fp8func.ops.producers.activated import activate, split
+from fp8func.ops.casts.producers.activated import activate, split
 
 
 class _Trial:

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.functional import checks
-from fp8func.functional.call import Call
 from fp8func.fusion import probe
 from fp8func.nn.handover import hand_over
 from fp8func.nn.patch import Patch
+from fp8func.runtime import checks
+from fp8func.stages.call import Call
 
 
 class Formula(NamedTuple):
@@ -23,6 +23,9 @@ class Formula(NamedTuple):
         return 1 + weight.float() if self.offset else weight
 
     def __call__(self, x: Tensor, gain: Tensor) -> Tensor:
+        if x.dtype == gain.dtype:
+            y = torch.rms_norm(x, gain.shape, gain, self.eps)
+            return y if y.dtype == x.dtype else y.to(x.dtype)  # autocast may widen it
         return F.rms_norm(x.to(gain.dtype), gain.shape, gain, self.eps).to(x.dtype)
 
 

@@ -145,11 +145,20 @@ class Settings:
         self.nested = tuple(each for each in found if isinstance(each[-1], plain))
 
     def hold(self) -> bool:
-        module, children = self.module, tuple(compat.children(self.module).values())
-        if len(children) != len(self.children) or any(a is not b for a, b in zip(children, self.children, strict=True)):
+        """This runs on every call, so it has no generators."""
+        module, children = self.module, compat.children(self.module)
+        if len(children) != len(self.children):
             return False
-        nested = all(getattr(getattr(module, outer, None), name, None) == value for outer, name, value in self.nested)
-        return nested and all(getattr(module, name, None) == value for name, value in self.values)
+        for child, examined in zip(children.values(), self.children, strict=True):
+            if child is not examined:
+                return False
+        for outer, name, value in self.nested:
+            if getattr(getattr(module, outer, None), name, None) != value:
+                return False
+        for name, value in self.values:  # noqa: SIM110
+            if getattr(module, name, None) != value:
+                return False
+        return True
 
 
 def is_tokens(x: Any) -> bool:

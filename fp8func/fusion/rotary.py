@@ -1,4 +1,4 @@
-"""Rotary position embeddings in one kernel for each tensor. Eager torch takes five, and more in the backward pass.
+"""Rotary position embeddings in one kernel for queries and keys. Eager torch takes ten, and more in the backward pass.
 
 Attention calls them as a global function. So its own code runs with globals in which that one name is overridden.
 """
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fp8func import compat
 from fp8func.fusion import probe
@@ -35,10 +34,9 @@ def _is_rotary(function: Callable[..., Any]) -> bool:
 
 
 def _rotate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs and all(isinstance(each, Tensor) for each in args) and compat.is_direct(*args):
-        q, k, cos, sin = args
-        if rotary.suits(q, cos, sin) and rotary.suits(k, cos, sin) and _is_rotary(function):
-            return rotary.rotate(q, cos, sin), rotary.rotate(k, cos, sin)
+    is_usual = len(args) == 4 and not kwargs and all(map(compat.has_memory, args)) and compat.is_direct()
+    if is_usual and _is_rotary(function) and (rotated := rotary.rotate(*args)) is not None:
+        return rotated
     return function(*args, **kwargs)
 
 

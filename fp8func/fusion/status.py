@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fp8func import compat
-from fp8func.functional.plan import can_share
 from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import FusedLoss
 from fp8func.fusion.norm import FusedNorm
@@ -15,6 +14,7 @@ from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import is_overridden
 from fp8func.nn.projection import Projection
 from fp8func.recipe import resolve
+from fp8func.runtime.options import can_share
 
 
 class Status(NamedTuple):

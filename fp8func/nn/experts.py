@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func.functional.call import Call
 from fp8func.functional.experts import route_tokens
 from fp8func.functional.quantize import QuantizedWeight, as_weight
-from fp8func.functional.routed import weighted_sum
 from fp8func.nn.buffers import real
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
 from fp8func.nn.projection import is_untouched, run_together
+from fp8func.stages.call import Call
+from fp8func.stages.experts import weighted_sum
 
 STACKS = ("fp8_in", "fp8_out")
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8func.functional import checks
-from fp8func.functional.call import Call
 from fp8func.nn.projection import can_join, is_untouched, run_together
+from fp8func.runtime import checks
+from fp8func.stages.call import Call
 
 
 def _check(norm: Any, **linears: Any) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.functional import checks
-from fp8func.functional.call import Call
+from fp8func.runtime import checks
+from fp8func.stages.call import Call
 
 
 class Handover:
@@ -21,34 +21,37 @@ class Handover:
         self.outputs: list[tuple[nn.Module, Tensor]] | None = None  # those that their layers have yet to collect
 
 
-def _circumstances(y: Tensor, *sources: Tensor | None) -> Any:
+def _circumstances(y: Tensor, x: Tensor, gain: Tensor | None) -> Any:
     """What must not change between a note and its use. A checkpointed region is replayed without outer notes."""
-    tensors = [y, *(source for source in sources if source is not None)]
-    if any(tensor.is_inference() for tensor in tensors) or compat.is_watched(y):
+    tensors = (y, x) if gain is None else (y, x, gain)
+    if any(map(Tensor.is_inference, tensors)) or compat.is_watched(y):
         return None
     return compat.versions(tensors), torch.is_grad_enabled(), checks.autocast_dtype(y), compat.saved_tensor_hook()
 
 
-def _is_fresh(y: Tensor, *sources: Tensor | None) -> bool:
+def _is_fresh(y: Tensor, x: Tensor, gain: Tensor | None) -> bool:
     stamp = getattr(y, "fp8_stamp", None)
-    return stamp is not None and stamp == _circumstances(y, *sources)
+    return stamp is not None and stamp == _circumstances(y, x, gain)
 
 
 # Dynamo can read none of the circumstances. It runs these two on its fake tensors, and can read their results' sizes.
 @torch.compiler.allow_in_graph
-def _stamp(y: Any, *sources: Tensor | None) -> Tensor:
-    y.fp8_stamp = _circumstances(y, *sources)
+def _stamp_in_graph(y: Any, x: Tensor, gain: Tensor | None) -> Tensor:
+    y.fp8_stamp = _circumstances(y, x, gain)
     return torch.empty(0)
 
 
 @torch.compiler.allow_in_graph
-def _check(y: Tensor, *sources: Tensor | None) -> Tensor:
-    return torch.empty(int(_is_fresh(y, *sources)))
+def _check_in_graph(y: Tensor, x: Tensor, gain: Tensor | None) -> Tensor:
+    return torch.empty(int(_is_fresh(y, x, gain)))
 
 
 def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
     """`y`, with a note that it is what `call` would give its first layers."""
-    _stamp(y, call.x, call.gain)
+    if torch.compiler.is_compiling():
+        _stamp_in_graph(y, call.x, call.gain)
+    else:
+        y.fp8_stamp = _circumstances(y, call.x, call.gain)
     y.fp8_handover = Handover(call, readers)
     return y
 
@@ -56,8 +59,9 @@ def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
 def handover_of(y: Tensor) -> Handover | None:
     if (note := getattr(y, "fp8_handover", None)) is None:
         return None
-    sources = note.call.x, note.call.gain
-    return note if (_check(y, *sources).shape[0] if torch.compiler.is_compiling() else _is_fresh(y, *sources)) else None
+    if torch.compiler.is_compiling():
+        return note if _check_in_graph(y, note.call.x, note.call.gain).shape[0] else None
+    return note if _is_fresh(y, note.call.x, note.call.gain) else None
 
 
 def origin(y: Tensor) -> Call:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fp8func import scaling
 from fp8func.formats import FORMATS
-from fp8func.functional.call import Layer, Predictions
 from fp8func.functional.quantize import quantize_weight
 from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
 from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
@@ -20,6 +19,7 @@ from fp8func.nn.projection import Projection
 from fp8func.ops import Float8, Operand, Scales, Source
 from fp8func.ops.values import NO_SCALES
 from fp8func.recipe import TENSOR, Block, Recipe
+from fp8func.stages.call import Layer, Predictions
 from fp8func.state.flat import check_header
 from fp8func.state.types import fresh_state
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.functional.call import Call, Layer, Predictions
 from fp8func.functional.linear import layer_of
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import LEAF_NAMES, Stateful, local
@@ -15,6 +14,7 @@ from fp8func.nn.projection import Projection, run_modules
 from fp8func.nn.tensor_parallel import parallel_linear
 from fp8func.ops import Scales
 from fp8func.recipe import Recipe, as_recipe
+from fp8func.stages.call import Call, Layer, Predictions
 from fp8func.state.types import fresh_state
 
 (_X_HISTORY, _X_SCALE, _X_KNOWN), (_W_HISTORY, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.functional.call import Call, Layer
 from fp8func.functional.linear import apply, layer_of
-from fp8func.functional.run import run, run_known
 from fp8func.nn.handover import Handover, handover_of
-from fp8func.ops import need
+from fp8func.ops import required
 from fp8func.recipe import Recipe
+from fp8func.runtime.run import run, run_planned
+from fp8func.stages.call import Call, Layer
 
 
 class Projection(nn.Module):
@@ -71,7 +71,7 @@ def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
         note.outputs = list(zip(group, run_together(group, note.call), strict=True))
     for i, (reader, _) in enumerate(note.outputs or ()):
         if reader is layer:
-            return need(note.outputs).pop(i)[1]
+            return required(note.outputs).pop(i)[1]
     return None
 
 
@@ -110,17 +110,18 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         for slot, state in zip(slots, states, strict=True):
             slot[0] = state
         return outputs
-    flags = _without_backward(modules, call)
-    if True not in flags and (known := run_known(call)) is not None:
-        return known[0]
+    has_backward = torch.is_grad_enabled() and getattr(call.x, "requires_grad", False)
+    flags = [False] * len(modules) if has_backward else _without_backward(modules, call)
+    if True not in flags and (planned := run_planned(call)) is not None:
+        return planned[0]
     if True in flags and (call.layers[0].weight.is_meta or not compat.is_outermost()):
         flags = [False] * len(flags)
-    if True not in flags or (outcome := run_known(final := _recording(modules, flags, call))) is None:
+    if True not in flags or (outcome := run_planned(final := _recording(modules, flags, call))) is None:
         checked = [module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)]
         outcome = run(final := _recording(modules, flags, call._replace(layers=tuple(checked))))
     outputs, renewed = outcome
     for layer, new in zip(final.layers, renewed, strict=True):
         for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
             if after is not None:  # only the history, which no cast reads: the scales wait for the update
-                need(before.history).copy_(need(after.history))
+                required(before.history).copy_(required(after.history))
     return outputs

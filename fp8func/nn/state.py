@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func.functional import checks
 from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.nn.update import Stacks, passengers
 from fp8func.recipe import OPERANDS
+from fp8func.runtime import checks
 from fp8func.state.stack import ungroup
 from fp8func.state.types import LinearState, admit_states, tree
 

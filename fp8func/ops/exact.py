@@ -1,30 +1,24 @@
-"""High-precision steps for the inside of an operator: they take plain tensors only."""
+"""High-precision steps beside the float8 ones."""
 
 import torch
 from torch import Tensor
 
+from fp8func import tracing
 from fp8func.ops import support
-from fp8func.ops.producers import PRODUCERS
-from fp8func.ops.producers.softmax import capped
-from fp8func.ops.spec import CastSpec
-from fp8func.ops.values import Source, need
+from fp8func.ops.spec import ceil_div
+from fp8func.ops.tiles import Value, jit, tl
+from fp8func.ops.values import Source
 
 
-def softmax_sums(spec: CastSpec, source: Source) -> Tensor:
-    """For each row of capped logits: their log-sum-exp, the target's or 0 if it is not among them, and their sum."""
-    if not spec.emulate and support.has_triton(source.x.device):
-        return support.kernels().softmax_sums(spec, source)
-    logits, target = capped(source.x, spec.cap), need(source.target)
-    nearest = target.clamp(0, logits.shape[1] - 1)
-    picked = torch.where(nearest == target, logits.gather(1, nearest.long()[:, None])[:, 0], 0.0)
-    return torch.stack([logits.logsumexp(1), picked, logits.sum(1)])
+@tracing.step(lambda a, b, bias, dtype: tracing.dense((a.shape[0], b.shape[0]), dtype))
+def linear(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T + bias`. The dtype is explicit, since a backward pass may or may not run under autocast."""
+    return torch.nn.functional.linear(a, b, bias).to(dtype)
 
 
-def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
-    """A producer's matrix, not quantized."""
-    if not spec.emulate and support.has_triton(source.x.device):
-        return support.kernels().produce(spec, source, dtype)
-    return PRODUCERS[spec.producer].reference(source, spec)[0].to(dtype)
+@tracing.step(lambda source, dtype: tracing.dense(source.x.shape[1:], dtype))
+def sum_tokens(source: Source, dtype: torch.dtype) -> Tensor:
+    return source.x.sum(0, dtype=dtype)
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
@@ -35,8 +29,23 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
     torch.addmm(total, a, b, beta=0 if fresh else 1, out=total, **wider)  # type: ignore[call-overload]
 
 
+@jit
+def _scale(x: Value, factor: Value, out: Value, size: Value, IN_PLACE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    by = tl.load(factor).to(tl.float32)
+    if by != 1 or not IN_PLACE:
+        at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, (tl.load(x + at, at < size).to(tl.float32) * by).to(out.dtype.element_ty), at < size)
+
+
+def scale_by_kernel(x: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+    """In place, a factor of 1 costs next to nothing."""
+    with torch.cuda.device_of(x):
+        _scale[(ceil_div(x.numel(), 8192),)](x, factor, out, x.numel(), out is x, 8192, num_warps=8)
+    return out
+
+
 def scale_(x: Tensor, factor: Tensor, out: Tensor) -> Tensor:
     """`out = x * factor`, rounded once and without a float32 copy. `out` may be `x`."""
     if support.has_triton(x.device) and x.numel() and x.is_contiguous() and out.dtype != torch.float64:
-        return support.kernels().scale_(x, factor, out)
+        return scale_by_kernel(x, factor, out)
     return torch.mul(x, factor[None], out=out)

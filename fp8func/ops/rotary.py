@@ -1,14 +1,20 @@
-"""A rotary position embedding, in eager code on a GPU, with the bits that torch's own operators give."""
+"""A rotary position embedding of queries and keys in one launch, with the bits that torch's own operators give."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8func import compat
+from fp8func import compat, tracing
 from fp8func.ops import support
+from fp8func.ops.launch import launch
+from fp8func.ops.spec import ceil_div, power_of_two_from
+from fp8func.ops.tiles import Value, jit, rounded, tl
+from fp8func.tracing import Buffer
 
+Pair = tuple[Tensor, Tensor]
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ELEMENTS = 1024  # in each half of a tile
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -17,31 +23,149 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos[:, None] + torch.cat((-second, first), -1) * sin[:, None]
 
 
-def suits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not (x.ndim == 4 and x.numel() and x.shape[3] % 2 == 0 and x.shape[3] <= 1024 and x.dtype in _DTYPES):
+@jit
+def _places(strides: Value, batch: Value, head: Value, position: Value, c: Value) -> Value:
+    return (batch * strides[0] + head * strides[1] + position * strides[2])[:, None] + c[None, :] * strides[3]
+
+
+@jit
+def _halves(at: Value, half: Value, mask: Value) -> tuple:
+    return tl.load(at, mask).to(tl.float32), tl.load(at + half, mask).to(tl.float32)
+
+
+@jit
+def _rotate_tile(
+    tile: Value, x: Value, x_strides: Value, out: Value, out_strides: Value,
+    cos: Value, sin: Value, table_strides: Value, batches: Value, length: Value,
+    HEADS: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    r, c = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    batch = (r // HEADS // length).to(tl.int64)
+    head = (r % HEADS).to(tl.int64)
+    position = (r // HEADS % length).to(tl.int64)
+    mask = (batch < batches)[:, None] & (c < HALF)[None, :]
+    table = _places(table_strides, batch, head, position, c)
+    first, second = _halves(x + _places(x_strides, batch, head, position, c), HALF * x_strides[3], mask)
+    cos_first, cos_second = _halves(cos + table, HALF, mask)
+    sin_first, sin_second = _halves(sin + table, HALF, mask)
+    if BACKWARD:
+        sin_first, sin_second = -sin_second, -sin_first
+    low = rounded(first * cos_first, out) - rounded(second * sin_first, out)
+    high = rounded(second * cos_second, out) + rounded(first * sin_second, out)
+    out += _places(out_strides, batch, head, position, c)
+    tl.store(out, low.to(out.dtype.element_ty), mask)
+    tl.store(out + HALF * out_strides[3], high.to(out.dtype.element_ty), mask)
+
+
+@jit(do_not_specialize=["batches", "length", "q_tiles"])
+def _rotate(
+    q: Value, q_strides: Value, q_out: Value, q_out_strides: Value,
+    k: Value, k_strides: Value, k_out: Value, k_out_strides: Value,
+    cos: Value, sin: Value, table_strides: Value, batches: Value, length: Value, q_tiles: Value,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = tl.program_id(0)
+    if tile < q_tiles:
+        _rotate_tile(
+            tile, q, q_strides, q_out, q_out_strides, cos, sin, table_strides, batches, length,
+            Q_HEADS, HALF, BACKWARD, ROWS, COLUMNS,
+        )  # fmt: skip
+    else:
+        _rotate_tile(
+            tile - q_tiles, k, k_strides, k_out, k_out_strides, cos, sin, table_strides, batches, length,
+            K_HEADS, HALF, BACKWARD, ROWS, COLUMNS,
+        )  # fmt: skip
+
+
+def _suits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if x.ndim != 4 or cos.ndim != 3 or x.dtype not in _DTYPES or not support.has_triton(x.device):
         return False
-    tables = cos.shape == sin.shape and cos.shape[1:] == x.shape[2:] and len(cos) in (1, len(x))
+    batches, _, length, width = x.shape
+    tables = cos.shape == sin.shape and cos.shape[1:] == (length, width) and cos.shape[0] in (1, batches)
     alike = cos.dtype == sin.dtype and cos.dtype in (x.dtype, torch.float32) and x.device == cos.device == sin.device
-    return tables and alike and not (cos.requires_grad or sin.requires_grad) and support.has_triton(x.device)
+    return tables and alike and width % 2 == 0 and width <= _ELEMENTS
 
 
-class _Rotate(torch.autograd.Function):
-    """The gradient gets the input's layout, in which the layer before reads it without a copy."""
+def _layout(shape: tuple[int, ...], dtype: torch.dtype, by_token: bool) -> Buffer:
+    """With a token's heads side by side, as a linear layer writes and reads them; or else contiguous."""
+    _, heads, length, width = shape
+    if by_token:
+        return Buffer(shape, (length * heads * width, width, heads * width, 1), dtype)
+    return tracing.dense(shape, dtype)
+
+
+def _launch_rotation(given: Pair, layouts: list[Buffer], cos: Tensor, sin: Tensor, backward: bool) -> Pair:
+    q, k = given
+    batches, length, width = q.shape[0], q.shape[2], int(q.shape[3])
+    q_out, k_out = (tracing.empty("rotated", layout, q) for layout in layouts)
+    columns = power_of_two_from(width // 2)
+    q_tiles, k_tiles = (ceil_div(batches * int(x.shape[1]) * length, _ELEMENTS // columns) for x in given)
+    table_strides = (length * width if cos.shape[0] > 1 else 0, 0, width, 1)
+    launch(
+        _rotate, q_tiles + k_tiles, 4, q=q, q_strides=q.stride(), q_out=q_out, q_out_strides=q_out.stride(),
+        k=k, k_strides=k.stride(), k_out=k_out, k_out_strides=k_out.stride(),
+        cos=cos.contiguous(), sin=sin.contiguous(), table_strides=table_strides,
+        batches=batches, length=length, q_tiles=q_tiles, Q_HEADS=q.shape[1], K_HEADS=k.shape[1], HALF=width // 2,
+        BACKWARD=backward, ROWS=_ELEMENTS // columns, COLUMNS=columns,
+    )  # fmt: skip
+    return q_out, k_out
+
+
+class _Inputs(NamedTuple):
+    """What the gradients must look like."""
+
+    dtypes: tuple[torch.dtype, torch.dtype]
+    by_token: tuple[bool, bool]
+
+
+@tracing.planned
+def _forward(_: None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Pair, _Inputs] | None:
+    if not (_suits(q, cos, sin) and _suits(k, cos, sin) and q.shape[0] == k.shape[0]):
+        return None
+    inputs = _Inputs((q.dtype, k.dtype), (q.stride(1) <= q.stride(2), k.stride(1) <= k.stride(2)))
+    layouts = [_layout(x.shape, cos.dtype, by_token) for x, by_token in zip((q, k), inputs.by_token, strict=True)]
+    return _launch_rotation((q, k), layouts, cos, sin, False), inputs
+
+
+@tracing.planned
+def _backward(inputs: _Inputs, grads: Pair, cos: Tensor, sin: Tensor) -> Pair:
+    """Each gradient gets its input's layout, in which the layer before reads it without a copy."""
+    layouts = [_layout(grads[i].shape, inputs.dtypes[i], inputs.by_token[i]) for i in range(2)]
+    return _launch_rotation(grads, layouts, cos, sin, True)
+
+
+class _Attach(torch.autograd.Function):
+    """Ties rotated tensors, which are computed already, to the queries and keys."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        y = torch.empty_like(x, dtype=cos.dtype)
+    def forward(ctx: Any, outcome: tuple[Pair, _Inputs], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+        rotated, ctx.inputs = outcome
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(cos, sin)
-        ctx.like = y.stride(), x.dtype
-        return support.kernels().rotate(x, cos, sin, y, False)
+        if q.requires_grad != k.requires_grad:
+            ctx.mark_non_differentiable(rotated[q.requires_grad])
+        return rotated
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (cos, sin), (strides, dtype) = ctx.saved_tensors, ctx.like
-        if torch.is_grad_enabled() or not compat.is_direct(grad, cos, sin):
-            return reference(grad, cos, -sin.roll(sin.shape[-1] // 2, -1)).to(dtype), None, None
-        out = torch.empty_strided(grad.shape, strides, dtype=dtype, device=grad.device)
-        return support.kernels().rotate(grad, cos, sin, out, True), None, None
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        has_both = grads[0] is not None and grads[1] is not None
+        if has_both and not torch.is_grad_enabled() and compat.is_direct(*grads, cos, sin):
+            return None, *_backward(ctx.inputs, grads, cos, sin), None, None
+        back = -sin.roll(sin.shape[-1] // 2, -1)
+        q_grad, k_grad = (
+            None if grad is None else reference(grad, cos, back).to(dtype)
+            for grad, dtype in zip(grads, ctx.inputs.dtypes, strict=True)
+        )
+        return None, q_grad, k_grad, None, None
 
 
-rotate = compat.eager_apply(_Rotate)
+_attach = compat.eager_apply(_Attach)
+
+
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair | None:
+    """`reference` of both; or None, if the kernel does not take such tensors. They must be plain ones."""
+    if cos.requires_grad or sin.requires_grad or (outcome := _forward(None, q, k, cos, sin)) is None:
+        return None
+    return _attach(outcome, q, k, cos, sin)

@@ -89,9 +89,8 @@ def has_triton(device: torch.device) -> bool:
 
 
 @functools.cache
-def kernels() -> Any:
-    """The package of Triton kernels, imported when it is first needed."""
-    return importlib.import_module("fp8func.ops.kernels")
+def properties(index: int) -> Any:
+    return torch.cuda.get_device_properties(index)
 
 
 def obstacle(found: Hardware, scaling: str, float32_output: bool = False, grouped: bool = False) -> str | None:

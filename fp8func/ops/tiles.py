@@ -8,7 +8,11 @@ try:
 except ImportError:  # the reference path runs without Triton, and never calls these functions
     from types import SimpleNamespace
 
-    tl, jit = SimpleNamespace(tensor=Any, constexpr=Any), lambda function: function
+    tl = SimpleNamespace(tensor=Any, constexpr=Any)
+
+    def jit(function: Any = None, **options: Any) -> Any:
+        return function or jit
+
 
 Value: TypeAlias = tl.tensor
 
@@ -33,6 +37,21 @@ class Matrix(NamedTuple):
     start: Value  # of this member of a batch, in the source
     eps: Value
     cap: Value
+
+
+@jit
+def follow(OVERLAP: tl.constexpr) -> None:
+    """On Hopper a kernel may launch while the one before it drains. It must then wait before it reads."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@jit
+def place(tile: Value, m: Matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+    """A tile's rows and columns."""
+    across = tl.cdiv(m.padded_columns, COLUMNS)
+    return tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @jit

@@ -4,6 +4,8 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
+from fp8func import tracing
+
 T = TypeVar("T")
 GROUP_ROWS = 128  # each group of a `Route` starts at a multiple of this: a GEMM's tile, and a block of scales
 
@@ -32,6 +34,7 @@ class Amaxes(NamedTuple):
 
     input: Tensor | None = None
     weight: Tensor | None = None
+    probes: Tensor | None = None  # the probes' gradient so far, if the cast is to add all three to it in place
 
 
 class Source(NamedTuple):
@@ -56,6 +59,11 @@ class Source(NamedTuple):
         return self.x.shape if self.picks is None else (*self.picks.shape, self.x.shape[-1])
 
 
+@tracing.step(lambda copies, each: tracing.dense(copies.shape, copies.dtype))
+def _tokens_of(copies: Tensor, each: int) -> Tensor:
+    return copies // max(each, 1)
+
+
 class Route(NamedTuple):
     """Which slots the copies of some tokens lie in, sorted by group. `ops.routing` makes one."""
 
@@ -70,11 +78,11 @@ class Route(NamedTuple):
 
     def picks(self, shared: bool) -> Tensor:
         """For each slot, its row of such a matrix."""
-        return self.copies // max(self.slots.shape[1], 1) if shared else self.copies
+        return _tokens_of(self.copies, self.slots.shape[1]) if shared else self.copies
 
     def slots_for(self, shared: bool) -> Tensor:
         """For each row of such a matrix, its slots."""
-        return self.slots if shared else self.slots.view(-1, 1)
+        return self.slots if shared else self.slots.reshape(self.slots.numel(), 1)
 
 
 class Operand(NamedTuple):
@@ -101,7 +109,7 @@ class Extent(NamedTuple):
 NO_SCALES, NO_AMAXES = Scales(), Amaxes()
 
 
-def need(value: T | None) -> T:
+def required(value: T | None) -> T:
     """A value that a stage's options have made sure of."""
     if value is None:
         raise RuntimeError("a float8 stage lacks a value that it planned for; please report this as a bug in fp8func")

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
@@ -7,8 +5,7 @@ from torch import nn
 import fp8func
 from fp8func import Recipe
 from fp8func.diagnostics import describe
-from fp8func.functional.project import Project
-from tests.fusion.models import batch, body, build
+from tests.fusion.models import batch, body, build, stages, watching_calls
 
 
 def rows(model):
@@ -22,18 +19,13 @@ def fused(model):
 
 def really_fused(model):
     """The layers that a forward pass runs with a producer, an activation or another layer."""
-    names, seen, project = (
-        {id(m.weight): n for n, m in model.named_modules() if hasattr(m, "recipe")},
-        set(),
-        Project.project,
-    )
+    names, seen = {id(m.weight): n for n, m in model.named_modules() if hasattr(m, "recipe")}, set()
 
-    def spy(self, source, layers):
-        if layers[1:] or self.options.producer != "plain":
-            seen.update(names[id(layer.weight)] for layer in layers)
-        return project(self, source, layers)
+    def note(call):
+        if call.layers[1:] or call.gain is not None:
+            seen.update(names[id(layer.weight)] for layer in call.layers)
 
-    with mock.patch.object(Project, "project", spy):
+    with watching_calls(note):
         model(batch()["input_ids"])
     return seen
 
@@ -95,9 +87,9 @@ def test_fused_is_what_runs(change, layer, note):
 )
 def test_a_hook_that_parts_a_norm_from_its_layers(change, layer, hooked):
     def norms_in_casts():
-        with mock.patch.object(Project, "project", autospec=True, side_effect=Project.project) as spy:
+        with stages() as counts:
             model(batch()["input_ids"])
-        return sum("norm" in call.args[0].options.producer for call in spy.call_args_list)
+        return sum(count for name, count in counts.items() if "norm" in name)
 
     model = llama()
     before = norms_in_casts()

@@ -17,7 +17,6 @@ from fp8func import Delayed, Recipe, Static
 from fp8func.distributed import float8_all_gather
 from fp8func.distributed.tensors import GatheredWeight, ShardedWeight
 from fp8func.ops import support
-from fp8func.ops.producers import rms_norm
 from tests.distributed.common import (
     WIDTH,
     Collectives,
@@ -32,6 +31,7 @@ from tests.distributed.common import (
     whole,
 )
 from tests.distributed.launch import case
+from tests.fusion.models import stages
 from tests.helpers import assert_identical, error
 
 RECIPES = {
@@ -225,9 +225,9 @@ def fused_model(device):
 @case(1, 2)
 def fused_modules_stay_fused(device):
     def run(mode):
-        with mock.patch.object(rms_norm, "backward", side_effect=rms_norm.backward) as spy:
+        with stages() as counts:
             result = train(shard(fused_model(device), mesh, mode), device, mesh)
-        assert spy.call_count == 2 * 3
+        assert counts == {"norm+1": 3, "norm+silu": 3}
         return result
 
     mesh = mesh_of(device)

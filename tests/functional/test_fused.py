@@ -7,7 +7,7 @@ from torch.func import grad, hessian, jacrev, jvp, vmap
 
 import fp8func
 from fp8func import Recipe, Static
-from fp8func.functional import run
+from fp8func.runtime import run
 from tests.functional.layer import Calls
 from tests.helpers import assert_identical, error
 

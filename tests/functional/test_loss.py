@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fp8func
 from fp8func import Delayed, Dynamic, Recipe, Static
-from fp8func.functional import chunks
+from fp8func.ops.gemm import reference as gemm_reference
+from fp8func.stages import chunks
 from tests.functional.layer import PRESETS, assert_within, saved_tensors
 from tests.helpers import assert_identical, error
 
@@ -169,8 +170,8 @@ def test_the_state_records_and_predicts(device, reduction):
 @pytest.mark.parametrize(("trained", "gemms"), [("", 1), ("x", 2), ("w", 2), ("x w", 3)])
 def test_only_the_work_that_is_needed(trained, gemms, monkeypatch):
     x, w, _, target = problem(tokens=(128,), classes=256)
-    calls, matmul = [], fp8func.ops.reference.matmul
-    monkeypatch.setattr(fp8func.ops.reference, "matmul", lambda *args: calls.append(1) or matmul(*args))
+    calls, matmul = [], gemm_reference.matmul
+    monkeypatch.setattr(gemm_reference, "matmul", lambda *args: calls.append(1) or matmul(*args))
     x, w = x.requires_grad_("x" in trained or not trained), w.requires_grad_("w" in trained)
     with torch.set_grad_enabled(bool(trained)), FlopCounterMode(display=False) as counter:
         loss, _ = fp8func.linear_cross_entropy(x, w, target, fp8func.init_state())

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fp8func
-from fp8func.functional import autograd
+from fp8func.runtime import eager, general
 
 VOCABULARY = 80
 _SIZES = {
@@ -76,21 +76,33 @@ def results(model, inputs, call=None):
 
 
 @contextlib.contextmanager
-def stages():
-    """Counts the calls that run or are traced, as "norm+3", "silu", "loss" and so on. A plain layer is "1"."""
-    counts = collections.Counter()
+def watching_calls(note):
+    """Shows `note` each call of a stage that runs or is traced."""
 
-    def counting(function):
-        def run(stage, call):
-            name = "loss" if call.loss else call.activation or str(len(call.layers))
-            counts[name if call.gain is None else "norm+" + name] += 1
-            return function(stage, call)
+    def noting(function):
+        def run(stage, call, *rest):
+            note(call)
+            return function(stage, call, *rest)
 
         return run
 
-    with mock.patch.multiple(
-        autograd, run_eager=counting(autograd.run_eager), run_general=counting(autograd.run_general)
+    with (
+        mock.patch.object(eager, "run_eager", noting(eager.run_eager)),
+        mock.patch.object(general, "run_general", noting(general.run_general)),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def stages():
+    """Counts those calls, as "norm+3", "silu", "loss" and so on. A plain layer is "1"."""
+    counts = collections.Counter()
+
+    def count(call):
+        name = "loss" if call.loss else call.activation or str(len(call.layers))
+        counts[name if call.gain is None else "norm+" + name] += 1
+
+    with watching_calls(count):
         yield counts
 
 

@@ -20,16 +20,19 @@ def test_the_kernel_gives_transformers_bits(dtype, batches, heads, length, width
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     merged = torch.randn(batches, length, 2 * heads, width, dtype=dtype, device="cuda", requires_grad=True)
-    x, grad = merged[:, :, heads:].transpose(1, 2), torch.randn_like(merged[:, :, heads:]).transpose(1, 2).contiguous()
+    q, k = merged[:, :, heads:].transpose(1, 2), torch.randn_like(merged[:, :, :1].transpose(1, 2)).requires_grad_()
     for wide in {dtype, torch.float32}:
         cos, sin = torch.randn(2, tables, length, width, dtype=wide, device="cuda")
-        assert rotary.suits(x, cos, sin)
-        ours, theirs = rotary.rotate(x, cos, sin), apply_rotary_pos_emb(x, x, cos, sin)[0]
+        grads = [torch.randn(x.shape, dtype=wide, device="cuda") for x in (q, k)]
+        ours, theirs = rotary.rotate(q, k, cos, sin), apply_rotary_pos_emb(q, k, cos, sin)
         assert_identical(ours, theirs)
-        expected = torch.autograd.grad(theirs, x, grad.to(wide))
-        assert_identical(torch.autograd.grad(ours, x, grad.to(wide), retain_graph=True), expected)
-        differentiable = torch.autograd.grad(ours, x, grad.to(wide), create_graph=True)
+        expected = torch.autograd.grad(theirs, (q, k), grads)
+        assert_identical(torch.autograd.grad(ours, (q, k), grads, retain_graph=True), expected)
+        alone = torch.autograd.grad(ours[1], k, grads[1], retain_graph=True)
+        torch.testing.assert_close(alone, expected[1:], rtol=0.02, atol=0.05)
+        differentiable = torch.autograd.grad(ours, (q, k), grads, create_graph=True)
         torch.testing.assert_close(differentiable, expected, rtol=0.02, atol=0.05)
+        assert [y.requires_grad for y in rotary.rotate(q.detach(), k, cos, sin)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -40,9 +43,10 @@ def test_attention_runs_its_own_code_with_only_the_usual_rotation_replaced(kind,
     model = build(kind)
     expected, attention = model(**batch()).logits, model.model.layers[0].self_attn
     attention.forward = with_fast_rotary(type(attention).forward).__get__(attention)
-    with mock.patch.multiple(rotary, suits=lambda *_: True, rotate=mock.Mock(wraps=rotary.reference)):
+    rotate = mock.Mock(wraps=lambda q, k, *tables: (rotary.reference(q, *tables), rotary.reference(k, *tables)))
+    with mock.patch.object(rotary, "rotate", rotate):
         assert_identical(model(**batch()).logits, expected)
-        assert rotary.rotate.call_count == 2 * fast
+        assert rotary.rotate.call_count == fast
 
 
 def test_a_global_that_is_replaced_later_takes_effect(device, monkeypatch):
@@ -58,6 +62,6 @@ def test_a_global_that_is_replaced_later_takes_effect(device, monkeypatch):
 @pytest.mark.gpu
 def test_a_fused_model_uses_the_kernel():
     fused = pair(build("llama").cuda().bfloat16())[1]
-    with mock.patch.object(rotary, "rotate", mock.Mock(wraps=rotary.rotate)):
+    with mock.patch.object(rotary, "_attach", mock.Mock(wraps=rotary._attach)):
         fused(**batch(device="cuda")).loss.backward()
-        assert rotary.rotate.call_count == 4
+        assert rotary._attach.call_count == 2

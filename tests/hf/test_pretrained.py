@@ -7,7 +7,7 @@ import torch
 
 import fp8func
 from fp8func import hf, scaling
-from fp8func.ops import reference
+from fp8func.ops.gemm import reference
 from fp8func.recipe import PRESETS
 from tests.hf.models import by_transformers
 from tests.nn.test_pretrained import GPT2, SMOL, convert, divergence, load, predict, tokens

@@ -12,7 +12,8 @@ from torch import nn
 
 import fp8func
 from fp8func import Delayed, Recipe, Static, hf
-from fp8func.ops import reference
+from fp8func.ops.casts import reference as cast_reference
+from fp8func.ops.gemm import reference
 from tests.fusion.models import batch, body, build
 from tests.helpers import assert_identical, error
 from tests.hf.models import (
@@ -113,7 +114,7 @@ def test_the_stream_is_the_checkpoint_whatever_wraps_the_model(scheme, tmp_path)
 
 def test_the_stream_casts_one_layer_at_a_time():
     model = trained(llama())
-    with mock.patch.object(reference, "cast", wraps=reference.cast) as cast:
+    with mock.patch.object(cast_reference, "cast", wraps=cast_reference.cast) as cast:
         seen = {name: cast.call_count for name, _ in hf.quantized_weights(model) if name.endswith("proj.weight")}
     assert list(seen.values()) == [1, 2, 3, 4, 5, 6, 7] and torch.is_grad_enabled()
 

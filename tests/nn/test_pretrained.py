@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8func
-from fp8func.ops import exact as exact_ops
+from fp8func.ops.casts import unquantized
 from fp8func.recipe import PRESETS
 from tests.helpers import assert_identical, error
 
@@ -246,10 +246,10 @@ def test_the_loss_on_real_hidden_states(name):
         assert max(errors) < 0.05
 
     # The logits never leave the loss, so they are read where it sums them.
-    seen, sums = [], exact_ops.softmax_sums
+    seen, sums = [], unquantized.softmax_sums
     with (
         torch.no_grad(),
-        mock.patch.object(exact_ops, "softmax_sums", lambda *args: seen.append(args[1].x) or sums(*args)),
+        mock.patch.object(unquantized, "softmax_sums", lambda *args: seen.append(args[1].x) or sums(*args)),
     ):
         fp8func.linear_cross_entropy(x, w, target, fp8func.init_state())
         logits = torch.cat(seen, 1), fp8func.linear(x, w, fp8func.init_state())[0]

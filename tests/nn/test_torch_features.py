@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fp8func
-from fp8func.ops import gemm
+from fp8func.ops.gemm import reference
 from tests.helpers import assert_identical, error
 from tests.nn.models import batch, converted, gradients, loss_of, mlp, recorded, snapshot, train
 
@@ -18,8 +18,8 @@ from tests.nn.models import batch, converted, gradients, loss_of, mlp, recorded,
 @pytest.fixture
 def gemms(monkeypatch):
     """The GEMMs that really run on the CPU, compiled or not."""
-    calls, matmul = [], gemm.reference.matmul
-    monkeypatch.setattr(gemm.reference, "matmul", lambda *args: calls.append(1) or matmul(*args))
+    calls, matmul = [], reference.matmul
+    monkeypatch.setattr(reference, "matmul", lambda *args: calls.append(1) or matmul(*args))
     return calls
 
 

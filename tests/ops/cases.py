@@ -5,8 +5,8 @@ import itertools
 import torch
 
 from fp8func import scaling, tree
-from fp8func.ops import Amaxes, CastSpec, Scales, Source, activations, reference
-from fp8func.ops.library import CastCall
+from fp8func.ops import Amaxes, CastCall, CastSpec, Scales, Source, activations
+from fp8func.ops.casts import gated, launches, reference
 from fp8func.recipe import ROW, Rule
 
 GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
@@ -149,9 +149,11 @@ def on_cpu(tensors):
 
 
 def by_kernel(spec, args):
-    from fp8func.ops import kernels
+    return on_cpu(launches.cast(spec, *args))
 
-    return on_cpu(kernels.cast(spec, *args))
+
+def by_gated_kernel(gate, up):
+    return on_cpu(gated.cast_gated((gate.spec, up.spec), gate[1:], up[1:]))
 
 
 def by_reference(spec, args):

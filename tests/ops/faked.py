@@ -3,8 +3,8 @@
 import contextlib
 from unittest import mock
 
-from fp8func.functional import plan, whole
-from fp8func.ops import gemm, library, shortcut, support, verify
+from fp8func import tracing
+from fp8func.ops import support, verify
 from fp8func.ops.support import Hardware
 
 
@@ -16,9 +16,9 @@ def forget():
     """As in a new process."""
     for cache in (support.is_native, support.uses_cutlass, support.is_untested, support.has_triton, support._warn_once):
         cache.cache_clear()
-    whole._stage.cache_clear()
-    for bound in (plan.DIRECT, library._bound, shortcut.known, gemm._bound, verify.outcomes, verify.postponed):
-        bound.clear()
+    tracing.forget()
+    verify.outcomes.clear()
+    verify.postponed.clear()
 
 
 @contextlib.contextmanager
@@ -29,6 +29,6 @@ def pretending(found, kind="cpu", checks=True):
         stack.callback(forget)
         stack.enter_context(mock.patch.object(support, "hardware", lambda d: found if d.type == kind else real(d)))
         if not checks:
-            stack.enter_context(mock.patch.object(verify, "_is_due", lambda device: False))
+            stack.enter_context(mock.patch.object(verify, "is_due", lambda device: False))
         forget()
         yield

@@ -3,7 +3,12 @@
 import torch
 
 from fp8func import ops
-from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Source, grouped, routing
+from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Source
+from fp8func.ops.casts.grouped import cast_stack
+from fp8func.ops.gemm import grouped, grouped_kernel
+from fp8func.ops.routing import routes as routing
+from fp8func.ops.routing import slot_kernels
+from fp8func.ops.routing.sums import sum_by_kernel
 from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES, on_cpu
 
 # The rules of both operands, or None for high precision; and whether to accumulate fast.
@@ -26,8 +31,6 @@ def uneven(*shape, device):
 
 def products(name, sizes, inputs, outputs, dtype, device):
     """For both forms of the GEMM: a function that runs the kernel, and the reference's result."""
-    from fp8func.ops import kernels
-
     first, second, fast = PRODUCTS[name]
     route = routing.by_offsets(torch.tensor(sizes, device=device).cumsum(0), sum(sizes) + 3)
     slots, blocks = len(route.copies), [(rule or DYNAMIC).block for rule in (first, second)]
@@ -36,7 +39,7 @@ def products(name, sizes, inputs, outputs, dtype, device):
     def cast(rule, x):
         if rule is None:
             return Float8(x.to(dtype), None)
-        run = grouped.cast_stack if x.ndim == 3 else ops.cast
+        run = cast_stack if x.ndim == 3 else ops.cast
         return run(CastSpec(rule, rows=True, emulate=True), Source(x)).rows
 
     x, g = (uneven(slots, width, device=device) * (route.copies >= 0)[:, None] for width in (inputs, outputs))
@@ -47,15 +50,13 @@ def products(name, sizes, inputs, outputs, dtype, device):
     ]:
         arguments = spec, a, b, addend, route.groups, route.ends, *extent[:2]
         yield (
-            lambda own=arguments: kernels.grouped_matmul(*own)[..., : own[-1]],
+            lambda own=arguments: grouped_kernel.grouped_matmul(*own)[..., : own[-1]],
             grouped._reference(spec, a, b, addend, route.ends, extent),
         )
 
 
 def sums(dtype, device):
     """For each use of `sum_rows_`: a function that runs the kernel, and the sums from a loop."""
-    from fp8func.ops import kernels
-
     x, picks = torch.randn(50, 1100).to(dtype), torch.randint(-1, 50, (36,), dtype=torch.int32)
     ends = torch.tensor([0, 1, 1, 20, 30, 30], dtype=torch.int32)
     for count, own_ends, weights, add in [
@@ -69,13 +70,11 @@ def sums(dtype, device):
         terms = x[picks].double() * (picks >= 0)[:, None] * (1 if weights is None else weights[:, None])
         expected = torch.stack([terms[bounds[i] : bounds[i + 1]].sum(0) for i in range(count)]) + add * out
         moved = [each if each is None else each.to(device) for each in (out, x, picks, own_ends, weights)]
-        yield lambda own=(*moved, add): kernels.sum_rows_(*own), expected.to(device)
+        yield lambda own=(add, *moved): sum_by_kernel(*own) or own[1], expected.to(device)
 
 
 def routes(device):
     """For routing, and for splitting the routes' weights: a function that runs the kernels, and the CPU's result."""
-    from fp8func.ops import kernels
-
     sizes = [(300, 3, 5, torch.int64), (1, 1, 1, torch.int64), (9000, 2, 2, torch.int64), (16, 2, 40, torch.uint8)]
     for (tokens, each, count, dtype), scale in zip(sizes, [0.25, None, 2.0**120, None], strict=True):
         index, weights = (
@@ -84,8 +83,8 @@ def routes(device):
         )
         weights.view(-1)[3:7] = torch.tensor([torch.nan, torch.inf, 0.0, -1e-42])[: max(0, tokens * each - 3)]
         route, scale = routing.by_index(index, count), scale and torch.tensor(scale)
-        own = index.to(device), routing.shapes(tokens, each, count)
-        yield lambda own=own: on_cpu(kernels.route(*own)), list(route)
+        own = count, index.to(device)
+        yield lambda own=own: on_cpu(slot_kernels.route(*own)), list(route)
         own = [t if t is None else t.to(device) for t in (weights.bfloat16(), route.copies, scale)]
         expected = routing.split_weights(weights.bfloat16(), route, scale, 2.0**-12)
-        yield lambda own=own: on_cpu(kernels.split_weights(*own, 2.0**-12)), expected
+        yield lambda own=own: on_cpu(slot_kernels.split_weights(2.0**-12, *own)), expected

@@ -7,8 +7,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import fp8func
-from fp8func import ops
-from fp8func.ops import cublaslt
+from fp8func import ops, tracing
+from fp8func.ops.gemm import cublaslt
 from fp8func.recipe import TENSOR
 from tests.helpers import assert_identical, error
 
@@ -42,12 +42,23 @@ def matmul(a, b, bias, spec=SPEC):
     ],
     ids=str,
 )
-def test_a_bound_gemm_reads_each_call_s_own_operands(shape, a_dtype, dtype, biased, tolerance):
+def test_a_planned_gemm_reads_each_call_s_own_operands(shape, a_dtype, dtype, biased, tolerance):
     calls = [operands(*shape, a_dtype, dtype if biased else None) for _ in range(3)]
-    gemm = cublaslt.bind(*calls[0], shape[0], dtype, False)
-    for out, call in zip([gemm(*call) for call in calls], calls, strict=True):
-        assert out.dtype == dtype
+    outs = [torch.empty(shape[::2], dtype=dtype, device="cuda") for _ in calls]
+    for out, call in zip(outs, calls, strict=True):
+        assert cublaslt.takes(*call, out)
+        cublaslt.multiply(False, *call, out, False)
+    for out, call in zip(outs, calls, strict=True):
         assert error(out, exact(*call)) < tolerance
+
+
+@pytest.mark.parametrize("columns", [208, 2048])
+def test_sizes_that_fill_the_same_tiles_share_one_search(columns):
+    cublaslt._gemm_for.cache_clear()
+    for rows, depth in [(2048, 1024), (1921, 912), (2047, 1008), (2000, 1024), (1921, 912)]:
+        call = operands(rows, depth, columns, bias_dtype=torch.bfloat16)
+        assert error(matmul(*call), exact(*call)) < 4e-3
+    assert cublaslt._gemm_for.cache_info().currsize == 1
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -55,8 +66,8 @@ def test_torch_gives_the_same_bits_where_the_library_is_missing(monkeypatch, fas
     call, spec = operands(2048, 4096, 2048, bias_dtype=torch.bfloat16), SPEC._replace(fast_accum=fast)
     direct = matmul(*call, spec)
     monkeypatch.setattr(cublaslt, "_library", lambda: None)
-    monkeypatch.setattr(ops.gemm, "_bound", {})
-    assert cublaslt.bind(*call, 2048, torch.bfloat16, fast) is None
+    monkeypatch.setattr(tracing.plans, "cache", {})
+    assert not cublaslt.takes(*call, direct)
     assert_identical(matmul(*call, spec), direct)
 
 

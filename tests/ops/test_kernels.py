@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from fp8func import ops
-from fp8func.ops import activations, routing, support
+from fp8func.ops import activations
+from fp8func.ops.casts.producers import rms_norm
+from fp8func.ops.routing import routes as routing
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
 from tests.ops.cases import (
@@ -16,6 +18,7 @@ from tests.ops.cases import (
     ROWWISE,
     SPECS,
     arguments,
+    by_gated_kernel,
     by_kernel,
     by_reference,
     gated_calls,
@@ -36,7 +39,7 @@ def wide_range(*shape, dtype):
 
 def check(x, spec):
     for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [0.5, 2.0]:
-        args = arguments(x, spec, prediction)  # the second call takes the direct launch
+        args = arguments(x, spec, prediction)
         assert_identical(by_kernel(spec, args), by_reference(spec, args))
 
 
@@ -132,8 +135,8 @@ def test_a_gate_and_its_up_get_the_bytes_of_their_own_casts(activation, hidden, 
     for shape, predictions in itertools.product(shapes, itertools.product([64.0, 2.0**-4, 0.0], repeat=2)):
         x = torch.randn(shape, dtype=dtype, device="cuda")
         x[0, :2] = torch.tensor([torch.nan, torch.inf])
-        calls, kernels = gated_calls(x, activation, hidden, predictions), support.kernels()
-        assert_identical(on_cpu(kernels.cast_gated(*calls)), [on_cpu(kernels.cast(*call)) for call in calls])
+        calls = gated_calls(x, activation, hidden, predictions)
+        assert_identical(by_gated_kernel(*calls), [by_kernel(call.spec, call[1:]) for call in calls])
 
 
 @pytest.mark.parametrize("dtype, gain_dtype", [*zip(DTYPES, DTYPES, strict=True), (torch.bfloat16, torch.float32)])
@@ -141,7 +144,7 @@ def test_a_gate_and_its_up_get_the_bytes_of_their_own_casts(activation, hidden, 
 def test_a_norm_s_gradients_match_autograd(columns, dtype, gain_dtype):
     for rows in (1, 37, 2500):
         source, expected = norm_case(rows, columns, dtype, gain_dtype, "cuda")
-        for got, like, wanted in zip(support.kernels().norm_gradients(source), source, expected, strict=False):
+        for got, like, wanted in zip(rms_norm.gradients_by_kernel(None, source), source, expected, strict=False):
             assert got.dtype == like.dtype
             assert error(got, wanted) < max(1e-4, torch.finfo(got.dtype).eps)
 

@@ -36,11 +36,16 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_gated_pass",
         "_norm_rows",
         "_norm_gain",
-        "softmax_sums",
-        "produce",
+        "_softmax_sums",
+        "_produce",
     }
 
 
 def test_interpreted_kernels_index_as_the_reference_does():
     pytest.importorskip("triton", "3.7", reason="older interpreters fail with current NumPy")
     assert run("interpret", TRITON_INTERPRET="1") == set(SPECS)
+
+
+def test_a_gpu_s_plans_train_as_the_reference_does():
+    pytest.importorskip("triton", "3.7", reason="older interpreters fail with current NumPy")
+    assert run("simulate", TRITON_INTERPRET="1") == {"first_pass", "guard", "gated_pass", "norm_rows", "gemm"}

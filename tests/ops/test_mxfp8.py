@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fp8func
 from fp8func import Dynamic, Recipe, ops
-from fp8func.ops import library
+from fp8func.ops.casts import operators as cast_operators
 from tests import oracles
 from tests.functional.layer import RAGGED, assert_within, operands, run_backward
 from tests.helpers import assert_identical, error
@@ -75,7 +75,7 @@ def blackwell(*args, real=F.scaled_mm):
 
 @pytest.fixture
 def sm_100(monkeypatch):
-    monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
+    monkeypatch.setattr(cast_operators, "has_kernel", lambda x, spec: False)
     monkeypatch.setattr(F, "scaled_mm", mock.Mock(side_effect=blackwell))
     with pretending(nvidia(10, 0)):
         yield F.scaled_mm
@@ -102,7 +102,7 @@ def test_hopper_emulates_the_gemm_and_says_so():
     x, w, g = operands(shape=RAGGED)
     expected = run_backward(x, w, g, fp8func.init_state("mxfp8"))[0]
     with (
-        mock.patch.object(library, "has_kernel", lambda x, spec: False),
+        mock.patch.object(cast_operators, "has_kernel", lambda x, spec: False),
         mock.patch.object(ops.exact, "add_product_", lambda out, a, b, _: out.copy_(a.float() @ b.float())),
         pretending(nvidia(9, 0)),
         pytest.warns(UserWarning, match="emulating float8, because sm_90 has no mxfp8"),

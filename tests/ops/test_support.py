@@ -8,7 +8,8 @@ import torch
 
 import fp8func
 from fp8func import compat
-from fp8func.ops import describe_path, library, support
+from fp8func.ops import describe_path, launch, support
+from fp8func.ops.casts import operators as cast_operators
 from fp8func.ops.support import Hardware
 from tests import oracles
 from tests.functional.layer import assert_within, operands, run_backward
@@ -103,7 +104,8 @@ def test_emulation_takes_no_kernel_where_there_are_some(monkeypatch):
         return y, torch.autograd.grad(y.square().sum(), leaves)
 
     expected = results()
-    monkeypatch.setattr(support, "kernels", mock.Mock(side_effect=AssertionError("a kernel was asked for")))
+    monkeypatch.setattr(support, "properties", mock.Mock(side_effect=AssertionError("a kernel was asked for")))
+    monkeypatch.setattr(launch, "compile_kernel", support.properties)
     with pretending(nvidia(9, 0)):
         assert_identical(results(), expected)
 
@@ -119,7 +121,7 @@ def cutlass(a, b, a_scale, b_scale, bias, _, dtype, fast):
 @pytest.fixture
 def ada(monkeypatch):
     """The CPU routes GEMMs as an sm_89 would. Yields the calls of torch's."""
-    monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
+    monkeypatch.setattr(cast_operators, "has_kernel", lambda x, spec: False)
     monkeypatch.setattr(compat, "scaled_mm", mock.Mock(side_effect=cutlass))
     with pretending(nvidia(8, 9), checks=False):
         yield compat.scaled_mm

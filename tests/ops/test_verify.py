@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import fp8func
-from fp8func import compat
+from fp8func import compat, tracing
 from fp8func.cli.main import main
-from fp8func.ops import cublaslt, gemm, library, reference, support, verify
+from fp8func.ops import support, verify
+from fp8func.ops.casts import checks, launches, reference
+from fp8func.ops.casts import operators as cast_operators
+from fp8func.ops.gemm import cublaslt, grouped_kernel, scaled
 from tests.functional.layer import Calls, assert_ordinary_error, operands, run_backward
 from tests.helpers import assert_identical
 from tests.ops.cases import PRODUCERS, SPECS, arguments
@@ -23,8 +26,8 @@ def scaled_mm(a, b, a_scale, b_scale, bias, _, dtype, fast):
 @pytest.fixture
 def untested(device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(library, "has_kernel", lambda x, spec: False)
-        monkeypatch.setattr(cublaslt, "bind", lambda *_: None)
+        monkeypatch.setattr(cast_operators, "has_kernel", lambda x, spec: False)
+        monkeypatch.setattr(cublaslt, "takes", lambda *_: False)
         monkeypatch.setattr(compat, "scaled_mm", scaled_mm)
     with pretending(nvidia(8, 9), device):
         yield
@@ -106,7 +109,7 @@ def test_a_casts_check_sees_a_fault_in_any_buffer(name):
             return out
 
         verify.outcomes.clear()
-        verify.cast(run, spec, *args)
+        checks.check_cast(run, spec, *args)
 
     with pretending(nvidia(8, 9)):
         check(None)
@@ -117,21 +120,14 @@ def test_a_casts_check_sees_a_fault_in_any_buffer(name):
 
 @pytest.mark.gpu
 def test_planted_faults_in_the_kernels():
-    from fp8func.ops.kernels import host
-
     x, w, _ = operands("cuda", dtype=torch.bfloat16)
     state, offsets = fp8func.init_state(device="cuda"), torch.tensor([32], dtype=torch.int32, device="cuda")
     with pretending(nvidia(8, 9), "cuda"), pytest.MonkeyPatch.context() as patch:
-        spoil(
-            patch,
-            host,
-            "cast",
-            lambda out: out | {"data": out["data"].view(torch.uint8).roll(1, 1).view(out["data"].dtype)},
-        )
+        patch.setattr(launches, "ceil_div", lambda size, tile: size // tile)  # the ragged tiles are left out
         with pytest.raises(RuntimeError, match="cast of the delayed and dynamic recipes in bfloat16 is wrong"):
             fp8func.linear(x, w, state)
     with pretending(nvidia(8, 9), "cuda"), pytest.MonkeyPatch.context() as patch:
-        spoil(patch, support.kernels(), "grouped_matmul", lambda out: out * 1.1)
+        spoil(patch, grouped_kernel, "grouped_matmul", lambda out: out * 1.1)
         with pytest.raises(RuntimeError, match="experts' GEMM of the delayed"):
             fp8func.grouped_linear(x, w[None], offsets, state)
 
@@ -177,8 +173,13 @@ def test_the_command_without_a_gpu(capsys):
     assert f"torch: {torch.__version__}" in output and "card: cpu" in output
 
 
+@tracing.step(lambda out: tracing.dense(out.shape, out.dtype))
+def doubled(out):
+    return out * 2
+
+
 def test_the_command_fails_on_a_wrong_result(capsys, monkeypatch):
-    spoil(monkeypatch, gemm, "_general", lambda out: out * 2 if out.dtype == torch.float16 else out)
+    spoil(monkeypatch, scaled, "product", lambda out: doubled(out) if out.dtype == torch.float16 else out)
     forget()
     assert main(["check", "--device", "cpu", "--recipes", "rowwise"]) == 1
     output = capsys.readouterr().out

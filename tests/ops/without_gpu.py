@@ -1,28 +1,36 @@
-"""Runs the kernels' host code with no GPU: `compile` builds each for sm_90, `interpret` checks its indexing.
+"""Runs the kernels' host code with no GPU: `compile` builds each for sm_90, `interpret` checks its indexing,
+and `simulate` trains a block by the plans that a GPU would get.
 
 A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
 """
 
 import collections
+import functools
 import itertools
 import sys
 from unittest import mock
 
 import torch
 import triton
+from torch import nn
 from triton.backends.compiler import GPUTarget
 
-from fp8func import compat, ops
-from fp8func.ops import Float8, exact, kernels, rotary
-from fp8func.ops.kernels import host
+import fp8func
+from fp8func import ops, tracing
+from fp8func.ops import Float8, exact, launch, rotary, support
+from fp8func.ops.casts import launches, unquantized
+from fp8func.ops.casts.producers import rms_norm
+from fp8func.ops.gemm.batched import batched_matmul
+from tests.fusion.models import Block
 from tests.helpers import assert_identical, error
-from tests.ops import grouped_cases, step_cases
+from tests.ops import grouped_cases, simulated, step_cases
 from tests.ops.cases import (
     GUARDED,
     PREDICTIONS,
     PRODUCERS,
     SPECS,
     arguments,
+    by_gated_kernel,
     by_kernel,
     by_reference,
     gated_calls,
@@ -31,38 +39,45 @@ from tests.ops.cases import (
 )
 
 
+def rotate(*tensors):
+    with mock.patch.object(support, "has_triton", lambda device: True):
+        return rotary.rotate(*tensors)
+
+
 def compile_all(variants):
     """Builds the first `variants` launches of each kernel."""
     target = GPUTarget("cuda", 90, 32)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
-    built, launches = {}, collections.Counter()
+    built, counts = {}, collections.Counter()
 
-    def build(kernel, grid):
-        def instead_of_launching(*args, **options):
-            launches[kernel.fn] += 1
-            if launches[kernel.fn] <= variants:
-                compiled = kernel.warmup(*args, grid=grid, **options)
-                built[compiled.hash] = compiled
+    def build(kernel, *args, **options):
+        counts[kernel.fn] += 1
+        if counts[kernel.fn] <= variants:
+            compiled = kernel.warmup(*args, grid=(1,), **options)
+            built[compiled.hash] = compiled
 
-        return instead_of_launching
+    def launcher_of_nothing(kernel, examples, options, device):
+        build(kernel, *examples, **options)
+        return launch.Launcher(lambda *_: None, ())
 
-    with mock.patch.object(triton.JITFunction, "__getitem__", build):
+    launch.compile_kernel = launcher_of_nothing
+    with mock.patch.object(triton.JITFunction, "__getitem__", lambda kernel, grid: functools.partial(build, kernel)):
         for spec in (SPECS | PRODUCERS).values():
             dtype = torch.float32 if spec.rule.via_bfloat16 else torch.bfloat16
-            kernels.cast(spec, *arguments(torch.randn(256, 4096, dtype=dtype), spec))
+            launches.cast(spec, *arguments(torch.randn(256, 4096, dtype=dtype), spec))
         data, scale = torch.zeros(2, 128, 128, dtype=torch.float8_e4m3fn), torch.ones(2)
         for spec in (PRODUCERS["softmax"], PRODUCERS["softmax-rowwise"]):
             source = arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec)[0]
-            kernels.softmax_sums(spec, source), kernels.produce(spec, source, torch.bfloat16)
-        kernels.transpose(data[0])
-        kernels.cast_gated(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16)))
-        kernels.norm_gradients(norm_case(64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
+            unquantized.sums_by_kernel(spec, source), unquantized.produce_by_kernel(spec, source, torch.bfloat16)
+        launches.transpose(None, data[0])
+        by_gated_kernel(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16)))
+        rms_norm.gradients_by_kernel(None, norm_case(64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
         step_cases.by_kernels(*step_cases.operands(GUARDED, 16, "cpu"))
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
-        kernels.rotate(x, table, table, x, True)
-        kernels.batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
-        kernels.scale_(x, scale[0], x)
+        rotate(x, x[:, :1], table, table)
+        batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
+        exact.scale_by_kernel(x, scale[0], x)
         for run, _ in grouped_cases.routes("cpu"):
             run()
         for name in grouped_cases.PRODUCTS:
@@ -71,7 +86,7 @@ def compile_all(variants):
         for run, _ in grouped_cases.sums(torch.bfloat16, "cpu"):
             run()
     assert all(
-        compiled.metadata.shared <= host.properties(0).shared_memory_per_block_optin for compiled in built.values()
+        compiled.metadata.shared <= support.properties(0).shared_memory_per_block_optin for compiled in built.values()
     )
     return built.values()
 
@@ -94,22 +109,25 @@ def interpret_all():
         spec = PRODUCERS[name]._replace(emulate=True)
         source = arguments(torch.randn(shape) * 3, spec)[0]
         torch.testing.assert_close(
-            kernels.softmax_sums(spec, source), exact.softmax_sums(spec, source), rtol=1e-4, atol=1e-3
+            unquantized.sums_by_kernel(spec, source), unquantized.softmax_sums(spec, source), rtol=1e-4, atol=1e-3
         )
         torch.testing.assert_close(
-            kernels.produce(spec, source, torch.float32), exact.produce(spec, source, torch.float32)
+            unquantized.produce_by_kernel(spec, source, torch.float32), unquantized.produce(spec, source, torch.float32)
         )
-    x, (cos, sin) = torch.randn(2, 37, 3, 20).transpose(1, 2).requires_grad_(), torch.randn(2, 2, 37, 20)
-    ours, theirs, grad = rotary.rotate(x, cos, sin), rotary.reference(x, cos, sin), torch.randn(x.shape)
-    assert_identical(*((y, torch.autograd.grad(y, x, grad)) for y in (ours, theirs)))
+    for length in (37, 5):
+        q, k = torch.randn(2, length, 3, 20).transpose(1, 2), torch.randn(2, 2, length, 20)
+        leaves, tables = (q.requires_grad_(), k.requires_grad_()), torch.randn(2, 2, length, 20).unbind()
+        grads = [torch.randn(x.shape) for x in leaves]
+        results = rotate(*leaves, *tables), tuple(rotary.reference(x, *tables) for x in leaves)
+        assert_identical(*((ys, torch.autograd.grad(ys, leaves, grads)) for ys in results))
     for rule, length in step_cases.CASES:
         operands = step_cases.operands(rule, length, "cpu")
         assert_identical(step_cases.by_reference(*operands), step_cases.by_kernels(*operands))
     for predictions in [(64.0, 2.0**-4), (0.0, 64.0)]:
         calls = gated_calls(torch.randn(70, 140), "relu2", predictions=predictions)
-        assert_identical(kernels.cast_gated(*calls), [kernels.cast(*call) for call in calls])
+        assert_identical(by_gated_kernel(*calls), [launches.cast(*call) for call in calls])
     source, expected = norm_case(430, 300, torch.float32, torch.float32, "cpu")
-    assert max(map(error, kernels.norm_gradients(source), expected)) < 1e-6
+    assert max(map(error, rms_norm.gradients_by_kernel(None, source), expected)) < 1e-6
     interpret_experts()
 
 
@@ -126,28 +144,53 @@ def interpret_experts():
     for run, expected in grouped_cases.routes("cpu"):
         assert_identical(run(), expected)
     data, x = torch.randint(256, (3, 130, 40), dtype=torch.uint8).view(torch.float8_e4m3fn), torch.randn(9000)
-    assert_identical(kernels.transpose(data), ops.transpose(Float8(data, None), True).data)
+    assert_identical(launches.transpose(None, data), ops.transpose(Float8(data, None), True).data)
     for factor in torch.tensor([1.0, 0.3]):
-        assert_identical(x * factor, kernels.scale_(x, factor, torch.empty_like(x)))
-        assert_identical(x * factor, kernels.scale_(x, factor, x))
+        assert_identical(x * factor, exact.scale_by_kernel(x, factor, torch.empty_like(x)))
+        assert_identical(x * factor, exact.scale_by_kernel(x, factor, x))
 
 
-def empty(shape, strides, dtype):
-    assert type(shape) is type(strides) is tuple  # the real one takes no torch.Size
-    return torch.empty_strided(shape, strides, dtype=dtype)
+def train_block():
+    """Two microbatches a step, in a new length each time, so that the later steps' plans are the first one's."""
+    torch.manual_seed(0)
+    mlp = fp8func.SwiGLUMLP(nn.Linear(32, 64, False), nn.Linear(32, 32), nn.RMSNorm(32))
+    model, results = fp8func.fuse(fp8func.convert(nn.Sequential(Block(), mlp, Gated()).eval())), []
+    for lengths in [(5, 21), (16, 3)]:
+        model.zero_grad()
+        for length in lengths:
+            y = model(x := torch.randn(2, length, 32, requires_grad=True))
+            y.square().sum().backward()
+            results += [y, x.grad]
+        fp8func.update_model(model)
+        results += [p.grad for p in model.parameters()]
+    states = fp8func.get_state(model).values()
+    return results + [each.amax_history for s in states for each in (s.input, s.weight, s.grad_output)]
 
 
-def pretend_gpu(major):
-    gpu = mock.Mock(major=major, multi_processor_count=3, shared_memory_per_block_optin=232448)
-    host.properties = lambda index: gpu
-    compat.current_device = lambda: -1
-    compat.empty_on_current_gpu = empty
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(32, 48, False), nn.Linear(32, 48, False), nn.Linear(48, 32, False)
+
+    def forward(self, x):
+        return self.down(self.gate(x).relu().square() * self.up(x))
+
+
+def simulate_plans():
+    """Whole plans as an H100 gets them. A sum's last bit may move a value by one float8 step."""
+    expected = train_block()
+    simulated.pass_for_hopper()
+    for got, wanted in zip(train_block(), expected, strict=True):
+        assert error(got, wanted) < 1e-3, error(got, wanted)
+    source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
+    steps = ("first_pass", "guard", "gated_pass", "norm_rows", "gemm", "fill_by_reference", "product")
+    print(*[name for name in steps if f" {name}(" in source])
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "compile":
-        pretend_gpu(9)
+        simulated.describe_gpu(9)
         print(*{compiled.name for compiled in compile_all(float(sys.argv[2])) if compiled.asm["cubin"]})
     else:
-        pretend_gpu(8)  # the interpreter has no overlapping launches
-        interpret_all()
+        simulated.interpret_kernels()
+        {"interpret": interpret_all, "simulate": simulate_plans}[sys.argv[1]]()

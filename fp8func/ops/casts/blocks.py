@@ -1,0 +1,131 @@
+"""Casts with a scale for each row or block.
+
+A tile that contains its blocks is read once. Rowwise scales for both layouts span more than any tile, so
+`measure_lines` reads the tensor first.
+"""
+
+from fp8func.ops.tiles import Matrix, Value, amax_of, jit, reciprocal, scale_of, store, store_both, tl, to_float8
+from fp8func.ops.values import Source
+
+
+@jit(do_not_specialize=["rows", "tiles"])
+def measure_lines(
+    source: Source, lines: Value, rows: Value, columns: Value, stride: Value,
+    padded_rows: Value, padded_columns: Value, eps: Value, cap: Value, tiles: Value,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row's amax, then each column's, into zeros. Non-negative floats order as their bits do."""
+    member, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    across = tl.cdiv(padded_columns, COLUMNS)
+    r = tile // across * ROWS + tl.arange(0, ROWS)
+    c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
+    value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
+    lines += member * (padded_rows + padded_columns)
+    tl.atomic_max(lines + r, amax_of(value, 1).to(tl.int32, bitcast=True), r < rows, sem="relaxed")
+    tl.atomic_max(lines + padded_rows + c, amax_of(value, 0).to(tl.int32, bitcast=True), c < columns, sem="relaxed")
+
+
+@jit
+def _line_scales(
+    value: Value, lines: Value, scales: Value, which: Value, count: Value, block: Value,
+    LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Store the scales of a tile's rows, and return their reciprocals."""
+    if lines is None:
+        scale = scale_of(amax_of(value, 1), LARGEST, 1.0, POWER_OF_TWO)
+        tl.store(scales + block.to(tl.int64) * count + which, scale, which < count)
+    else:
+        amax = tl.load(lines + which, which < count, 0).to(tl.float32, bitcast=True)
+        scale = scale_of(amax, LARGEST, 1.0, POWER_OF_TWO)
+        tl.store(scales + which, scale, (which < count) & (block == 0))
+    return reciprocal(scale)[:, None]
+
+
+@jit
+def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, blocks: Value) -> None:
+    """Each line of scales is padded with ones to a multiple of 4; its last block writes them."""
+    pitch, ahead = (blocks + 3) // 4 * 4, tl.arange(0, 4)
+    mine = (ahead == 0) | ((block == blocks - 1) & (block + ahead < pitch))
+    tl.store(scales + line * pitch + block + ahead, tl.where(ahead == 0, scale, 1.0), mine)
+
+
+@jit
+def _cast_mx(
+    value: Value, data: Value, scales: Value, top: Value, left: Value, height: Value, width: Value,
+    LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Cast a tile with a scale for each 32 values along its rows, and store those as `scaling.packed` has them."""
+    ROWS: tl.constexpr = value.shape[0]
+    COLUMNS: tl.constexpr = value.shape[1]
+    blocks = tl.reshape(value, (ROWS, COLUMNS // 32, 32))
+    amax = amax_of(blocks, 2)
+    # `scale_of` without its division: the mantissas' difference carries into the exponent where the quotient rounds up.
+    excess = amax.to(tl.int32, bitcast=True) - tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True)
+    bits = tl.maximum((excess + 0x3FFFFFFF) >> 23, 1) << 23
+    inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)
+    r, b = top + tl.arange(0, ROWS), left // 32 + tl.arange(0, COLUMNS // 32)
+    tile = tl.reshape(to_float8(blocks, inverse[:, :, None], data), (ROWS, COLUMNS))
+    store(data, tile, r, left + tl.arange(0, COLUMNS), height, width)
+    lines = (r // 128).to(tl.int64) * (4 * width) + r % 32 * 16 + r % 128 // 32 * 4
+    tl.store(scales + lines[:, None] + (b // 4 * 512 + b % 4)[None, :], tl.where(amax > 0, bits >> 23, 0).to(tl.uint8))
+
+
+@jit(do_not_specialize=["rows", "tiles", "scale_size", "scale_t_size"])
+def cast_blocks(
+    source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value, byproduct: Value,
+    rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
+    tiles: Value, scale_size: Value, scale_t_size: Value,
+    SQUARE: tl.constexpr, MX: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
+) -> None:  # fmt: skip
+    # With STRIPS, neighbouring programs share a tile through the cache: each casts one strip of one layout.
+    PARTS: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
+    program, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    member = (program // tiles).to(tl.int64)
+    tile = tiles - 1 - program % tiles  # backwards: `measure_lines` left its last tiles in L2
+    across = tl.cdiv(padded_columns, COLUMNS)
+    i, j = tile // across, tile % across
+    r, c = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
+    m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
+    if data is not None:
+        data += member * padded_rows * padded_columns
+        scale += member * scale_size
+    if data_t is not None:
+        data_t += member * padded_rows * padded_columns
+        scale_t += member * scale_t_size
+    if lines is not None:
+        lines += member * (padded_rows + padded_columns)
+    if SQUARE:
+        value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
+        shared = scale_of(amax_of(value), LARGEST, 1.0, POWER_OF_TWO)
+        if data is not None:
+            _store_square_scale(scale, shared, i, j, across)
+        if data_t is not None:
+            _store_square_scale(scale_t, shared, j, i, padded_rows // ROWS)
+        store_both(data, data_t, value, reciprocal(shared), r, c, m)
+    elif MX:
+        value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
+        if data is not None:
+            _cast_mx(value, data, scale, i * ROWS, j * COLUMNS, padded_rows, padded_columns, LARGEST)
+        if data_t is not None:
+            _cast_mx(tl.trans(value), data_t, scale_t, j * COLUMNS, i * ROWS, padded_columns, padded_rows, LARGEST)
+    else:
+        HEIGHT: tl.constexpr = ROWS // STRIPS if STRIPS else ROWS
+        WIDTH: tl.constexpr = COLUMNS // STRIPS if STRIPS else COLUMNS
+        strip = part % (ROWS // HEIGHT)
+        if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
+            if STRIPS == 0 or part < STRIPS:
+                some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
+                plain = PRODUCE(source, byproduct, some, c, m, FORWARD, BACKWARD)[0]
+                inverse = _line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
+                store(data, to_float8(plain, inverse, data), some, c, padded_rows, padded_columns)
+        if data_t is not None:
+            if lines is not None:
+                lines += padded_rows
+            if part >= PARTS - STRIPS or STRIPS == 0:
+                which = j * COLUMNS + strip * WIDTH + tl.arange(0, WIDTH)
+                turned = tl.trans(PRODUCE(source, None, r, which, m, FORWARD, BACKWARD)[0])
+                inverses = _line_scales(turned, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
+                store(data_t, to_float8(turned, inverses, data_t), which, r, padded_columns, padded_rows)

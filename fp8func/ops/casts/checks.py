@@ -1,0 +1,87 @@
+"""The small cases on which `verify` tries a cast or a transpose."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import scaling
+from fp8func.ops import verify
+from fp8func.ops.casts import reference
+from fp8func.ops.casts.producers import PRODUCERS
+from fp8func.ops.probe import BUCKETS
+from fp8func.ops.spec import CastSpec
+from fp8func.ops.values import GROUP_ROWS, Amaxes, Scales, Source
+from fp8func.ops.verify import COLUMNS, ROWS
+from fp8func.recipe import TENSOR
+
+# A relative error. On sm_89 Triton casts through float16, which moves about 0.4% of the values by one step:
+# in e5m2 that can reach 0.016.
+_TOLERANCE = 0.04
+
+
+def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, ...]) -> tuple[Source, Scales, Amaxes]:
+    x, line, one = (
+        verify.sample(*batch, ROWS, COLUMNS * PRODUCERS[spec.producer].reads),
+        verify.sample(ROWS),
+        torch.ones(batch),
+    )
+    weight = verify.sample(2 * GROUP_ROWS) if spec.producer == "gathered" else line
+    source = Source(
+        x, gain=verify.sample(COLUMNS), rstd=line.abs()[:, None], up=verify.sample(*x.shape, seed=1),
+        grad=verify.sample(ROWS, COLUMNS, seed=2), hidden_scale=one / 8, centre=verify.sample(COLUMNS), weight=weight,
+        target=torch.arange(ROWS), lse=x.logsumexp(-1), picks=torch.arange(2 * GROUP_ROWS) % (ROWS + 1) - 1,
+    )  # fmt: skip
+    scale = scaling.scale_of(scaling.block_amax(x, TENSOR), spec.rule)
+    every: Any = (*source, *Scales(torch.zeros(*batch, 4), scale, one), *Amaxes(one, 3 * one, torch.zeros(3, BUCKETS)))
+    given: Any = iter([None if dtype is None else each.to(dtype) for each, dtype in zip(every, dtypes, strict=True)])
+    return tuple(cls(*[next(given) for _ in cls._fields]) for cls in (Source, Scales, Amaxes))  # type: ignore[return-value]
+
+
+def _cast_values(spec: CastSpec, buffers: dict[str, Tensor]) -> list[Tensor]:
+    buffers = dict(sorted(verify.moved(buffers, torch.device("cpu")).items()))
+    for suffix in ("", "_t") if spec.rule.block != TENSOR else ():
+        if (name := "data" + suffix) in buffers:
+            buffers[name] = scaling.dequantize(buffers[name], buffers.pop("scale" + suffix), spec.rule.block)
+    return [values.sum(-1) if name == "seen" else values.float() for name, values in buffers.items()]
+
+
+def check_cast(run: Callable[..., dict[str, Tensor]], spec: CastSpec, source: Source, *state: Any) -> None:
+    if not verify.is_due(source.x.device):
+        return
+    batch, dtypes = (2,) * (source.x.ndim > 2), verify.dtypes_of(*source, *state[0], *state[1])
+
+    def case(device: torch.device) -> Any:
+        arguments = _cast_arguments(spec, batch, dtypes)
+        results = run(spec, *verify.moved(arguments, device)), reference.cast(spec, *arguments)
+        return [_cast_values(spec, each) for each in results]
+
+    verify.once((spec, batch, dtypes), case, _TOLERANCE, "cast", spec.rule.block, source.x.dtype, source.x)
+
+
+def check_gated(run: Callable[..., list[dict[str, Tensor]]], specs: tuple[CastSpec, CastSpec], *pair: Any) -> None:
+    x = pair[0][0].x
+    if not verify.is_due(x.device):
+        return
+    dtypes = tuple([verify.dtypes_of(*source, *scales, *earlier) for source, scales, earlier in pair])
+
+    def case(device: torch.device) -> Any:
+        gate, up = (_cast_arguments(spec, (), each) for spec, each in zip(specs, dtypes, strict=True))
+        up = up[0]._replace(up=gate[0].grad), *up[1:]
+        results = run(specs, *verify.moved((gate, up), device))
+        expected = [reference.cast(specs[0], *gate), reference.cast(specs[1], *up)]
+        return [_cast_values(specs[0], each[0]) + _cast_values(specs[1], each[1]) for each in (results, expected)]
+
+    verify.once((specs, dtypes), case, _TOLERANCE, "gated cast", TENSOR, x.dtype, x)
+
+
+def check_transpose(run: Callable[..., Tensor], data: Tensor) -> None:
+    dtype = data.dtype
+
+    def case(device: torch.device) -> Any:
+        values = verify.sample(ROWS, COLUMNS).abs().to(dtype)
+        return [run(None, values.to(device))], [values.T]
+
+    if verify.is_due(data.device):
+        verify.once(dtype, case, 0.0, "transpose", TENSOR, dtype, data)

@@ -1,0 +1,56 @@
+"""The gradients of an MLP's gate and of its up layer, cast in one pass over the three tensors that they come from.
+
+Each has its own state and its usual guard, and gets the bytes that a cast of its own would give it.
+"""
+
+from torch import Tensor
+
+from fp8func import tracing
+from fp8func.ops.casts import checks
+from fp8func.ops.casts.launches import Grid, launch_guard
+from fp8func.ops.casts.producers import buffers_for
+from fp8func.ops.casts.producers.activated import differentiate
+from fp8func.ops.launch import aligned
+from fp8func.ops.spec import CastSpec, allocate
+from fp8func.ops.tiles import Matrix, Tile, Value, amax_of, follow, jit, place, reciprocal, store_both, tl
+from fp8func.ops.values import Amaxes, Scales, Source
+
+_TILE = Tile(32, 128, 16)
+Arguments = tuple[Source, Scales, Amaxes]
+
+
+@jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["predicted_scale", "up_predicted_scale"])
+def _gated_pass(
+    source: Source, byproduct: Value, data: Value, data_t: Value, amaxes: Value, predicted_scale: Value,
+    up_data: Value, up_data_t: Value, up_amaxes: Value, up_predicted_scale: Value,
+    rows: Value, columns: Value, padded_rows: Value, padded_columns: Value,
+    FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(OVERLAP)
+    tile, m = tl.program_id(0), Matrix(rows, columns, columns, padded_rows, padded_columns, 0, 0.0, None)
+    r, c = place(tile, m, ROWS, COLUMNS)
+    inverse, up_inverse = reciprocal(tl.load(predicted_scale)), reciprocal(tl.load(up_predicted_scale))
+    gate, up = differentiate(source, source.up, byproduct, r, c, m, FORWARD, BACKWARD)
+    amax, up_amax = amax_of(gate), amax_of(up)
+    store_both(data, data_t, gate, inverse, r, c, m)
+    store_both(up_data, up_data_t, up, up_inverse, r, c, m)
+    tl.store(amaxes + tile, amax)
+    tl.store(up_amaxes + tile, up_amax)
+
+
+@tracing.planned
+def cast_gated(specs: tuple[CastSpec, CastSpec], gate: Arguments, up: Arguments) -> list[dict[str, Tensor]]:
+    checks.check_gated(cast_gated, specs, gate, up)
+    source = Source._make(map(aligned, gate[0]))
+    sources = source, Source(source.x, up=source.grad)
+    grid = Grid(specs[0], source, _TILE)
+    gate_out, up_out = outs = [allocate(buffers_for(spec, source.shape, 0), source.x) for spec in specs]
+    amaxes = [tracing.empty("amaxes", tracing.dense((grid.tiles,)), source.x) for _ in specs]
+    grid.launch(
+        _gated_pass, grid.tiles, amaxes=amaxes[0], predicted_scale=gate[1].scale,
+        up_data=up_out["data"], up_data_t=up_out["data_t"], up_amaxes=amaxes[1], up_predicted_scale=up[1].scale,
+        OVERLAP=grid.gpu.major >= 9, **gate_out,
+    )  # fmt: skip
+    for i, (_, scales, earlier) in enumerate((gate, up)):
+        launch_guard(specs[i], sources[i], scales, earlier, outs[i], amaxes[i], grid.tiles)
+    return outs

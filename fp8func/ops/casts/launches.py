@@ -1,0 +1,164 @@
+"""Which kernels a cast launches, and with what. This code runs on symbols, once for each plan."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8func import tracing
+from fp8func.ops import activations, support
+from fp8func.ops.casts import blocks, checks, tensorwise
+from fp8func.ops.casts.producers import PRODUCERS, buffers_for, plain
+from fp8func.ops.launch import aligned, is_aligned, launch
+from fp8func.ops.spec import LONGEST_ROW, CastSpec, alignment, allocate, ceil_div, power_of_two_from, round_up
+from fp8func.ops.tiles import Tile
+from fp8func.ops.values import Amaxes, Scales, Source
+from fp8func.recipe import MX, ROW, TENSOR
+from fp8func.tracing import dense
+
+# tests/ops compares each of these with the reference byte for byte: see `tiles.store_both` for why.
+TILES = {
+    "both layouts": Tile(64, 128, 4),
+    "rows": Tile(32, 256, 4),
+    "columns": Tile(64, 64, 4),
+    "dynamic": Tile(128, 128, 8),
+    "unquantized": Tile(8, 1024, 4),
+    "lines": Tile(128, 64, 4),
+    "1x32": Tile(32, 128, 1),
+    "1x128": Tile(128, 128, 4, 2),
+    "128x128": Tile(128, 128, 8),
+}
+
+
+class Grid:
+    """One part of a cast's matrix, cut into tiles, and the arguments that every cast kernel takes."""
+
+    def __init__(self, spec: CastSpec, source: Source, tile: Tile) -> None:
+        producer, multiple, x = PRODUCERS[spec.producer], alignment(spec.rule.block), source.x
+        rows, columns = source.shape[-2], int(x.shape[-1]) // producer.reads
+        self.members = math.prod(source.shape[:-2])
+        self.height, self.width = round_up(rows, multiple), round_up(columns, multiple)
+        if not tile.columns:
+            whole = power_of_two_from(self.width)
+            tile = Tile(max(1, min(16, 8192 // whole)), whole, max(8, whole // 2048))
+        self.tile = tile
+        self.tiles = ceil_div(self.height, tile.rows) * ceil_div(self.width, tile.columns)
+        self.gpu = support.properties(x.get_device())
+        activation = activations.named(spec.activation) if spec.activation else None
+        self.arguments = dict(
+            source=source, rows=rows, columns=columns, stride=x.shape[-1] if x.is_contiguous() else x.stride(-2),
+            padded_rows=self.height, padded_columns=self.width, eps=spec.eps, cap=spec.cap, tiles=self.tiles,
+            ROWS=tile.rows, COLUMNS=tile.columns, LARGEST=spec.rule.largest, POWER_OF_TWO=spec.rule.power_of_two,
+            PRODUCE=plain.via_bfloat16 if spec.rule.via_bfloat16 else producer.function,
+            FORWARD=activation and activation.forward_tile, BACKWARD=activation and activation.backward_tile,
+        )  # fmt: skip
+
+    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        """With this many programs for each member of a batch."""
+        launch(kernel, self.members * programs, self.tile.warps, programs=programs, **self.arguments, **arguments)
+
+
+def _tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
+    layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
+    # The activation's flat tile would make short rows of a transpose.
+    own = None if spec.columns and spec.producer in ("activated", "merged") else PRODUCERS[spec.producer].tile
+    return Grid(spec, source, own or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
+
+
+def launch_guard(
+    spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: dict[str, Tensor], amaxes: Tensor, count: int
+) -> None:
+    """The launch after a first pass that left `count` amaxes for each member."""
+    rule, grid = spec.rule, _tensorwise_grid(spec, source)
+    # A delayed cast's guard nearly always exits at once, so its grid is no larger than the GPU holds.
+    most = (64 if rule.kind == "dynamic" else 16 // grid.tile.warps) * grid.gpu.multi_processor_count
+    grid.launch(
+        tensorwise.guard, tracing.smaller(grid.tiles, most) if spec.rows or spec.columns else 1,
+        history=scales.history, history_len=scales.length, predicted_scale=scales.scale, initialized=scales.initialized,
+        input_amax=earlier.input, weight_amax=earlier.weight, amaxes=amaxes, count=count,
+        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report,
+        OVERLAP=grid.gpu.major >= 9, **{"seen": earlier.probes} | out,
+    )  # fmt: skip
+
+
+def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: dict[str, Tensor]) -> None:
+    rule, grid = spec.rule, _tensorwise_grid(spec, source)
+    count = tracing.smaller(grid.tiles, 64 * grid.gpu.multi_processor_count) if rule.kind == "dynamic" else grid.tiles
+    is_measured = rule.kind in ("delayed", "dynamic")
+    amaxes = tracing.empty("amaxes", dense((grid.members * count,)), source.x) if is_measured else None
+    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
+    waits = rule.kind == "delayed" and not spec.producer.endswith("_grad")
+    grid.launch(
+        tensorwise.first_pass, count, predicted_scale=scales.scale, initialized=scales.initialized, amaxes=amaxes,
+        static_amax=rule.amax, KIND=rule.kind, WAITS=waits, OVERLAP=grid.gpu.major >= 9, **out,
+    )  # fmt: skip
+    if amaxes is not None:
+        launch_guard(spec, source, scales, earlier, out, amaxes, count)
+
+
+def _launch_blockwise(spec: CastSpec, source: Source, out: dict[str, Tensor]) -> None:
+    block, columns = spec.rule.block, int(source.x.shape[-1]) // PRODUCERS[spec.producer].reads
+    two_passes = block == ROW and (spec.columns or columns > LONGEST_ROW)
+    tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
+    grid, lines = Grid(spec, source, tile), None
+    if two_passes:
+        lines = tracing.empty("lines", dense((grid.members * (grid.height + grid.width),), torch.int32), source.x)
+        tracing.call(Tensor.zero_, lines)
+        grid.launch(blocks.measure_lines, grid.tiles, lines=lines)
+    size, size_t = (math.prod(out[name].shape[-2:]) if name in out else 0 for name in ("scale", "scale_t"))
+    grid.launch(
+        blocks.cast_blocks, grid.tiles * (tile.strips * (spec.rows + spec.columns) or 1), lines=lines,
+        scale_size=size, scale_t_size=size_t, SQUARE=block[0] > 1, MX=block == MX, STRIPS=tile.strips, **out,
+    )  # fmt: skip
+
+
+def _readable(spec: CastSpec, source: Source) -> Source:
+    """The source as the kernels take it. Only a plain matrix may have gaps between its rows."""
+    x = source.x.to(torch.float32) if source.x.dtype == torch.float64 else source.x
+    if spec.producer == "plain" and x.ndim == 2 and x.stride(1) == 1 and is_aligned(x):
+        return source._replace(x=x)
+    return Source._make(map(aligned, source._replace(x=x)))
+
+
+def _is_transposed(x: Tensor) -> bool:
+    return x.ndim == 2 and not x.is_contiguous() and x.shape[0] > 1 and x.stride(0) == 1 and x.stride(1) != 1
+
+
+@tracing.planned
+def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
+    """A cast's buffers, by their names."""
+    if spec.producer == "plain" and spec.rule.block == TENSOR and _is_transposed(source.x):  # its own other layout
+        out = cast(spec._replace(rows=spec.columns, columns=spec.rows), Source(source.x.mT), scales, earlier)
+        return {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
+    source, rule = _readable(spec, source), spec.rule
+    scales = Scales._make(leaf if leaf is None else leaf.contiguous() for leaf in scales)
+    earlier = Amaxes._make(leaf if leaf is None else leaf.contiguous() for leaf in earlier)
+    checks.check_cast(cast, spec, source, scales, earlier)
+    if rule.kind == "delayed" and scales.scale is None:  # as for a frozen layer's grad_output
+        rule = rule._replace(kind="dynamic")
+    spec = spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and source.x.dtype != torch.bfloat16))
+    out = allocate(buffers_for(spec, source.shape, scales.length), source.x)
+    source = source._replace(sums=out.get("sums"))
+    if rule.block == TENSOR:
+        _launch_tensorwise(spec, source, scales, earlier, out)
+    else:
+        _launch_blockwise(spec, source, out)
+    return out
+
+
+def transposed_layout(data: Tensor) -> tracing.Buffer:
+    return dense((*data.shape[:-2], round_up(data.shape[-1], 16), round_up(data.shape[-2], 16)), data.dtype)
+
+
+@tracing.planned
+def transpose(_: None, data: Tensor) -> Tensor:
+    checks.check_transpose(transpose, data)
+    *batch, rows, columns = data.shape
+    out = tracing.empty("data_t", transposed_layout(data), data)
+    tiles = ceil_div(rows, 128) * ceil_div(columns, 128)
+    launch(
+        tensorwise.transpose, math.prod(batch) * tiles, 4, source=Source(aligned(data)), data_t=out,
+        rows=rows, columns=columns, padded_rows=out.shape[-1], padded_columns=out.shape[-2], tiles=tiles, SIDE=128,
+    )  # fmt: skip
+    return out

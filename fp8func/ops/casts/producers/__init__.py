@@ -1,0 +1,27 @@
+"""Producers, by the names that specs give them. `base.Producer` says what one is."""
+
+from fp8func.ops.casts.producers import activated, centred, gathered, plain, rms_norm, softmax
+from fp8func.ops.spec import CastSpec, layout
+from fp8func.tracing import Buffer
+
+PRODUCERS = {
+    "plain": plain.PLAIN,
+    "rms_norm": rms_norm.FIRST,
+    "rms_norm_again": rms_norm.AGAIN,
+    "activated": activated.FORWARD,
+    "activated_grad": activated.BACKWARD,
+    "merged": activated.MERGED,
+    "merged_grad": activated.MERGED_BACKWARD,
+    "weighted_grad": activated.WEIGHTED_BACKWARD,
+    "gathered": gathered.GATHERED,
+    "centred": centred.CENTRED,
+    "softmax": softmax.GRADIENT,
+}
+
+
+def buffers_for(spec: CastSpec, shape: tuple[int, ...], history_len: int) -> dict[str, Buffer]:
+    """All the buffers of a cast whose source has this shape."""
+    producer = PRODUCERS[spec.producer]
+    buffers = layout((*shape[:-1], shape[-1] // producer.reads * producer.writes), history_len, spec)
+    buffers |= {"sums": producer.sums[1](shape)} if producer.sums else {}
+    return buffers if (byproduct := producer.byproduct(shape, spec)) is None else buffers | {"byproduct": byproduct}

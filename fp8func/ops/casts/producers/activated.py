@@ -1,0 +1,155 @@
+"""`activation(x)`, times `up` if there is one; and its gradient. In the *merged* forms `x` holds both side by side.
+
+A gradient's pass has the activation at hand, so it can cast that again, transposed, as its by-product. The gradient
+of a separate `up` needs no producer of its own: it is the activation times the cotangent.
+
+An expert's activation has a `weight` for each row. Its gradient's pass also gives the weights' own gradient, as
+`sums` over each tile's columns.
+"""
+
+import torch
+from torch import Tensor
+
+from fp8func import scaling, tracing
+from fp8func.formats import FORMATS
+from fp8func.ops import activations
+from fp8func.ops.casts.producers.base import Producer
+from fp8func.ops.spec import CastSpec, ceil_div, round_up
+from fp8func.ops.tiles import Matrix, Tile, Value, jit, load, reciprocal, rounded, store, tl, to_float8
+from fp8func.ops.values import Source, required
+from fp8func.recipe import Rule
+from fp8func.tracing import Buffer, dense
+
+_WEIGHTED_TILE = Tile(64, 64, 8)
+
+
+def split(source: Source, merged: bool) -> Source:
+    """A source whose gate and up are apart."""
+    if not merged:
+        return source
+    gate, up = source.x.chunk(2, -1)
+    return source._replace(x=gate, up=up)
+
+
+def activate(source: Source, activation: str) -> Tensor:
+    active = activations.named(activation).forward(source.x)
+    return active if source.up is None else active * source.up
+
+
+def gate_gradient(source: Source, activation: str) -> Tensor:
+    grad = required(source.grad)
+    return activations.named(activation).backward(grad if source.up is None else grad * source.up, source.x)
+
+
+@tracing.step(lambda source, *_: (dense(source.x.shape, source.x.dtype),) * (1 if source.up is None else 2))
+def gradients(source: Source, activation: str, merged: bool) -> tuple[Tensor, ...]:
+    """Those of `x` and, if it is separate, of `up`."""
+    if source.weight is not None:
+        source = source._replace(grad=(required(source.grad) * source.weight[..., None]).to(source.x.dtype))
+    parts = split(source, merged)
+    grads = [gate_gradient(parts, activation)]
+    grads += [] if parts.up is None else [activate(Source(parts.x, up=source.grad), activation)]
+    return (torch.cat(grads, -1),) if merged else tuple(grads)
+
+
+def _sums_layout(shape: tuple[int, ...]) -> Buffer:
+    return dense((*shape[:-1], ceil_div(shape[-1], 2 * _WEIGHTED_TILE.columns)))
+
+
+@tracing.step(lambda source, activation: _sums_layout(source.x.shape))
+def weight_gradient(source: Source, activation: str) -> Tensor:
+    terms = required(source.grad).float() * activate(split(source, True), activation)
+    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _WEIGHTED_TILE.columns))
+    return terms.unflatten(-1, (-1, _WEIGHTED_TILE.columns)).sum(-1)
+
+
+def _producers(merged: bool) -> tuple[Producer, Producer]:
+    def forward(source: Source, spec: CastSpec) -> tuple[Tensor, None]:
+        active = activate(split(source, merged), spec.activation)
+        return active if source.weight is None else active.float() * source.weight[..., None], None
+
+    def backward(source: Source, spec: CastSpec) -> tuple[Tensor, Tensor | None]:
+        grad = gradients(source, spec.activation, True)[0] if merged else gate_gradient(source, spec.activation)
+        if source.hidden_scale is None:
+            return grad, None
+        scale = source.hidden_scale[..., None, None]
+        return grad, scaling.to_float8(forward(source, spec)[0], scale, Rule("given", spec.hidden)).mT
+
+    def hidden(shape: tuple[int, ...], spec: CastSpec) -> Buffer | None:
+        sizes = (*shape[:-2], round_up(shape[-1] // (1 + merged), 16), round_up(shape[-2], 16))
+        return dense(sizes, FORMATS[spec.hidden].dtype) if spec.hidden else None
+
+    parts, tiles = 1 + merged, (_merged_tile, _merged_gradient_tile) if merged else (_tile, _gradient_tile)
+    tile = Tile(64, 64, 4) if merged else Tile(32, 128, 4)
+    return Producer(forward, tiles[0], Tile(8, 512, 4), parts), Producer(backward, tiles[1], tile, parts, parts, hidden)
+
+
+@jit
+def _activate(x: Value, up: Value, r: Value, c: Value, m: Matrix, FORWARD: tl.constexpr) -> Value:
+    gate = load(x, r, c, m, m.stride)
+    if up is not None:
+        factor = load(up, r, c, m, m.stride)
+    value = rounded(FORWARD(gate), x)
+    if up is not None:
+        value = rounded(value * factor, x)
+    return value
+
+
+@jit
+def differentiate(
+    source: Source, up: Value, byproduct: Value, r: Value, c: Value, m: Matrix,
+    FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
+) -> tuple:  # fmt: skip
+    x = source.x
+    gate, grad = load(x, r, c, m, m.stride), load(source.grad, r, c, m, m.columns)
+    if up is not None:
+        factor = load(up, r, c, m, m.stride)
+    if source.weight is not None:
+        weight = tl.load(source.weight + r, r < m.rows, 0.0)
+    active = rounded(FORWARD(gate), x)
+    value = active if up is None else rounded(active * factor, x)
+    if source.weight is not None:
+        across = tl.cdiv(m.columns, c.shape[0])
+        tl.store(source.sums + r * across + tl.min(c) // c.shape[0], tl.sum(grad * value, 1), r < m.rows)
+        grad, value = rounded(grad * weight[:, None], x), value * weight[:, None]
+    inner = grad if up is None else rounded(grad * factor, x)
+    if byproduct is not None:
+        hidden = to_float8(value, reciprocal(tl.load(source.hidden_scale)), byproduct)
+        store(byproduct, tl.trans(hidden), c, r, m.padded_columns, m.padded_rows)
+    return rounded(BACKWARD(inner, gate), x), rounded(grad * active, x)
+
+
+@jit
+def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr) -> tuple:
+    return (_activate(source.x, source.up, r, c, m, F),)
+
+
+@jit
+def _gradient_tile(
+    source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
+) -> tuple:
+    return (differentiate(source, source.up, hidden, r, c, m, F, B)[0],)
+
+
+@jit
+def _merged_tile(
+    source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
+) -> tuple:
+    if source.weight is not None:
+        weight = tl.load(source.weight + r, r < m.rows, 0.0)
+    value = _activate(source.x, source.x + m.columns, r, c, m, F)
+    return (value if source.weight is None else value * weight[:, None],)
+
+
+@jit
+def _merged_gradient_tile(
+    source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
+) -> tuple:
+    return differentiate(source, source.x + m.columns, hidden, r, c, m, F, B)
+
+
+(FORWARD, BACKWARD), (MERGED, MERGED_BACKWARD) = _producers(False), _producers(True)
+WEIGHTED_BACKWARD = MERGED_BACKWARD._replace(
+    tile=_WEIGHTED_TILE,
+    sums=(lambda source, spec: weight_gradient(source, spec.activation), _sums_layout),
+)

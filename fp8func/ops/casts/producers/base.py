@@ -1,0 +1,29 @@
+"""What a producer is."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fp8func.ops.spec import CastSpec
+from fp8func.ops.tiles import Tile
+from fp8func.ops.values import Source
+from fp8func.tracing import Buffer
+
+
+class Producer(NamedTuple):
+    """Computes the matrix that a cast quantizes, rounding wherever unfused operators would store a value."""
+
+    reference: Callable[[Source, CastSpec], tuple[Tensor, Tensor | None]]  # the matrix, and the by-product
+    # In Triton: `(source, byproduct, r, c, m, FORWARD, BACKWARD)` gives a tuple with one tile of each part of the
+    # matrix. All its loads must come first: the compiler cannot move one above a store, and they must overlap.
+    function: Any
+    tile: Tile | None = None  # None leaves it to the cast
+    reads: int = 1  # how many parts lie side by side in `x`
+    writes: int = 1  # and in the matrix
+    byproduct: Callable[[tuple[int, ...], CastSpec], Buffer | None] = lambda shape, spec: None
+    # The reference and the buffer of sums along rows, which the Triton function writes to `source.sums`.
+    sums: tuple[Callable[[Source, CastSpec], Tensor], Callable[[tuple[int, ...]], Buffer]] | None = None
+    again: str = ""  # if its by-product takes whole rows to compute: the producer that is given that instead
+    # `(grad, source, emulate)` gives the gradients of `x` and the gain. None if the matrix's gradient is all there is.
+    backward: Callable[[Tensor, Source, bool], tuple[Tensor, Tensor]] | None = None

@@ -1,0 +1,96 @@
+"""Passes over a matrix that cast nothing: a softmax's sums, and a producer's values as they are.
+
+They are for the inside of an operator, and take plain tensors only.
+"""
+
+import torch
+from torch import Tensor
+
+from fp8func import tracing
+from fp8func.ops import support
+from fp8func.ops.casts.launches import TILES, Grid
+from fp8func.ops.casts.producers import PRODUCERS
+from fp8func.ops.casts.producers.softmax import capped, capped_tile
+from fp8func.ops.launch import aligned, launch
+from fp8func.ops.spec import CastSpec, ceil_div
+from fp8func.ops.tiles import Matrix, Value, jit, store, tl
+from fp8func.ops.values import Source, required
+from fp8func.recipe import TENSOR
+
+
+@jit(do_not_specialize=["rows"])
+def _softmax_sums(
+    source: Source, sums: Value, rows: Value, columns: Value, stride: Value, cap: Value, BLOCK: tl.constexpr
+) -> None:
+    """Each lane keeps its own running maximum and sums, so the loop needs no reduction."""
+    row = rows - 1 - tl.program_id(0)  # backwards: the GEMM left its last rows in L2
+    x, target = source.x + row.to(tl.int64) * stride, tl.load(source.target + row)
+    lanes: tl.constexpr = BLOCK // 16
+    top, mass, total = (
+        tl.full((lanes,), -3e38, tl.float32),
+        tl.zeros((lanes,), tl.float32),
+        tl.zeros((lanes,), tl.float32),
+    )
+    for start in range(0, columns, BLOCK):
+        c = start + tl.arange(0, lanes)[:, None] * 16 + tl.arange(0, 16)[None, :]
+        logits = capped_tile(tl.load(x + c, c < columns, 0.0).to(tl.float32), cap)
+        total += tl.sum(logits, 1)
+        logits = tl.where(c < columns, logits, float("-inf"))
+        higher = tl.maximum(top, tl.max(logits, 1))
+        mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
+        top = higher
+    highest = tl.max(top)
+    picked = tl.load(x + target, (target >= 0) & (target < columns), 0.0).to(tl.float32)
+    tl.store(sums + row, highest + tl.log(tl.sum(mass * tl.exp(top - highest))))
+    tl.store(sums + rows + row, capped_tile(picked, cap))
+    tl.store(sums + 2 * rows + row, tl.sum(total))
+
+
+@jit(do_not_specialize=["rows"])
+def _produce(
+    source: Source, data: Value, rows: Value, columns: Value, stride: Value, eps: Value, cap: Value,
+    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    across = tl.cdiv(columns, COLUMNS)
+    r = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
+    c = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    value = PRODUCE(source, None, r, c, Matrix(rows, columns, stride, rows, columns, 0, eps, cap), FORWARD, BACKWARD)[0]
+    store(data, value.to(data.dtype.element_ty), r, c, rows, columns)
+
+
+def _grid(spec: CastSpec, source: Source) -> Grid:
+    unpadded = spec._replace(rule=spec.rule._replace(block=TENSOR))
+    return Grid(unpadded, Source._make(map(aligned, source)), TILES["unquantized"])
+
+
+@tracing.planned
+def sums_by_kernel(spec: CastSpec, source: Source) -> Tensor:
+    rows = source.x.shape[0]
+    sums = tracing.empty("sums", tracing.dense((3, rows)), source.x)
+    launch(_softmax_sums, rows, 8, sums=sums, BLOCK=4096, **_grid(spec, source).arguments)
+    return sums
+
+
+def softmax_sums(spec: CastSpec, source: Source) -> Tensor:
+    """For each row of capped logits: their log-sum-exp, the target's or 0 if it is not among them, and their sum."""
+    if not spec.emulate and support.has_triton(source.x.device):
+        return sums_by_kernel(spec, source)
+    logits, target = capped(source.x, spec.cap), required(source.target)
+    nearest = target.clamp(0, logits.shape[1] - 1)
+    picked = torch.where(nearest == target, logits.gather(1, nearest.long()[:, None])[:, 0], 0.0)
+    return torch.stack([logits.logsumexp(1), picked, logits.sum(1)])
+
+
+@tracing.planned
+def produce_by_kernel(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
+    grid, (rows, columns) = _grid(spec, source), source.x.shape
+    data = tracing.empty("data", tracing.dense((rows, columns), dtype), source.x)
+    grid.launch(_produce, ceil_div(rows, grid.tile.rows) * ceil_div(columns, grid.tile.columns), data=data)
+    return data
+
+
+def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
+    """A producer's matrix, not quantized."""
+    if not spec.emulate and support.has_triton(source.x.device) and source.x.numel():
+        return produce_by_kernel(spec, source, dtype)
+    return PRODUCERS[spec.producer].reference(source, spec)[0].to(dtype)

@@ -1,0 +1,1 @@
+"""Products of float8 matrices. `operators.py` is the way in, and `grouped.py` is that for experts."""

@@ -1,0 +1,88 @@
+"""The GEMM as stages call it: on symbols, on plain tensors, or through torch's dispatcher."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from fp8func import compat, tracing
+from fp8func.formats import FORMATS
+from fp8func.ops import library
+from fp8func.ops.gemm import checks, cublaslt, scaled
+from fp8func.ops.spec import GemmSpec
+from fp8func.ops.values import Extent, Float8
+from fp8func.recipe import TENSOR
+
+
+@tracing.planned
+def multiply(
+    spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None, out: Tensor | None, adds: bool
+) -> Tensor:
+    """`a @ b.T + bias` without its padding, on symbols or plain tensors. Given `out`, it writes or `adds` there."""
+    if b.data.dtype == torch.uint8:
+        b = Float8(b.data.view(FORMATS[spec.b_format].dtype), b.scale)
+    if is_native := scaled.is_native(spec, a.data.device):
+        checks.check_matmul(lambda *args: multiply(*args, None, False), spec, a, b, bias)
+    if is_native and spec.a_block == TENSOR and a.data.ndim == 2:
+        layout = scaled.product_layout(spec, a, b, extent, bias)
+        target = tracing.empty("product", layout, a.data) if out is None else out
+        if target.dtype == layout.dtype and cublaslt.takes(a, b, bias, target):
+            cublaslt.multiply(spec.fast_accum, a, b, bias, target, adds)
+            return target
+    product = scaled.product(spec, a, b, extent, bias)
+    if out is None:
+        return product
+    tracing.call(Tensor.add_ if adds else Tensor.copy_, out, product)
+    return out
+
+
+@functools.cache
+def spec_from(text: str) -> GemmSpec:
+    return GemmSpec(*library.from_text(text))
+
+
+def _run(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> Tensor:
+    a, b, (bias, total) = Float8(*tensors[:2]), Float8(*tensors[2:4]), tensors[4:]
+    return multiply(spec_from(text), a, b, Extent(rows, columns, depth), bias, total, total is not None)
+
+
+def _run_out_of_place(*args: Any) -> Tensor:
+    *others, addend = args
+    return _run(*others, None if addend is None else addend.clone(memory_format=torch.contiguous_format))
+
+
+def _run_in_place(*args: Any) -> None:
+    _run(*args)
+
+
+_ARGUMENTS = (
+    "str spec, SymInt rows, SymInt columns, SymInt depth, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale,"
+    " Tensor? bias"
+)
+_matmul = library.define_gemm(
+    f"matmul({_ARGUMENTS}, Tensor? addend) -> Tensor",
+    _run_out_of_place,
+    lambda spec, rows, columns, depth, a, *_: a.new_empty(
+        *a.shape[:-2], rows, columns, dtype=spec_from(spec).out_dtype
+    ),
+    lambda spec, rows, columns, depth, *_, out_shape: 2 * math.prod(out_shape) * depth,
+)
+_add_matmul = library.define(f"add_matmul_({_ARGUMENTS}, Tensor(a!) total) -> ()", _run_in_place, lambda *_: None)
+register_flop_formula(_add_matmul.overloadpacket)(
+    lambda spec, rows, columns, depth, *_, **__: 2 * rows * columns * depth
+)
+
+
+def matmul(
+    spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    """`a @ b.T + bias + addend`. A symbol or a plain addend is overwritten: cuBLAS adds in place at almost no cost."""
+    if tracing.is_direct(*a, *b, bias, addend):
+        return multiply(spec, a, b, extent, bias, addend, addend is not None)
+    if addend is None or not compat.may_mutate(addend):
+        return _matmul(library.as_text(spec), *extent, *a, *b, bias, addend)
+    _add_matmul(library.as_text(spec), *extent, *a, *b, bias, addend)
+    return addend

@@ -1,0 +1,76 @@
+"""A Triton kernel's launch as a step of a plan.
+
+`kernel[grid](...)` finds the compiled kernel anew on every call, which is most of its host time. Here that is done
+once, when the plan is made, and the plan hands addresses to the kernel's launcher.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8func import compat, tracing
+from fp8func.tracing import Size, Symbol
+
+
+class _Pointer:
+    """What Triton compiles for, in place of a tensor."""
+
+    def __init__(self, dtype: torch.dtype, is_aligned: bool) -> None:
+        self.dtype, self.is_aligned = dtype, is_aligned
+
+    def data_ptr(self) -> int:
+        return 0 if self.is_aligned else self.dtype.itemsize
+
+
+class Launcher(NamedTuple):
+    function: Any
+    handles: tuple[Any, ...]  # its arguments between the stream and the kernel's own
+
+
+def is_aligned(tensor: Any) -> bool:
+    return not tensor.data_ptr() % 16
+
+
+def aligned(tensor: Any) -> Any:
+    """The tensor as kernels take it, contiguous and on a boundary of 16 bytes; or None."""
+    usual = tensor is None or (tensor.is_contiguous() and is_aligned(tensor))
+    return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _example(value: Any, parameter: Any) -> Any:
+    """What Triton is to specialize on. Each test here becomes a condition of the plan."""
+    is_specialized = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
+    if isinstance(value, Symbol):
+        return _Pointer(value.dtype, not is_specialized or is_aligned(value))
+    if not isinstance(value, Size):
+        return value
+    if parameter.is_constexpr or (is_specialized and value == 1):
+        return int(value)
+    if is_specialized:
+        bool(value % 16)
+    return value.value
+
+
+def compile_kernel(kernel: Any, examples: list[Any], options: dict[str, Any], device: torch.device) -> Launcher:
+    with torch.cuda.device(device):
+        return Launcher(*compat.triton_launcher(kernel.warmup(*examples, grid=(1,), **options)))
+
+
+def launch(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -> None:
+    """Add a launch to the trace of these symbols. The kernel takes its arguments by name, and None for any other."""
+    values = [arguments.get(parameter.name) for parameter in kernel.params]
+    first, *others = (leaf for leaf in tracing.leaves(values) if isinstance(leaf, Symbol))
+    if strays := [symbol.device for symbol in others if symbol.device != first.device]:
+        raise ValueError(f"a float8 kernel got tensors on {first.device} and on {strays[0]}; move them to one device")
+    examples = [
+        tracing.map_leaves(lambda leaf, parameter=parameter: _example(leaf, parameter), value)  # type: ignore[misc]
+        for value, parameter in zip(values, kernel.params, strict=True)
+    ]
+    # In a cast, fused multiply-adds could round differently from one pass over a tile to the next.
+    fuses, overlaps = arguments.get("FUSE_MULTIPLY_ADD", False), arguments.get("OVERLAP", False)
+    options = {"num_warps": warps, "enable_fp_fusion": fuses, "launch_pdl": overlaps}
+    launcher = compile_kernel(kernel, examples, options, first.device)
+    addresses = tracing.map_leaves(lambda leaf: leaf.data_ptr() if isinstance(leaf, Symbol) else leaf, values)
+    plain = [tuple(value) if isinstance(value, tuple) else value for value in addresses]  # quicker to build
+    grid_and_stream = (programs_in_all, 1, 1, tracing.stream_for(first))
+    first.trace.call(launcher.function, (*grid_and_stream, *launcher.handles, *plain), None, kernel.fn.__name__)

@@ -1,0 +1,1 @@
+"""From tokens to the slots of their experts, and back."""

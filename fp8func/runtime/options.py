@@ -1,0 +1,98 @@
+"""From a call to the stage that runs it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fp8func import compat
+from fp8func.ops.spec import LONGEST_ROW
+from fp8func.recipe import Resolved, resolve
+from fp8func.stages.call import Call, LayerOptions, Options
+from fp8func.stages.experts import Experts
+from fp8func.stages.head import Head
+from fp8func.stages.linear import Linear
+from fp8func.stages.mlp import MLP
+from fp8func.stages.stage import Stage
+
+
+def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool) -> Options:
+    """The options for what is being differentiated right now."""
+    training, partitioned = torch.is_grad_enabled(), compiling and not compat.in_transform()
+    grad_input = earlier = training and (compat.is_tracked(call.x) or compat.is_tracked(call.gain))
+    layers = []
+    for layer in call.layers:
+        weight, bias = (training and compat.is_tracked(tensor) for tensor in (layer.weight, layer.bias))
+        flows = weight or bias or (earlier if call.activation and layer is call.layers[-1] else grad_input)
+        earlier = earlier or flows
+        probed = flows and compat.is_tracked(layer.probe)  # a probe alone must not make an output require grad
+        precast, recast = layer.cast is not None, layer.recast or partitioned
+        layers.append(
+            LayerOptions(layer.recipe, layer.weight.dtype, precast, layer.module, recast, weight, bias, probed)
+        )
+    exact = bool(compat.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
+    producer, eps = ("plain", 0.0) if call.gain is None or call.route else ("rms_norm", call.eps)
+    routing = "" if call.route is None else "shared" if call.route.is_shared(call.x) else "copies"
+    return Options(
+        tuple(layers),
+        call.x.dtype,
+        dtype,
+        autocast,
+        grad_input,
+        producer,
+        eps,
+        call.activation,
+        call.merged,
+        partitioned,
+        exact,
+        call.loss,
+        routing,
+    )
+
+
+def second_order_refusal(options: Options) -> str:
+    """Why a stage has no second derivative; empty if it has."""
+    if options.loss is not None:
+        return "linear_cross_entropy has no second derivative; use linear with higher_order=True, and F.cross_entropy"
+    if options.routing:
+        return "float8 experts have no second derivative; use linear for each, with higher_order=True"
+    if resolve(options.layers[0].recipe).higher_order:
+        return ""
+    return (
+        "this needs a second derivative through a float8 layer, which kept only float8 copies of its operands; "
+        "build the state from a recipe with higher_order=True"
+    )
+
+
+def can_share(recipes: Sequence[Resolved], readers: int) -> bool:
+    """Whether layers with these recipes fit one stage, in which the first few read one cast."""
+    return not any(r.high_precision for r in recipes) and len({(r.input, r.emulate) for r in recipes[:readers]}) < 2
+
+
+def has_stage(call: Call, options: Options) -> bool:
+    """Whether one stage can run the call. If not, it is composed of plain layers."""
+    if call.loss is not None and (compat.in_vmap() or compat.forward_mode_depth()):
+        raise NotImplementedError(
+            "linear_cross_entropy supports neither vmap nor forward mode; use linear and F.cross_entropy"
+        )
+    if call.route is not None and (compat.in_vmap() or compat.forward_mode_depth()):
+        raise NotImplementedError("float8 experts support neither vmap nor forward mode; use linear for each")
+    first = call.layers[:-1] if call.activation else call.layers
+    if call.gain is None and not call.activation and len(first) == 1:
+        return True
+    if options.exact or compat.in_vmap() or call.x.dtype == torch.float64 or len({own.module for own in first}) > 1:
+        return False
+    if not can_share([resolve(layer.recipe) for layer in call.layers], len(first)):
+        return False
+    # An output that depends on nothing trained must not require grad, and its layer's backward pass would not run.
+    trains = {options._replace(layers=(own,)).differentiable for own in options.layers[: len(first)]}
+    if trains != {options.differentiable} or (options.producer == "rms_norm" and call.x.shape[-1] > LONGEST_ROW):
+        return False
+    return not (call.merged and call.layers[-1].weight.shape[-1] % 16)
+
+
+@functools.cache
+def stage_for(options: Options) -> Stage[Any]:
+    kind = Head if options.loss else Experts if options.routing else MLP if options.activation else Linear
+    return kind(options)

@@ -1,0 +1,126 @@
+"""Run a call: check it, find its stage, and hand both to autograd."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8func import compat, tracing
+from fp8func.compat import patches
+from fp8func.ops import Source, required
+from fp8func.ops.casts.producers.activated import activate, split
+from fp8func.ops.casts.producers.softmax import capped
+from fp8func.runtime import checks, compiled, eager, general, literals, passes
+from fp8func.runtime.options import has_stage, options_for, stage_for
+from fp8func.stages.call import Call, Layer, Renewed
+from fp8func.stages.experts import weighted_sum
+from fp8func.stages.stage import Stage
+
+Outcome = tuple[Sequence[Tensor], list[Renewed]]
+
+
+def _plan_key(call: Call) -> Hashable:
+    """What a plan depends on beside its arguments; and enough of those that few plans share a key."""
+    first = call.layers[0]
+    return torch.is_grad_enabled(), checks.autocast_dtype(call.x), first.weight.shape, first.recipe, len(call.layers)
+
+
+def run_planned(call: Call) -> Outcome | None:
+    """The outcome of a call that a plan serves, and so needs no checks; None for any other."""
+    if not (compat.is_direct(call.x) and isinstance(call.layers[0].weight, Tensor)):
+        return None
+    if (found := tracing.find(_plan_key(call), (call,))) is None or found[0].run is None:
+        return None
+    plan, arguments = found
+    return eager.run_eager(plan.note, call, plan.run, arguments)
+
+
+def run(call: Call) -> Outcome:
+    """The outputs, and what each layer's forward pass recorded."""
+    if (outcome := run_planned(call)) is not None:
+        return outcome
+    if isinstance(call.x, Tensor) and call.x.is_nested:
+        return _run_nested(call)
+    dtype, autocast = checks.call(call), checks.autocast_dtype(call.x) is not None
+    if torch.compiler.is_compiling():
+        return _run_traced(literals.untyped(call), dtype, autocast, compat.is_outermost())
+    return _run_checked(call, dtype, autocast, False)
+
+
+# Opaque to Dynamo, which would otherwise ignore the custom backward pass under torch.func.grad.
+@torch.compiler.allow_in_graph
+def _run_traced(call: Any, dtype: torch.dtype, autocast: bool, outermost: bool) -> Outcome:
+    patches.patch_partitioner()
+    return _run_checked(literals.typed(call), dtype, autocast, True, outermost)
+
+
+def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool, outermost: bool = False) -> Outcome:
+    options = options_for(call, dtype, autocast, compiling)
+    if not has_stage(call, options):
+
+        def one(x: Tensor, layer: Layer) -> tuple[Tensor, Renewed]:
+            (y,), (renewed,) = _run_checked(Call(x, (layer,), route=call.route), dtype, autocast, compiling, outermost)
+            return y, renewed
+
+        return compose(call, one)
+    stage = stage_for(options)
+    if not (compiling or options.exact or compat.in_transform()) and compat.has_memory(call.x):
+        return _run_eager(stage, call)
+    pairs = zip(call.layers, options.layers, strict=True)
+    call = call._replace(layers=tuple(layer if each.probed else layer._replace(probe=None) for layer, each in pairs))
+    return general.run_general(compiled.for_compiler(stage, call, outermost) if compiling else stage, call)
+
+
+def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
+    """The plan must serve only calls that pass the same checks, and get the same options."""
+    tracing.pin((call.layers, None if call.route else call.gain))
+    tracing.pin_requires_grad(general.flatten(call.x, call.gain, call.layers))
+    int(call.x.shape[-1])
+    if call.route is not None:
+        call.route.is_shared(call.x)
+    return passes.forward(stage, call)
+
+
+def _run_eager(stage: Stage[Any], call: Call) -> Outcome:
+    """By a plan, unless a dispatch mode is watching, or a tensor has no memory of its own."""
+    if call.loss is None and compat.is_direct():
+        key, trace = _plan_key(call), functools.partial(_trace_forward, stage)
+        plan, arguments = tracing.find(key, (call,)) or tracing.make_plan(key, trace, {"call": call}, stage)
+        if plan.run is not None:
+            return eager.run_eager(stage, call, plan.run, arguments)
+    return eager.run_eager(stage, call, passes.forward, (stage, call))
+
+
+def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:
+    """What a call means, given how `one` plain layer runs."""
+    x, layers = call.x, call.layers
+    if call.gain is not None and call.route is None:
+        x = F.rms_norm(x, x.shape[-1:], call.gain, call.eps).to(x.dtype)
+    results = [one(x, layer) for layer in (layers[:-1] if call.activation else layers)]
+    outputs, renewed = [y for y, _ in results], [each for _, each in results]
+    if call.loss is not None:
+        options: Any = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
+        losses = F.cross_entropy(capped(outputs[0], call.loss.cap), required(call.target), reduction="none", **options)
+        losses = losses.sum(0, keepdim=True) if call.loss.summed else losses
+        return [(losses / call.loss.divisor(required(call.target)) if call.loss.mean else losses)[:, None]], renewed
+    if not call.activation:
+        return outputs, renewed
+    source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)
+    y, last = one(activate(source, call.activation), layers[-1])
+    return [y if call.route is None else weighted_sum(y, required(call.gain), call.route)], [*renewed, last]
+
+
+def _run_nested(call: Call) -> Outcome:
+    """All the sequences of a nested tensor are one matrix of tokens."""
+    x: Any = call.x
+    if x.layout != torch.jagged:
+        parts = x.unbind()
+        outputs, renewed = run(call._replace(x=torch.cat(parts)))
+        return [torch.nested.as_nested_tensor(list(y.split(list(map(len, parts))))) for y in outputs], renewed
+    if x.lengths() is not None:
+        raise ValueError("this jagged input has holes, whose values would enter the scale; pass x.contiguous()")
+    outputs, renewed = run(call._replace(x=x.values()))
+    return [compat.jagged_like(x, y) for y in outputs], renewed

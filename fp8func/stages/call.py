@@ -1,0 +1,129 @@
+"""What a call hands to a stage, and what it gets back."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8func.ops import Operand, Route, Scales
+
+
+def as_tokens(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class Predictions(NamedTuple):
+    """A `LinearState` as the casts read it. grad_output's has no history: its amax leaves through the probe."""
+
+    input: Scales
+    weight: Scales
+    grad_output: Scales
+
+
+class Trainable(NamedTuple):
+    """A layer's tensors that can have gradients, or those gradients."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    probe: Tensor | None = None
+
+
+class WeightShape(NamedTuple):
+    """Stands for a weight that is cast already, where nothing takes its gradient."""
+
+    shape: tuple[int, ...]
+
+
+class Layer(NamedTuple):
+    """One weight's share of a call."""
+
+    weight: Tensor  # only the gradient's handle, if it is cast already
+    bias: Tensor | None
+    probe: Tensor | None
+    state: Predictions
+    cast: Operand | None  # the weight, if it is cast already
+    recipe: str  # Recipe.key
+    module: bool  # all amaxes leave through the probe, and the state is not renewed
+    recast: bool  # hold the weight for the backward pass, not a cast of it that FSDP could not free
+
+
+class Loss(NamedTuple):
+    """A cross-entropy's options."""
+
+    ignore_index: int
+    summed: bool
+    mean: bool  # the sum is divided by `divisor`
+    smoothing: float
+    cap: float | None
+
+    def divisor(self, target: Tensor) -> Tensor:
+        return (target != self.ignore_index).sum().clamp(min=1)
+
+
+class Call(NamedTuple):
+    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others:
+    `activation(first)`, or `activation(first) * second`.
+
+    With a `loss`, the output is the cross-entropy of the one layer's logits and `target`, as a column.
+
+    With a `route`, each weight is a stack, and `x` has a row for each token or for each copy. So has the output: for
+    each copy from one layer; and for each token from an MLP, where `gain` holds the weights of a sum over its copies.
+    """
+
+    x: Tensor
+    layers: tuple[Layer, ...]
+    gain: Tensor | None = None
+    eps: float = 0.0
+    activation: str = ""
+    merged: bool = False  # the one first layer gives gate and up side by side
+    target: Tensor | None = None
+    loss: Loss | None = None
+    route: Route | None = None
+
+
+class Renewed(NamedTuple):
+    """The parts of a layer's state that its forward pass changed."""
+
+    input: Scales | None
+    weight: Scales | None
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None
+    gain: Tensor | None
+    layers: list[Trainable]
+    scale: Tensor | None = None  # the one that grad_output got, for second derivatives
+
+
+class LayerOptions(NamedTuple):
+    recipe: str
+    dtype: torch.dtype  # the weight's
+    precast: bool
+    module: bool
+    recast: bool
+    grad_weight: bool
+    grad_bias: bool
+    probed: bool
+
+
+class Options(NamedTuple):
+    """All that decides which casts and GEMMs a call needs."""
+
+    layers: tuple[LayerOptions, ...]
+    x_dtype: torch.dtype
+    dtype: torch.dtype  # of the outputs
+    autocast: bool
+    grad_input: bool  # for the input or the gain
+    producer: str
+    eps: float
+    activation: str
+    merged: bool
+    partitioned: bool  # the compiler will split this graph into a forward and a backward one
+    exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
+    loss: Loss | None
+    routing: str  # with a route, whether `x` has a row for each of the "copies", or each token's is "shared"
+
+    @property
+    def differentiable(self) -> bool:
+        return self.grad_input or any(layer.grad_weight or layer.grad_bias for layer in self.layers)

@@ -1,0 +1,133 @@
+"""Two linear stages chained through an activation, which goes straight to float8, as does its gradient.
+
+Only what the activation is computed from is saved. The first stage has one layer, or two for gate and up.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fp8func import ops
+from fp8func.ops import CastSpec, Float8, Operand, Source, required
+from fp8func.ops.casts.producers import activated
+from fp8func.recipe import TENSOR
+from fp8func.stages.call import Call, Gradients, Options, Renewed, Trainable
+from fp8func.stages.linear import Linear, SavedLinear
+from fp8func.stages.operands import run_cast
+from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
+
+
+class SavedMLP(NamedTuple):
+    up: SavedLinear
+    down: SavedLinear
+
+
+class MLP(Stage[SavedMLP]):
+    def __init__(self, options: Options, operators: Operators = PLAIN) -> None:
+        super().__init__(options)
+        self.operators = operators
+        *first, last = options.layers
+        self.up = Linear(options._replace(layers=tuple(first), activation=""), operators)
+        producer = "merged" if options.merged else "activated"
+        inner = options._replace(x_dtype=options.dtype, grad_input=self.up.differentiable, producer=producer, eps=0.0)
+        self.down = Linear(inner._replace(layers=(last,)), operators)
+
+        gate = self.up.layers[0].grad_output
+        is_tensorwise = gate.rule.block == TENSOR
+        # Whether the activation's backward pass is part of the casts of its results. A bias's gradient needs the
+        # values themselves; and one scale must serve both halves of a merged gradient.
+        self.fuses_backward = not any(layer.grad_bias for layer in first) and (is_tensorwise or not options.merged)
+        # Whether that pass also casts the activation again, for the last layer's weight.
+        both_tensorwise = is_tensorwise and self.down.input.spec.rule.block == TENSOR
+        self.casts_hidden = self.fuses_backward and (gate.rows or gate.columns) and both_tensorwise and last.grad_weight
+        self.gradient_specs = self._gradient_specs("weighted" if options.routing else producer)
+        # Only a predicted scale lets the pass that measures two gradients also cast them.
+        is_pair = [layer.grad_output for layer in self.up.layers] == [gate, gate] and not options.routing
+        self.casts_pair = is_pair and gate.rule.kind == "delayed" and gate.rows and gate.columns
+
+    def _gradient_specs(self, producer: str) -> list[CastSpec]:
+        """The casts of the first stage's grad_outputs, from the activation's cotangent."""
+        gate, *ups = (layer.grad_output._replace(activation=self.options.activation) for layer in self.up.layers)
+        hidden_format = self.down.input.spec.rule.format if self.casts_hidden else ""
+        gate = gate._replace(producer=producer + "_grad", hidden=hidden_format)
+        if self.options.merged:  # in one layout, so that the other need not exist beside the activation's cotangent
+            gate = gate._replace(rows=gate.rows or gate.columns, columns=False)
+        return [gate, *(up._replace(producer="activated") for up in ups)]
+
+    def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedMLP]:
+        inner, first_renewed, up = self.up.project(Source(call.x, call.gain, picks=picks), call.layers[:-1])
+        hidden = Source(inner[0], up=inner[1] if inner[1:] else None)
+        outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:])
+        return outputs, first_renewed + last_renewed, SavedMLP(up, down)
+
+    def recast_input(self, saved: SavedMLP) -> SavedMLP:
+        return saved._replace(up=self.up.recast_input(saved.up))
+
+    def through_prologue(self, gradients: Gradients, saved: SavedMLP) -> Gradients:
+        return self.up.through_prologue(gradients, saved.up)
+
+    def backward_flops(self, tokens: int, saved: SavedMLP) -> int:
+        return self.up.backward_flops(tokens, saved.up) + self.down.backward_flops(tokens, saved.down)
+
+    def products(
+        self,
+        grads: Grads,
+        saved: SavedMLP,
+        totals: Sequence[Trainable],
+        picks: Tensor | None = None,
+        factors: Tensor | None = None,
+    ) -> Gradients:
+        """`factors` multiply the picked rows of grad_output."""
+        source = Source(required(grads[0]), picks=picks, weight=factors)
+        tokens = source.shape[0]
+        inner, last, grad_weights = self._through_last_layer(source, saved, totals)
+        grad_x, x_columns, layers = None, None, [Trainable()] * len(self.up.layers)
+        for i in range(len(inner)):
+            g = inner.pop(0)  # so that it is freed before the next one is used
+            grad_x = self.up.grad_input(i, g, tokens, saved.up, grad_x)
+            if g.columns is None and self.up.layers[i].grad_weight is not None:
+                g = g._replace(rows=None, columns=ops.transpose(required(g.rows), self.up.input.spec.emulate))
+            x_columns = x_columns or self.up.input_columns(i, g, saved.up)
+            layers[i] = self.up.layer_gradients(i, g, tokens, saved.up, x_columns, totals[i])
+        return Gradients(grad_x, grad_weights, [*layers, last])
+
+    def _through_last_layer(
+        self, source: Source, saved: SavedMLP, totals: Sequence[Trainable]
+    ) -> tuple[list[Operand], Trainable, Tensor | None]:
+        """The first stage's grad_outputs, cast; the last layer's gradients; and those of experts' weights."""
+        down, tokens = saved.down, source.shape[0]
+        g = self.down.cast_gradient(0, source, down, totals[-1])
+        inner, grad_weights = (
+            self._through_activation(g, tokens, saved, totals) if self.up.differentiable else ([], None)
+        )
+        if self.casts_hidden:
+            hidden: Float8 | None = Float8(required(inner[0].byproduct), required(down.x.scale))
+            inner[0] = inner[0]._replace(byproduct=None)
+        else:
+            hidden = self.down.input_columns(0, g, down)
+        return inner, self.down.layer_gradients(0, g, tokens, down, hidden, totals[-1]), grad_weights
+
+    def _through_activation(
+        self, g: Operand, tokens: int, saved: SavedMLP, totals: Sequence[Trainable]
+    ) -> tuple[list[Operand], Tensor | None]:
+        hidden = saved.down.x
+        source = required(hidden.source)._replace(
+            grad=self.down.grad_input(0, g, tokens, saved.down, None),
+            hidden_scale=hidden.scale if self.casts_hidden else None,
+        )
+        inner = self._cast_inner_gradients(source, saved.up, totals)
+        if source.weight is None or inner[0].sums is not None:
+            return inner, inner[0].sums
+        return inner, activated.weight_gradient(source, self.options.activation)
+
+    def _cast_inner_gradients(self, source: Source, saved: SavedLinear, totals: Sequence[Trainable]) -> list[Operand]:
+        if not self.fuses_backward:
+            grads = activated.gradients(source, self.options.activation, self.options.merged)
+            return [self.up.cast_gradient(i, Source(grad), saved, totals[i]) for i, grad in enumerate(grads)]
+        sources = source, Source(source.x, up=source.grad)
+        calls = [
+            self.up.gradient_call(i, spec, sources[i], saved, totals[i]) for i, spec in enumerate(self.gradient_specs)
+        ]
+        casts = ops.cast_gated(*calls) if self.casts_pair else [run_cast(self.operators, call) for call in calls]
+        return [cast._replace(source=None) for cast in casts]

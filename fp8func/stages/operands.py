@@ -1,0 +1,163 @@
+"""Which casts and GEMMs a layer needs, and what it saves between its passes, decided once for each `Options`."""
+
+import torch
+from torch import Tensor
+
+from fp8func import ops, scaling, tracing
+from fp8func.ops import Amaxes, CastCall, CastSpec, Float8, GemmSpec, Operand, Scales, Source, required
+from fp8func.ops.casts.producers import PRODUCERS
+from fp8func.ops.spec import pad, round_up
+from fp8func.ops.values import NO_AMAXES
+from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
+from fp8func.stages.call import LayerOptions, Options
+from fp8func.stages.stage import Operators
+
+
+def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = NO_AMAXES) -> CastCall:
+    """Only a delayed cast has an amax to report. It adds that to the probes' gradient, if it is given one."""
+    report = spec.report if spec.rule.kind == "delayed" else ""
+    if report == "probes" and earlier.probes is not None:
+        return CastCall(spec._replace(report="added"), source, scales, earlier)
+    return CastCall(spec._replace(report=report), source, scales, earlier._replace(probes=None))
+
+
+def run_cast(operators: Operators, call: CastCall) -> Operand:
+    """An operand that no float8 GEMM reads is not cast."""
+    return operators.cast(*call) if call.spec.rows or call.spec.columns else Operand(source=call.source)
+
+
+def record(seen: Tensor, rule: Rule, scales: Scales, emulate: bool) -> Scales | None:
+    """A state after it has seen a matrix that is not cast, or an amax. That takes two launches, and torch twenty."""
+    if scales.history is None:
+        return None
+    source = Source(seen if seen.ndim else seen.reshape(1, 1))
+    return ops.cast(CastSpec(rule, report="state", emulate=emulate), source, scales).renewed
+
+
+class ForwardOperand:
+    """The input or a weight: cast in the forward pass, and needed transposed in the backward pass."""
+
+    def __init__(
+        self,
+        spec: CastSpec,
+        options: Options,
+        operators: Operators,
+        *,
+        needs_columns: bool,
+        needs_source: bool,
+        precast: bool = False,
+    ) -> None:
+        self.spec = spec
+        self.options = options
+        self.operators = operators
+        self.needs_columns = needs_columns  # for a float8 GEMM of the backward pass
+        self.needs_source = needs_source  # for one in high precision, or for a prologue's gradient
+        self.precast = precast
+        self.again = PRODUCERS[spec.producer].again
+
+    def cast(self, source: Source, scales: Scales) -> Operand:
+        spec = self.spec
+        if not (self.again and spec.rule.block[1]):
+            return run_cast(self.operators, cast_call(spec, source, scales))
+        # A tile of blocks holds no whole row, so the prologue's by-product takes a pass of its own.
+        measure = spec._replace(rule=Rule("dynamic", spec.rule.format), rows=False, report="")
+        source = source._replace(rstd=self.operators.cast(measure, source).byproduct)
+        return run_cast(self.operators, cast_call(spec._replace(producer=self.again), source, scales))
+
+    def to_save(self, cast: Operand) -> Operand:
+        """As much of a cast as the backward pass needs."""
+        columns = cast.columns if self.needs_columns else None
+        lacks_columns = self.needs_columns and columns is None
+        rows = cast.rows if self.precast and (self.options.exact or lacks_columns) else None
+        source = cast.source if self.needs_source or (lacks_columns and rows is None) else None
+        if source is not None and cast.byproduct is not None:
+            source = source._replace(rstd=cast.byproduct)
+        return Operand(rows, columns, cast.scale, cast.seen, source=source)
+
+    def columns(self, saved: Operand, grad: Operand) -> Float8:
+        """The transposed cast. One that is made again waits for `grad`, so the compiler leaves it in this pass."""
+        if saved.columns is not None:
+            return saved.columns
+        rule = self.spec.rule
+        after = required(grad.rows or grad.columns).scale if self.options.partitioned else None
+        if saved.rows is not None and rule.block == TENSOR:
+            return ops.transpose(saved.rows, self.spec.emulate, after)
+        source = required(saved.source) if saved.rows is None else Source(_dequantized(saved.rows, rule))
+        spec = self.spec._replace(rows=False, columns=True, report="", producer=self.again or self.spec.producer)
+        if rule.block == TENSOR:  # rowwise and blockwise scales are simply measured again
+            spec = spec._replace(rule=rule.given())
+        return required(self.operators.cast(spec, source, Scales(None, saved.scale), after=after).columns)
+
+    def with_fusable_columns(self, saved: Operand) -> Operand:
+        """A plain input's second cast, in torch's operators. The compiler fuses it with what recomputes the input."""
+        is_plain = self.spec.producer == "plain" and self.spec.rule.block == TENSOR and not self.options.routing
+        if not (is_plain and self.needs_columns and self.options.partitioned) or saved.columns is not None:
+            return saved
+        columns = _transposed_cast(required(saved.source).x, required(saved.scale), self.spec.rule)
+        return saved._replace(columns=columns, source=saved.source if self.needs_source else None)
+
+
+class LayerWork:
+    """One layer's casts and GEMMs. A GEMM is None if it runs in high precision, or not at all."""
+
+    def __init__(self, options: Options, layer: LayerOptions, operators: Operators) -> None:
+        self.options = layer
+        self.recipe = recipe = resolve(layer.recipe)
+        self.output = self._gemm("output", options.dtype, options)
+        self.grad_input = self._gemm("grad_input", options.x_dtype, options) if options.grad_input else None
+        self.grad_weight = self._gemm("grad_weight", layer.dtype, options) if layer.grad_weight else None
+        output, grad_input, grad_weight = (
+            gemm is not None for gemm in (self.output, self.grad_input, self.grad_weight)
+        )
+
+        report = "state" if not layer.module else "amax" if layer.probed else ""
+        spec = CastSpec(recipe.weight, output, grad_input and not (layer.recast and output), report, recipe.emulate)
+        needs_source = options.exact or (options.grad_input and not grad_input)
+        self.weight = ForwardOperand(
+            spec, options, operators, needs_columns=grad_input, needs_source=needs_source, precast=layer.precast
+        )
+
+        report = "" if not layer.probed else "probes" if layer.module else "probe"
+        self.grad_output = CastSpec(recipe.grad_output, grad_input, grad_weight, report, recipe.emulate)
+
+    def _gemm(self, name: str, dtype: torch.dtype, options: Options) -> GemmSpec | None:
+        if name in self.recipe.high_precision:
+            return None
+        a, b = (getattr(self.recipe, operand) for operand in GEMMS[name])
+        dtype_name, is_fast = str(dtype).removeprefix("torch."), name in self.recipe.fast_accum
+        return GemmSpec(a.block, b.block, dtype_name, is_fast, self.recipe.emulate, options.autocast, b.format)
+
+
+def shared_input(options: Options, layers: list[LayerWork], operators: Operators) -> ForwardOperand:
+    """The input of these layers, which scale it alike."""
+    recipe, is_cast = layers[0].recipe, layers[0].output is not None
+    needs_columns = any(layer.grad_weight is not None for layer in layers)
+    # A prologue's result is computed again in the backward pass. So is any other input that the compiler can recompute:
+    # its second cast then fuses with that, and neither is held. Tokens are smaller than a cast of all their copies.
+    has_prologue = options.producer != "plain"
+    fuses = options.partitioned and recipe.input.block == TENSOR and not options.routing
+    is_cast_again = is_cast and (has_prologue or fuses or options.routing == "shared")
+    if options.layers[0].module:
+        report = "amax" if any(layer.probed for layer in options.layers) else ""
+    else:
+        report = "amax" if layers[1:] else "state"
+    spec = CastSpec(recipe.input, is_cast, needs_columns and not is_cast_again, report, recipe.emulate)
+    spec = spec._replace(producer=options.producer, activation=options.activation, eps=options.eps)
+    has_exact_gemm = any(layer.options.grad_weight and layer.grad_weight is None for layer in layers)
+    needs_source = options.exact or has_prologue or has_exact_gemm
+    return ForwardOperand(spec, options, operators, needs_columns=needs_columns, needs_source=needs_source)
+
+
+@tracing.step(lambda cast, rule: tracing.dense(cast.data.shape))
+def _dequantized(cast: Float8, rule: Rule) -> Tensor:
+    return scaling.dequantize(*cast, rule.block).contiguous()
+
+
+def _transposed_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:
+    if x.dtype in (torch.bfloat16, torch.float16):
+        # Fused code skips rounding to 16 bits, and would cast other values than the forward pass did.
+        # Arithmetic on the bits forces the rounding; this one changes only the sign of a negative zero.
+        bits = x.view(torch.int16)
+        x = torch.where(bits == -0x8000, 0, bits).view(x.dtype)
+    data = scaling.to_float8(x, scale, rule).view(torch.uint8)  # it may be held, and `scan` cannot stack float8
+    return Float8(pad(data.mT, round_up(x.shape[1], 16), round_up(x.shape[0], 16)).contiguous(), scale)

@@ -1,0 +1,78 @@
+"""Plans, and the one cache that holds them."""
+
+import functools
+import inspect
+import linecache
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from fp8func.tracing import source
+from fp8func.tracing.steps import Function, trace_of
+from fp8func.tracing.symbols import Untraceable
+from fp8func.tracing.trace import Trace
+
+_MOST_KEYS, _MOST_PLANS = 4096, 64  # the second is for each key
+
+
+class Plan(NamedTuple):
+    match: Callable[[Any], tuple[Any, ...] | None]  # gives the arguments of `run`, if the plan serves a call
+    run: Callable[..., Any] | None  # None if such calls cannot be planned
+    source: str
+    note: Any  # whatever its maker worked out for such calls
+
+
+cache: dict[Hashable, list[Plan]] = {}
+forget = cache.clear
+
+
+def find(key: Hashable, arguments: Any) -> tuple[Plan, tuple[Any, ...]] | None:
+    """The plan that serves these arguments, and what its `run` takes."""
+    for plan in cache.get(key, ()):
+        if (bound := plan.match(arguments)) is not None:
+            return plan, bound
+    return None
+
+
+def make_plan(
+    key: Hashable, function: Callable[..., Any], arguments: dict[str, Any], note: Any = None
+) -> tuple[Plan, tuple[Any, ...]]:
+    """Trace `function` on arguments like these. `find(key, tuple(arguments.values()))` then gives the same."""
+    trace = Trace()
+    symbols = tuple([trace.symbolic(value, name) for name, value in arguments.items()])
+    try:
+        results, runs = function(*symbols), True
+    except Untraceable:
+        results, runs = None, False
+    text, scope = source.write(trace, symbols, results, runs)
+    filename = f"<fp8func plan {hash(text) % 2**32:08x}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # for tracebacks
+    exec(compile(text, filename, "exec"), scope)
+    plan = Plan(scope["match"], scope.get("run"), text, note)
+    if (bound := plan.match(tuple(arguments.values()))) is None:
+        raise RuntimeError(f"a plan does not serve the call that it was made for; please report this bug:\n{text}")
+    if trace.is_reusable:
+        if len(cache) >= _MOST_KEYS:
+            forget()
+        cache[key] = [plan, *cache.get(key, ())][:_MOST_PLANS]
+    return plan, bound
+
+
+def planned(function: Function) -> Function:
+    """Run a function by its plan. On symbols, its steps join their trace instead.
+
+    Its first argument must be hashable, and hold no tensor. The others are trees, in which integers may vary.
+    """
+    names = list(inspect.signature(function).parameters)[1:]
+
+    @functools.wraps(function)
+    def wrapper(options: Hashable, *arguments: Any) -> Any:
+        found = find((function, options), arguments)
+        if found is None:
+            if trace_of(arguments) is not None:
+                return function(options, *arguments)
+            named = dict(zip(names, arguments, strict=True))
+            found = make_plan((function, options), functools.partial(function, options), named)
+        plan, bound = found
+        return function(options, *arguments) if plan.run is None else plan.run(*bound)
+
+    return wrapper  # type: ignore[return-value]

@@ -1,0 +1,142 @@
+"""What stands for a tensor while a function is traced."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8func.tracing.sizes import Size
+
+ALIGNMENT = 16  # in bytes: every buffer of a plan starts at a multiple of this
+
+
+class Untraceable(Exception):
+    """A step needs the memory of an argument that has none, such as a tensor subclass."""
+
+
+class Buffer(NamedTuple):
+    """A tensor's layout."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+
+
+def dense(shape: tuple[Any, ...], dtype: torch.dtype = torch.float32) -> Buffer:
+    """The contiguous layout."""
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride = stride * (size if isinstance(size, Size) else torch.sym_max(size, 1))  # type: ignore[assignment]
+    return Buffer(tuple(shape), tuple(reversed(strides)), dtype)
+
+
+class Storage:
+    """One tensor that exists when the plan runs: an argument, a buffer that the plan allocates, or a step's result."""
+
+    def __init__(self, name: str, layout: Buffer, device: torch.device, origin: str) -> None:
+        self.name = name
+        self.layout = layout
+        self.device = device
+        self.origin = origin  # "argument", "buffer" or "result"
+        self.kind: type = Tensor
+        self.address: int | None = 0  # an argument's in the traced call; None if it has no memory
+        self.requires_grad = False  # an argument's
+        self.is_grad_pinned = False  # whether the plan depends on that
+        self.parent: Storage | None = None  # the larger buffer that this one was put into
+        self.offset: Any = 0  # in the parent, in elements
+
+    @property
+    def root(self) -> "Storage":
+        return self.parent or self
+
+
+class Address(Size):
+    """A symbol's `data_ptr()`."""
+
+    def __init__(self, symbol: "Symbol") -> None:
+        storage, offset = symbol.storage, symbol.offset * symbol.dtype.itemsize
+        if storage.address is None:
+            raise Untraceable
+        is_aligned = storage.origin != "argument" and offset % ALIGNMENT == 0
+        super().__init__(symbol.trace, storage.address + offset, storage.name, multiple=ALIGNMENT if is_aligned else 1)
+        self.symbol = symbol
+        self.key = ("address", storage.name, offset)
+
+
+class Symbol:
+    """A view of a storage, with those of a tensor's methods that stages and operators use."""
+
+    def __init__(self, trace: Any, storage: Storage, layout: Buffer | None = None, offset: int = 0) -> None:
+        self.trace = trace
+        self.storage = storage
+        self.layout = layout or storage.layout
+        self.offset = offset  # in elements
+        self.shape, _, self.dtype = self.layout
+        self.ndim = len(self.shape)
+        self.device = storage.device
+
+    def is_whole(self) -> bool:
+        """Whether it is its storage's own tensor, and needs no view."""
+        return self.layout is self.storage.layout and self.storage.parent is None
+
+    def stride(self, axis: int | None = None) -> Any:
+        return self.layout.strides if axis is None else self.layout.strides[axis]
+
+    def numel(self) -> Any:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def get_device(self) -> int:
+        return -1 if self.device.index is None else self.device.index
+
+    def data_ptr(self) -> Address:
+        return Address(self)
+
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.layout.strides, dense(self.shape).strides, strict=True)
+        return all(stride == wanted or size == 1 for size, stride, wanted in reversed(list(axes)))
+
+    def _view(self, shape: Any, strides: Any, offset: int = 0) -> "Symbol":
+        return Symbol(self.trace, self.storage, Buffer(tuple(shape), tuple(strides), self.dtype), self.offset + offset)
+
+    def __getitem__(self, index: int) -> "Symbol":
+        return self._view(self.shape[1:], self.stride()[1:], index * int(self.stride(0)))
+
+    def view(self, dtype: torch.dtype) -> "Symbol":
+        """The same bytes as another dtype of the same size."""
+        return Symbol(self.trace, self.storage, self.layout._replace(dtype=dtype), self.offset)
+
+    def reshape(self, *shape: Any) -> "Symbol":
+        return self.contiguous()._view(*dense(shape)[:2])
+
+    def transpose(self, first: int, second: int) -> "Symbol":
+        shape, strides = list(self.shape), list(self.stride())
+        for sizes in (shape, strides):
+            sizes[first], sizes[second] = sizes[second], sizes[first]
+        return self._view(shape, strides)
+
+    @property
+    def mT(self) -> "Symbol":
+        return self.transpose(-2, -1)
+
+    def contiguous(self) -> "Symbol":
+        return self if self.is_contiguous() else self.clone()
+
+    def clone(self, memory_format: Any = None) -> "Symbol":
+        """Always contiguous."""
+        return self.trace.call(copy_as, (self, self.dtype), dense(self.shape, self.dtype))
+
+    def to(self, dtype: torch.dtype) -> "Symbol":
+        if dtype == self.dtype:
+            return self
+        if self.ndim > 1 and not self.is_contiguous() and self.mT.is_contiguous():  # torch keeps this layout too
+            return self.mT.to(dtype).mT
+        return self.trace.call(copy_as, (self, dtype), dense(self.shape, dtype))
+
+
+def copy_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)

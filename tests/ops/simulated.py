@@ -1,0 +1,87 @@
+"""A GPU on the CPU, for what a plan does with addresses. Triton's interpreter runs the kernels, and torch the GEMMs.
+
+Triton reads TRITON_INTERPRET when it is imported, so this needs a process of its own.
+"""
+
+import ctypes
+import functools
+import math
+from unittest import mock
+
+import torch
+import triton
+from triton.runtime import interpreter
+
+from fp8func import compat
+from fp8func.ops import launch, support
+from fp8func.ops.activations import silu
+from fp8func.ops.gemm import cublaslt
+from tests.ops.faked import forget, nvidia
+
+
+def at_address(address, dtype, *shape):
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def interpreting_launcher(kernel, examples, options, device):
+    """Like a compiled kernel's, it is given only addresses. It checks what Triton would have specialized on."""
+
+    def restored(example, value, parameter):
+        if isinstance(example, tuple):
+            values = [restored(*pair, parameter) for pair in zip(example, value, strict=True)]
+            return example._make(values) if hasattr(example, "_make") else tuple(values)
+        is_specialized = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
+        if hasattr(example, "data_ptr"):
+            assert not is_specialized or (value % 16 == 0) == example.is_aligned
+            return at_address(value, example.dtype, 1)
+        if type(example) is int and is_specialized:
+            assert (example % 16 == 0, example == 1) == (value % 16 == 0, value == 1)
+        assert not parameter.is_constexpr or example == value
+        return value
+
+    def launcher(programs, _, __, stream, *values):
+        kernel[(programs,)](*[restored(*each) for each in zip(examples, values, kernel.params, strict=True)])
+
+    return launch.Launcher(launcher, ())
+
+
+def gemm_by_address(kind, rows, columns, depth, a, a_scale, b, b_scale, bias, out, adds, stream):
+    assert not any(address % 16 for address in (a, a_scale, b, b_scale, bias or 0, out))
+    left = at_address(a, kind.dtypes[0], rows, depth).float() * at_address(a_scale, torch.float32, 1)
+    right = at_address(b, kind.dtypes[1], columns, depth).float() * at_address(b_scale, torch.float32, 1)
+    total, product = at_address(out, kind.dtypes[2], rows, columns), torch.empty(rows, columns)
+    torch.mm(left, right.T, out=product)
+    total.copy_(product + (0 if bias is None else at_address(bias, kind.dtypes[2], columns)) + (total if adds else 0))
+
+
+def describe_gpu(major):
+    gpu = mock.Mock(major=major, multi_processor_count=3, shared_memory_per_block_optin=232448)
+    support.properties = lambda index: gpu
+    compat.raw_stream = lambda index: 0
+
+
+def interpret_kernels():
+    """From here on, whatever launches a kernel on CPU tensors runs it."""
+    describe_gpu(8)  # the interpreter has no overlapping launches
+    launch.compile_kernel = interpreting_launcher
+    interpreted = interpreter.InterpretedFunction
+    parameters = functools.cache(lambda kernel: triton.JITFunction(kernel.fn, **kernel.kwargs).params)
+    interpreted.params = property(parameters)
+
+
+def round_to_float8(builder, values, kind, rounding):
+    """As the GPU does, in place of the interpreter's own way."""
+    dtype = torch.float8_e5m2 if kind.scalar.is_fp8e5() else torch.float8_e4m3fn
+    clamped = torch.tensor(values.data).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return interpreter.TensorHandle(clamped.to(dtype).view(torch.uint8).numpy(), kind.scalar)
+
+
+def pass_for_hopper():
+    """From here on, the CPU gets the plans that an H100 would."""
+    interpreter.InterpreterBuilder.create_fp_to_fp = round_to_float8
+    silu.sigmoid = triton.language.sigmoid  # the interpreter runs no assembly
+    support.hardware = lambda device: nvidia(9, 0)
+    cublaslt._library = lambda: True
+    cublaslt._launch = gemm_by_address
+    forget()
