@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8func
+from fp8func import tracing
 from fp8func.ops.casts import reference as cast_reference
 from fp8func.ops.gemm import reference as gemm_reference
 
@@ -51,3 +52,4 @@ def fresh_start():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    tracing.forget()  # a test may have patched what its plans were traced from

@@ -1,12 +1,12 @@
 """Tests for plain tensors, whose memory a kernel can read, and what tensor subclasses need."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8func.compat.lookup import LAYER, private
+from fp8func.compat.lookup import LAYER, Missing, private
 from fp8func.compat.tracing import forward_ad, is_intercepted
 
 _has_storage: Callable[[Tensor], bool] = private("_C._has_storage", LAYER)
@@ -61,3 +61,16 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     """What a call writes to."""
     given = named_arguments(operator, args, kwargs)
     return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+_TensorGuards = private("_C._dynamo.guards.TensorGuards", "")
+
+
+def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """The compiler's own test that tensors differ from these only in their values. It is ten times as quick as Python.
+
+    It refuses a tensor that comes twice, and tensors under another autocast or inference mode.
+    """
+    if isinstance(_TensorGuards, Missing):
+        return None
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

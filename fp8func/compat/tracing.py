@@ -22,6 +22,11 @@ def is_intercepted() -> bool:
     return torch.compiler.is_compiling() or in_transform() or _dispatch_modes() > 0
 
 
+def is_eager() -> bool:
+    """Whether operators just run, and no tensor carries a tangent."""
+    return not (torch.compiler.is_compiling() or in_transform() or _dispatch_modes() or forward_ad._current_level >= 0)
+
+
 _is_fake_mode = private("_guards:detect_fake_mode", LAYER, lambda: None)
 
 

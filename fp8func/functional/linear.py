@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8func.functional.quantize import QuantizedWeight, as_weight, scales_of
-from fp8func.ops import Scales, activations
-from fp8func.ops.values import NO_SCALES
+from fp8func.ops import activations
 from fp8func.runtime import checks
 from fp8func.runtime.run import run
 from fp8func.stages.call import Call, Layer, Loss, Predictions, Renewed, as_tokens
@@ -22,8 +21,7 @@ Biases = Sequence[Tensor | None] | None
 
 def layer_of(w: Weight, bias: Tensor | None, state: LinearState, recast: bool) -> Layer:
     g, key = state.grad_output, state.recipe.key
-    gradient = NO_SCALES if g is None else Scales(None, g.scale, g.initialized)
-    predictions = Predictions(scales_of(state.input), scales_of(state.weight), gradient)
+    predictions = Predictions(*scales_of(state.input), *scales_of(state.weight), *scales_of(g)[1:])
     probe = g.probe if isinstance(g, ProbedState) else None
     w = as_weight(w, state.recipe)
     if isinstance(w, QuantizedWeight):

@@ -163,7 +163,9 @@ class Settings:
 
 def is_tokens(x: Any) -> bool:
     """Whether this is an input for which the examined formulas stand."""
-    return isinstance(x, Tensor) and x.dtype in DTYPES and x.ndim > 0 and not (x.is_nested or hasattr(x, "placements"))
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES or not x.ndim or x.is_nested:
+        return False
+    return type(x) in compat.PLAIN_TYPES or not hasattr(x, "placements")
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fp8func import compat
 from fp8func.fusion import probe
@@ -34,7 +35,7 @@ def _is_rotary(function: Callable[..., Any]) -> bool:
 
 
 def _rotate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    is_usual = len(args) == 4 and not kwargs and all(map(compat.has_memory, args)) and compat.is_direct()
+    is_usual = len(args) == 4 and not kwargs and compat.is_eager() and isinstance(args[0], Tensor)
     if is_usual and _is_rotary(function) and (rotated := rotary.rotate(*args)) is not None:
         return rotated
     return function(*args, **kwargs)

@@ -23,10 +23,8 @@ class Handover:
 
 def _circumstances(y: Tensor, x: Tensor, gain: Tensor | None) -> Any:
     """What must not change between a note and its use. A checkpointed region is replayed without outer notes."""
-    tensors = (y, x) if gain is None else (y, x, gain)
-    if any(map(Tensor.is_inference, tensors)) or compat.is_watched(y):
-        return None
-    return compat.versions(tensors), torch.is_grad_enabled(), checks.autocast_dtype(y), compat.saved_tensor_hook()
+    versions = compat.watched_versions(y, x, gain)
+    return versions and (versions, torch.is_grad_enabled(), checks.autocast_dtype(y), compat.saved_tensor_hook())
 
 
 def _is_fresh(y: Tensor, x: Tensor, gain: Tensor | None) -> bool:

@@ -167,7 +167,7 @@ class InferenceLayer(Projection):
         scale, known, x = buffers.get("fp8_input_scale"), buffers.get("fp8_input_initialized"), NO_SCALES
         if scale is not None and known is not None and scale.device == known.device == weight.device:
             x = Scales(None, scale.float(), known.bool())
-        cast, state = Operand(rows, None, rows.scale, source=Source(weight)), Predictions(x, NO_SCALES, NO_SCALES)
+        cast, state = Operand(rows, None, rows.scale, source=Source(weight)), Predictions(*x)
         return Layer(weight, self.bias, None, state, cast, recipe.key, True, False)
 
     def extra_repr(self) -> str:

@@ -12,12 +12,13 @@ from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import LEAF_NAMES, Stateful, local
 from fp8func.nn.projection import Projection, run_modules
 from fp8func.nn.tensor_parallel import parallel_linear
-from fp8func.ops import Scales
 from fp8func.recipe import Recipe, as_recipe
 from fp8func.stages.call import Call, Layer, Predictions
 from fp8func.state.types import fresh_state
 
-(_X_HISTORY, _X_SCALE, _X_KNOWN), (_W_HISTORY, _W_SCALE, _W_KNOWN), (_, _G_SCALE, _G_KNOWN) = LEAF_NAMES
+(_X_HISTORY, *_X_NAMES), (_W_HISTORY, *_W_NAMES), (_, *_G_NAMES) = LEAF_NAMES
+# For each field of `Predictions`, its buffer. A module's casts read no history.
+_PREDICTIONS = ("", *_X_NAMES, "", *_W_NAMES, *_G_NAMES)
 
 
 class Float8Layer(Stateful, Projection):
@@ -36,17 +37,18 @@ class Float8Layer(Stateful, Projection):
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
         """`fp8_own`, with these as the parameters."""
-        w, get = self.fp8_weight(weight), self._buffers.get  # a tenth of the cost of getattr
-        state = Predictions(
-            Scales(None, get(_X_SCALE), get(_X_KNOWN)),
-            Scales(None, get(_W_SCALE), get(_W_KNOWN)),
-            Scales(None, get(_G_SCALE), get(_G_KNOWN)),
-        )
+        state = Predictions(*map(self._buffers.get, _PREDICTIONS))  # a tenth of the cost of getattr
+        if type(weight) is nn.Parameter and not self.fp8_transposed:
+            return Layer(weight, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
+        w, cast = self.fp8_weight(weight), None
         if isinstance(w, QuantizedWeight):
-            return Layer(w.source, bias, self.fp8_probes, state, w.operand(self.recipe), self.recipe.key, True, True)
-        return Layer(w, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
+            w, cast = w.source, w.operand(self.recipe)
+        return Layer(w, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
 
     def fp8_own(self) -> Layer:
+        parameters: dict[str, Any] = self._parameters
+        if "weight" in parameters and "bias" in parameters:
+            return self.fp8_layer(parameters["weight"], parameters["bias"])
         return self.fp8_layer(self.weight, self.bias)
 
     def fp8_checked(self, layer: Layer) -> Layer:
@@ -61,16 +63,13 @@ class Float8Layer(Stateful, Projection):
             # FSDP moves only buffers, and traced code cannot mend. Until an update does, the amaxes cross devices.
             probes = probes.to(device)
             probes = probes.detach() if compat.in_transform() else probes
-        predictions = Predictions(*[Scales(None, each.scale, each.initialized) for each in predictions])
-        return layer._replace(probe=probes, state=predictions)
+        return layer._replace(probe=probes, state=predictions.without_histories())
 
     def fp8_recording(self, layer: Layer) -> Layer:
-        x, w, g = layer.state
-        histories = [self._buffers.get(name) for name in (_X_HISTORY, _W_HISTORY)]
         if layer.probe is None or (not torch.compiler.is_compiling() and layer.probe.is_inference()):
             return layer  # `fp8_checked` will mend the buffers, or has found that it cannot
-        x, w = (Scales(h if h is None else local(h), *own[1:]) for h, own in zip(histories, (x, w), strict=True))
-        return layer._replace(probe=None, state=Predictions(x, w, g), module=False)
+        x, w = (local(self._buffers[name]) if name in self._buffers else None for name in (_X_HISTORY, _W_HISTORY))
+        return layer._replace(probe=None, state=layer.state._replace(input_history=x, weight_history=w), module=False)
 
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]

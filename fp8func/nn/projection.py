@@ -51,8 +51,10 @@ class Projection(nn.Module):
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling a module runs its class's forward method alone, on a weight that is not sharded."""
-    sharded = hasattr(compat.own_tensors(module)[0].get("weight"), "placements")
-    return not (compat.has_hooks(module) or "forward" in vars(module) or sharded)
+    if compat.has_hooks(module) or "forward" in module.__dict__:
+        return False
+    weight = compat.own_tensors(module)[0].get("weight")
+    return weight is None or type(weight) is nn.Parameter or not hasattr(weight, "placements")
 
 
 def can_join(layer: Any, first: Any) -> bool:
@@ -66,12 +68,14 @@ def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
     """The first of a tensor's readers runs them all, and each collects its own output."""
     if note is None:
         return None
-    if note.outputs is None and any(reader is layer for reader in note.readers) and can_join(layer, layer):
+    if note.outputs is None:
         group = [reader for reader in note.readers if can_join(reader, layer)]
+        if not any([reader is layer for reader in group]):
+            return None
         note.outputs = list(zip(group, run_together(group, note.call), strict=True))
-    for i, (reader, _) in enumerate(note.outputs or ()):
+    for i, (reader, _) in enumerate(note.outputs):
         if reader is layer:
-            return required(note.outputs).pop(i)[1]
+            return note.outputs.pop(i)[1]
     return None
 
 

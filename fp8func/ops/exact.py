@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fp8func import tracing
 from fp8func.ops import support
+from fp8func.ops.launch import launch
 from fp8func.ops.spec import ceil_div
 from fp8func.ops.tiles import Value, jit, tl
 from fp8func.ops.values import Source
@@ -30,22 +31,31 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
 
 
 @jit
-def _scale(x: Value, factor: Value, out: Value, size: Value, IN_PLACE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _scale(
+    x: Value, factor: Value, out: Value, size: Value, IN_PLACE: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     by = tl.load(factor).to(tl.float32)
     if by != 1 or not IN_PLACE:
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(out + at, (tl.load(x + at, at < size).to(tl.float32) * by).to(out.dtype.element_ty), at < size)
+        value = tl.load(x + at, at < size).to(tl.float32) * by
+        if ADD:
+            value += tl.load(out + at, at < size).to(tl.float32)
+        tl.store(out + at, value.to(out.dtype.element_ty), at < size)
 
 
-def scale_by_kernel(x: Tensor, factor: Tensor, out: Tensor) -> Tensor:
-    """In place, a factor of 1 costs next to nothing."""
-    with torch.cuda.device_of(x):
-        _scale[(ceil_div(x.numel(), 8192),)](x, factor, out, x.numel(), out is x, 8192, num_warps=8)
-    return out
+@tracing.planned
+def scale_by_kernel(add: bool, x: Tensor, factor: Tensor, out: Tensor | None) -> None:
+    """Without `out` it works in place, where a factor of 1 costs next to nothing."""
+    launch(
+        _scale, ceil_div(x.numel(), 8192), 8, x=x, factor=factor, out=x if out is None else out, size=x.numel(),
+        IN_PLACE=out is None, ADD=add, BLOCK=8192,
+    )  # fmt: skip
 
 
-def scale_(x: Tensor, factor: Tensor, out: Tensor) -> Tensor:
-    """`out = x * factor`, rounded once and without a float32 copy. `out` may be `x`."""
-    if support.has_triton(x.device) and x.numel() and x.is_contiguous() and out.dtype != torch.float64:
-        return scale_by_kernel(x, factor, out)
-    return torch.mul(x, factor[None], out=out)
+def scale_(x: Tensor, factor: Tensor, out: Tensor, add: bool) -> Tensor:
+    """`out = x * factor`, or `add` that; rounded once and without a float32 copy. `out` may be `x`."""
+    is_dense = x.numel() > 0 and x.is_contiguous() and out.is_contiguous()
+    if is_dense and support.has_triton(x.device) and out.dtype != torch.float64:
+        scale_by_kernel(add, x, factor, None if out is x else out)
+        return out
+    return out.addcmul_(x, factor[None]) if add else torch.mul(x, factor[None], out=out)

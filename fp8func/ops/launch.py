@@ -48,7 +48,15 @@ def _example(value: Any, parameter: Any) -> Any:
         return int(value)
     if is_specialized:
         bool(value % 16)
+        bool(value < 2**31)
     return value.value
+
+
+def _by_address(value: Any) -> Any:
+    """As the launcher takes it. A plain tuple is quicker to build than a named one."""
+    if isinstance(value, tuple):
+        return tuple(map(_by_address, value))
+    return value.data_ptr() if isinstance(value, Symbol) else value
 
 
 def compile_kernel(kernel: Any, examples: list[Any], options: dict[str, Any], device: torch.device) -> Launcher:
@@ -67,10 +75,11 @@ def launch(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -
         for value, parameter in zip(values, kernel.params, strict=True)
     ]
     # In a cast, fused multiply-adds could round differently from one pass over a tile to the next.
-    fuses, overlaps = arguments.get("FUSE_MULTIPLY_ADD", False), arguments.get("OVERLAP", False)
+    fuses, overlaps = arguments.get("FUSE_MULTIPLY_ADD", False), "OVERLAP" in kernel.arg_names and arguments["OVERLAP"]
     options = {"num_warps": warps, "enable_fp_fusion": fuses, "launch_pdl": overlaps}
+    options |= {"num_stages": arguments["stages"]} if "stages" in arguments else {}
     launcher = compile_kernel(kernel, examples, options, first.device)
-    addresses = tracing.map_leaves(lambda leaf: leaf.data_ptr() if isinstance(leaf, Symbol) else leaf, values)
-    plain = [tuple(value) if isinstance(value, tuple) else value for value in addresses]  # quicker to build
     grid_and_stream = (programs_in_all, 1, 1, tracing.stream_for(first))
-    first.trace.call(launcher.function, (*grid_and_stream, *launcher.handles, *plain), None, kernel.fn.__name__)
+    first.trace.call(
+        launcher.function, (*grid_and_stream, *launcher.handles, *map(_by_address, values)), None, kernel.fn.__name__
+    )

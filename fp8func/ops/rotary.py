@@ -121,6 +121,10 @@ class _Inputs(NamedTuple):
 
 @tracing.planned
 def _forward(_: None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Pair, _Inputs] | None:
+    if not all(isinstance(each, tracing.Symbol) for each in (q, k, cos, sin)):  # such as a tensor without memory
+        return None
+    if cos.requires_grad or sin.requires_grad:
+        return None
     if not (_suits(q, cos, sin) and _suits(k, cos, sin) and q.shape[0] == k.shape[0]):
         return None
     inputs = _Inputs((q.dtype, k.dtype), (q.stride(1) <= q.stride(2), k.stride(1) <= k.stride(2)))
@@ -142,16 +146,18 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, outcome: tuple[Pair, _Inputs], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
         rotated, ctx.inputs = outcome
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(cos, sin)
+        ctx.tables = (cos, sin) if compat.has_saved_tensor_hooks() else None  # all layers share them: nothing to free
+        if ctx.tables is None:
+            ctx.save_for_backward(cos, sin)
         if q.requires_grad != k.requires_grad:
             ctx.mark_non_differentiable(rotated[q.requires_grad])
         return rotated
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
+        cos, sin = ctx.tables or ctx.saved_tensors
         has_both = grads[0] is not None and grads[1] is not None
-        if has_both and not torch.is_grad_enabled() and compat.is_direct(*grads, cos, sin):
+        if has_both and not torch.is_grad_enabled() and compat.is_direct(*grads):
             return None, *_backward(ctx.inputs, grads, cos, sin), None, None
         back = -sin.roll(sin.shape[-1] // 2, -1)
         q_grad, k_grad = (
@@ -165,7 +171,6 @@ _attach = compat.eager_apply(_Attach)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair | None:
-    """`reference` of both; or None, if the kernel does not take such tensors. They must be plain ones."""
-    if cos.requires_grad or sin.requires_grad or (outcome := _forward(None, q, k, cos, sin)) is None:
-        return None
-    return _attach(outcome, q, k, cos, sin)
+    """`reference` of both; or None, if the kernel does not take such tensors."""
+    outcome = _forward(None, q, k, cos, sin)
+    return None if outcome is None else _attach(outcome, q, k, cos, sin)

@@ -106,6 +106,16 @@ class Extent(NamedTuple):
     depth: int
 
 
+class Product(NamedTuple):
+    """`a @ b.T + bias + addend`."""
+
+    a: Float8
+    b: Float8
+    extent: Extent
+    bias: Tensor | None = None
+    addend: Tensor | None = None
+
+
 NO_SCALES, NO_AMAXES = Scales(), Amaxes()
 
 

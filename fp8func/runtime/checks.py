@@ -134,7 +134,7 @@ def layer(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor, own: Layer) 
             raise TypeError(
                 f"the input's dtype is {dtype} but the {name}'s is {other.dtype}; convert one, or use torch.autocast"
             )
-    for scales in own.state:
+    for scales in (own.state.input, own.state.weight, own.state.grad_output):
         placement(scales, device)
     return dtype if autocast is None or dtype == torch.float64 else autocast
 

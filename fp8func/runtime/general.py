@@ -26,20 +26,18 @@ Flat = tuple[Tensor | None, ...]
 
 def flatten(x: Tensor | None, gain: Tensor | None, layers: Sequence[Any]) -> Flat:
     """A call's tensors that can have gradients, or those gradients, in the order that the Functions take them."""
-    weights, biases, probes, *_ = zip(*layers, strict=False)
-    return *weights, x, gain, *biases, *probes
+    return x, gain, *[tensor for layer in layers for tensor in (layer.weight, layer.bias, layer.probe)]
 
 
 def unflatten(flat: Sequence[Any]) -> Gradients:
-    count = len(flat) // 3
-    weights, biases, probes = flat[:count], flat[count + 2 : -count], flat[-count:]
-    return Gradients(flat[count], flat[count + 1], list(map(Trainable, weights, biases, probes)))
+    x, gain, *rest = flat
+    return Gradients(x, gain, [Trainable(*rest[i : i + 3]) for i in range(0, len(rest), 3)])
 
 
-def gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, saved: Any, shapes: Any) -> Gradients | None:
-    """The backward pass, in a form that can be batched and differentiated."""
+def gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, saved: Any, shape: Any) -> Gradients | None:
+    """The backward pass, in a form that can be batched and differentiated. `shape` is the first output's."""
     if refusal is not None:
-        grads = (refusal.sum().expand(shapes[0]) if grads[0] is None else grads[0] + refusal.sum(), *grads[1:])
+        grads = (refusal.sum().expand(shape) if grads[0] is None else grads[0] + refusal.sum(), *grads[1:])
     present = [g for g in grads if g is not None]
     if not present:
         return None
@@ -84,7 +82,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         work, *tensors = inputs
-        ctx.work, ctx.inputs, ctx.shapes = work, len(tensors), [y.shape for y in output[1 : 1 + work.count]]
+        ctx.work, ctx.inputs, ctx.shape = work, len(tensors), output[1].shape
         ctx.set_materialize_grads(False)
         every, used = (*tensors, *output), {len(tensors), *(place.position for place in places_in(work.saved.template))}
         if compat.forward_mode_depth():
@@ -97,7 +95,7 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, refusal: Tensor | None, *grads: Tensor | None) -> Flat:  # type: ignore[override]
         work, tensors = ctx.work, ctx.saved_tensors
         saved = work.saved.unpack(tensors)
-        result = gradients(work.stage, grads[: work.count], refusal, tensors[ctx.inputs], saved, ctx.shapes)
+        result = gradients(work.stage, grads[: work.count], refusal, tensors[ctx.inputs], saved, ctx.shape)
         flat = () if result is None else flatten(*result[:3])
         return None, *flat, *[None] * (ctx.inputs - len(flat))
 

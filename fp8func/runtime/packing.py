@@ -1,6 +1,6 @@
 """Trees of named values, taken apart for what accepts only a list of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,10 +10,10 @@ from fp8func.tracing import Symbol, trees
 
 
 class Place(NamedTuple):
-    """Where a tree's tensor is in the list. A scalar may be the start of a `row` of the tensor there."""
+    """Where a tree's tensor is in the list. It may be a `view` of the tensor there."""
 
     position: int
-    row: int | None = None
+    view: Callable[[Any], Any] | None = None
 
 
 class Packed:
@@ -44,11 +44,11 @@ class Packed:
         return fill(self.template, tensors)
 
 
-def fill(template: Any, tensors: Sequence[Any]) -> Any:
+def fill(template: Any, tensors: Any) -> Any:
     """The tree with these tensors in its places."""
     if isinstance(template, Place):
         tensor = tensors[template.position]
-        return tensor if template.row is None else tensor[template.row][0]
+        return tensor if template.view is None else template.view(tensor)
     if not trees.is_branch(template):
         return template
     return trees.with_children(template, [fill(child, tensors) for child in template])

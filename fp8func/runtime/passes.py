@@ -1,87 +1,49 @@
-"""A stage's two passes as eager autograd runs them. On symbols, these are what a stage's plans are traced from."""
+"""A stage's two passes as eager autograd runs them. On symbols, these are what a stage's plans are traced from.
 
-from collections.abc import Iterator, Sequence
+All that does not depend on a call's values belongs here, where a plan does it only once.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from fp8func import tracing
-from fp8func.ops import Float8
-from fp8func.runtime.packing import Packed, Place, fill
+from fp8func.runtime.general import Flat, flatten
+from fp8func.runtime.saving import Saving, save
+from fp8func.runtime.totals import weights_worth_adding
 from fp8func.stages.call import Call, Gradients, Renewed, Trainable, as_tokens
 from fp8func.stages.stage import Grads, Stage
-from fp8func.tracing import Symbol, trees
 
 
-class Saving:
-    """How what a stage saves lies in a list of tensors, and which of those autograd gets to see.
+class Backward:
+    """What the backward passes of like calls have in common. It is the key of their plans."""
 
-    Checkpointing may run a stage's plan once and its parts the other time, so both must show hooks the same tensors.
-    """
-
-    def __init__(self, stage: Stage[Any], template: Any, tensors: Sequence[Any], is_planned: bool) -> None:
+    def __init__(self, stage: Stage[Any], call: Call, saving: Saving) -> None:
         self.stage = stage
-        self.template = template
-        self.is_planned = is_planned
-        # Without saved-tensor hooks, autograd need only watch for writes to what may be the caller's.
-        self.watched: list[int] = []
-        # A hook costs more than a launch, so it gets only what it could free. Float8 data take their scale along,
-        # since a checkpoint may recompute them with another.
-        self.hooked: list[int] = []
-        for place, is_cast in _places(template):
-            tensor = tensors[place.position]
-            is_large = tensor.ndim > 0 and place.row is None
-            if is_large and not is_cast:
-                self.watched.append(place.position)
-            if is_cast or (is_large and not _is_parameter(tensor)):
-                self.hooked.append(place.position)
-
-    def unpack(self, tensors: Sequence[Any]) -> Any:
-        return fill(self.template, tensors)
+        self.saving = saving
+        self.is_planned = isinstance(call.x, tracing.Symbol)
+        # By layer, the Function's edges to the weights whose gradient may be added inside the GEMM.
+        self.weight_edges = weights_worth_adding(stage.options, call) if self.is_planned else {}
+        # The layers whose amaxes go straight to `probe.grad`, whatever gradients the caller asks for.
+        self.reporters = [i for i, layer in enumerate(stage.options.layers) if layer.module and layer.probed]
 
 
-def _places(template: Any, is_cast: bool = False) -> Iterator[tuple[Place, bool]]:
-    """Each place, and whether it is part of a `Float8`."""
-    if isinstance(template, Place):
-        yield template, is_cast
-    elif trees.is_branch(template):
-        for child in template:
-            yield from _places(child, isinstance(template, Float8))
+class Pending(NamedTuple):
+    """What one call's backward pass needs, beside the tensors that autograd saves."""
 
-
-def _casts(tree: Any) -> list[Float8]:
-    if isinstance(tree, Float8):
-        return [tree]
-    return [cast for child in tree for cast in _casts(child)] if trees.is_branch(tree) else []
-
-
-def _is_parameter(tensor: Any) -> bool:
-    if isinstance(tensor, Symbol):
-        return tensor.is_whole() and tensor.storage.kind is nn.Parameter
-    return type(tensor) is nn.Parameter
-
-
-def _pack(saved: Any, results: Any) -> Packed:
-    """In a plan, the scales and amaxes that only the backward pass reads are the rows of one tensor."""
-    alone = {leaf.storage for leaf in tracing.leaves((results, _casts(saved))) if isinstance(leaf, Symbol)}
-    scalars = {
-        id(leaf): leaf
-        for leaf in tracing.leaves(saved)
-        if isinstance(leaf, Symbol) and not leaf.ndim and leaf.storage.origin == "buffer" and leaf.storage not in alone
-    }
-    if not scalars:
-        return Packed(saved)
-    trace = next(iter(scalars.values())).trace
-    statistics = trace.gather("statistics", [scalar.storage for scalar in scalars.values()])
-    return Packed(saved, [statistics], {key: Place(0, row) for row, key in enumerate(scalars)})
+    backward: Backward
+    held: tuple[Tensor, ...]
+    probes: tuple[Any, ...]  # the reporters'
+    shape: tuple[int, ...]  # of the first output
 
 
 class Forward(NamedTuple):
-    outputs: list[Tensor]
-    renewed: list[Renewed]
-    saving: Saving | None = None  # these three are for a stage that has a backward pass
-    saved: list[Any] | None = None
-    token: Tensor | None = None  # see `general.py`
+    outputs: tuple[Tensor, ...]  # with a backward pass, the last is the token that `general.py` explains
+    renewed: tuple[Renewed, ...]
+    shown: tuple[Tensor, ...] = ()  # to autograd, starting with the token
+    pending: Pending | None = None
 
 
 def _like_tokens(matrix: Tensor, like: Tensor) -> Tensor:
@@ -89,22 +51,49 @@ def _like_tokens(matrix: Tensor, like: Tensor) -> Tensor:
     return matrix if like.ndim == 2 else tracing.with_shape(matrix, (*like.shape[:-1], matrix.shape[1]))
 
 
-def forward(stage: Stage[Any], call: Call) -> Forward:
-    matrices, renewed, saved = stage.forward(call._replace(x=as_tokens(call.x)))
-    outputs = [_like_tokens(y, call.x) for y in matrices]
+def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
+    tokens = as_tokens(call.x)
+    matrices, renewed, saved = stage.forward(call._replace(x=tokens))
+    outputs = tuple([_like_tokens(y, call.x) for y in matrices])
     if not stage.differentiable:
-        return Forward(outputs, renewed)
-    packed = _pack(saved, renewed)
-    saving = Saving(stage, packed.template, packed.tensors, isinstance(call.x, Symbol))
+        return Forward(outputs, tuple(renewed))
+    saving, shown, held = save(saved, call.x, tokens, renewed, has_hooks)
+    backward = Backward(stage, call, saving)
+    probes = tuple([call.layers[i].probe for i in backward.reporters])
     token = tracing.empty("token", tracing.dense((1,), outputs[0].dtype), outputs[0])
-    return Forward(outputs, renewed, saving, packed.take(), token)
+    pending = Pending(backward, held, probes, tuple(outputs[0].shape))
+    return Forward((*outputs, token), tuple(renewed), (token, *shown), pending)
 
 
-def backward(saving: Saving, grads: Grads, saved: list[Any], totals: Sequence[Trainable] | None) -> Gradients:
+def backward(
+    form: Backward, grads: Grads, shown: Sequence[Tensor], held: Sequence[Tensor], amaxes: Grads, weight_totals: Grads
+) -> Flat:
+    """The Function's gradients. `amaxes` are the reporters' `probe.grad`. `weight_totals` go with `weight_edges`."""
+    totals = [Trainable()] * len(form.stage.options.layers)
+    for i, total in zip(form.weight_edges, weight_totals, strict=False):
+        totals[i] = Trainable(weight=total)
+    for i, total in zip(form.reporters, amaxes, strict=True) if form.is_planned else ():
+        totals[i] = totals[i]._replace(probe=total)
+    tracing.pin((totals, held[:1] if form.saving.has_statistics else ()))
     matrices = [None if grad is None else as_tokens(grad) for grad in grads]
-    grad_x, grad_gain, layers, _ = saving.stage.backward(matrices, saving.unpack(saved), totals)
-    like = next(grad for grad in grads if grad is not None)
-    return Gradients(None if grad_x is None else _like_tokens(grad_x, like), grad_gain, layers)
+    gradients = form.stage.backward(matrices, form.saving.unpack(shown, held), totals)
+    if gradients.x is not None:
+        gradients = gradients._replace(x=_like_tokens(gradients.x, next(grad for grad in grads if grad is not None)))
+    return report(form, gradients, amaxes)
 
 
 planned_backward = tracing.planned(backward)
+
+
+def report(form: Backward, gradients: Gradients, amaxes: Grads) -> Flat:
+    """The Function's gradients, after adding to the reporters' `probe.grad` whatever no cast has added."""
+    layers = list(gradients.layers)
+    for i, total in zip(form.reporters, amaxes, strict=True):
+        if total is not None and layers[i].probe is not None:
+            tracing.call(_add_amaxes, total, layers[i].probe)
+        layers[i] = layers[i]._replace(probe=None)
+    return None, *flatten(gradients.x, gradients.gain, layers)
+
+
+def _add_amaxes(total: torch.Tensor, amaxes: torch.Tensor) -> None:
+    total.add_(amaxes.detach())

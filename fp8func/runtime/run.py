@@ -19,23 +19,24 @@ from fp8func.stages.call import Call, Layer, Renewed
 from fp8func.stages.experts import weighted_sum
 from fp8func.stages.stage import Stage
 
-Outcome = tuple[Sequence[Tensor], list[Renewed]]
+Outcome = tuple[Sequence[Tensor], Sequence[Renewed]]
 
 
-def _plan_key(call: Call) -> Hashable:
+def _plan_key(call: Call) -> tuple[Hashable, ...]:
     """What a plan depends on beside its arguments; and enough of those that few plans share a key."""
     first = call.layers[0]
-    return torch.is_grad_enabled(), checks.autocast_dtype(call.x), first.weight.shape, first.recipe, len(call.layers)
+    modes = torch.is_grad_enabled(), checks.autocast_dtype(call.x), compat.has_saved_tensor_hooks()
+    return modes, first.weight.shape, first.recipe, len(call.layers)
 
 
 def run_planned(call: Call) -> Outcome | None:
     """The outcome of a call that a plan serves, and so needs no checks; None for any other."""
-    if not (compat.is_direct(call.x) and isinstance(call.layers[0].weight, Tensor)):
+    if not (compat.is_eager() and isinstance(call.x, Tensor) and isinstance(call.layers[0].weight, Tensor)):
         return None
-    if (found := tracing.find(_plan_key(call), (call,))) is None or found[0].run is None:
+    if (found := tracing.find(_plan_key(call), (call,))) is None:
         return None
     plan, arguments = found
-    return eager.run_eager(plan.note, call, plan.run, arguments)
+    return None if plan.run is None else eager.run_eager(plan.note, call, plan.run, arguments)
 
 
 def run(call: Call) -> Outcome:
@@ -76,22 +77,21 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
     """The plan must serve only calls that pass the same checks, and get the same options."""
-    tracing.pin((call.layers, None if call.route else call.gain))
+    tracing.pin((call.layers, call.loss, call.x.shape[-1], None if call.route else call.gain))
     tracing.pin_requires_grad(general.flatten(call.x, call.gain, call.layers))
-    int(call.x.shape[-1])
     if call.route is not None:
         call.route.is_shared(call.x)
-    return passes.forward(stage, call)
+    return passes.forward(stage, call, compat.has_saved_tensor_hooks())
 
 
 def _run_eager(stage: Stage[Any], call: Call) -> Outcome:
     """By a plan, unless a dispatch mode is watching, or a tensor has no memory of its own."""
-    if call.loss is None and compat.is_direct():
+    if compat.is_eager():
         key, trace = _plan_key(call), functools.partial(_trace_forward, stage)
         plan, arguments = tracing.find(key, (call,)) or tracing.make_plan(key, trace, {"call": call}, stage)
         if plan.run is not None:
             return eager.run_eager(stage, call, plan.run, arguments)
-    return eager.run_eager(stage, call, passes.forward, (stage, call))
+    return eager.run_eager(stage, call, passes.forward, (stage, call, compat.has_saved_tensor_hooks()))
 
 
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:

@@ -4,16 +4,32 @@ Autograd then gets None for that weight. So this is done only if autograd would 
 DDP's hooks, which are in C++, still run, and read `.grad`.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8func import compat
+from fp8func.stages.call import Call, Options
+
+# Looking for a weight's hooks costs the host about 20 microseconds. Adding this many bytes costs the GPU as much.
+LEAST_BYTES = 2**24
 
 
-def weight_total(node: Any) -> Tensor | None:
-    """The `.grad` to which this node of the running backward pass would add a gradient that nobody else sees."""
+def weights_worth_adding(options: Options, call: Call) -> dict[int, int]:
+    """By layer, the place of its weight among the tensors that the eager Function takes."""
+    edges, edge = {}, 1 + (call.gain is not None)
+    for i, layer in enumerate(call.layers):
+        size = math.prod(layer.weight.shape) * layer.weight.dtype.itemsize
+        if options.layers[i].grad_weight and not options.routing and size >= LEAST_BYTES:
+            edges[i] = edge
+        edge += 1 + (layer.bias is not None) + (layer.probe is not None and not layer.module)
+    return edges
+
+
+def _total(node: Any) -> Tensor | None:
+    """The `.grad` to which this node would add a gradient that nobody else sees."""
     if type(node) is not compat.AccumulateGrad:
         return None
     weight = node.variable
@@ -23,3 +39,12 @@ def weight_total(node: Any) -> Tensor | None:
     if total.layout is not torch.strided or compat.has_gradient_hooks(weight) or not compat.will_accumulate(node):
         return None
     return None if compat.has_pre_hooks(node) or compat.has_post_hooks(node) else total
+
+
+def weight_totals(function: Any, edges: dict[int, int]) -> list[Tensor | None]:
+    """In a Function's backward pass: the `.grad` of each of these weights, or None where it may not be added to."""
+    nodes = function.next_functions
+    totals = [_total(nodes[edge][0]) for edge in edges.values()]
+    if all(total is None for total in totals) or compat.has_post_hooks(function):
+        return []
+    return totals

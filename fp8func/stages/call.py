@@ -16,9 +16,29 @@ def as_tokens(x: Tensor) -> Tensor:
 class Predictions(NamedTuple):
     """A `LinearState` as the casts read it. grad_output's has no history: its amax leaves through the probe."""
 
-    input: Scales
-    weight: Scales
-    grad_output: Scales
+    input_history: Tensor | None = None
+    input_scale: Tensor | None = None
+    input_initialized: Tensor | None = None
+    weight_history: Tensor | None = None
+    weight_scale: Tensor | None = None
+    weight_initialized: Tensor | None = None
+    grad_output_scale: Tensor | None = None
+    grad_output_initialized: Tensor | None = None
+
+    @property
+    def input(self) -> Scales:
+        return Scales(self.input_history, self.input_scale, self.input_initialized)
+
+    @property
+    def weight(self) -> Scales:
+        return Scales(self.weight_history, self.weight_scale, self.weight_initialized)
+
+    @property
+    def grad_output(self) -> Scales:
+        return Scales(None, self.grad_output_scale, self.grad_output_initialized)
+
+    def without_histories(self) -> "Predictions":
+        return self._replace(input_history=None, weight_history=None)
 
 
 class Trainable(NamedTuple):

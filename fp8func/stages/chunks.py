@@ -15,22 +15,22 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fp8func import compat, ops, scaling
+from fp8func import ops, tracing
 from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Operand, Scales, Source, exact, required
 from fp8func.ops.casts import unquantized
 from fp8func.ops.gemm.operators import multiply
 from fp8func.ops.routing.sums import sum_rows_
-from fp8func.ops.spec import round_up
+from fp8func.ops.spec import ceil_div, round_up
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
+from fp8func.stages import loss_steps
+from fp8func.stages.loss_steps import Targets
+from fp8func.tracing import dense
 
 LOGIT_BYTES = 5 * 2**28  # that a chunk may hold
 CLASSES = 65536  # in a slice, on average
 _LEAN = 0.4  # of those bytes, in slices half as wide, where a float32 sum needs the memory
-_SAMPLE = 1024  # tokens from which a mean is estimated; any row would give the same softmax
-_OUT_OF_RANGE = "a target is out of range: each must be a row of the weight, or ignore_index"
 
 
 class HeadSpec(NamedTuple):
@@ -83,11 +83,6 @@ def _slices(classes: int, most: int) -> list[slice]:
     return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
-def _mean_row(rows: Tensor, counted: Tensor) -> Tensor:
-    total = torch.where(counted[:, None], rows, 0.0).sum(0, dtype=torch.float32)
-    return (total / counted.sum()).nan_to_num(0.0, 0.0, 0.0)
-
-
 def _beside_e5m2(rule: Rule) -> Rule:
     """No GEMM takes two e5m2 operands."""
     if rule.block != TENSOR or rule.format != "e5m2":
@@ -95,21 +90,11 @@ def _beside_e5m2(rule: Rule) -> Rule:
     return rule._replace(format="e4m3", kind="static" if rule.kind == "static" else "dynamic")
 
 
-class _Tokens(NamedTuple):
-    x: Tensor
-    target: Tensor  # in range
-    counted: Tensor  # not ignored
-    weight: Tensor  # each one's share of the gradients
-
-    def take(self, at: slice) -> "_Tokens":
-        return _Tokens._make(each[at] for each in self)
-
-
 class _Head:
     """The weight, cast once for all chunks; and a chunk's logits."""
 
     def __init__(
-        self, spec: HeadSpec, tokens: _Tokens, w: Tensor, bias: Tensor | None, scales: Scales, widest: int
+        self, spec: HeadSpec, x: Tensor, targets: Targets, w: Tensor, bias: Tensor | None, scales: Scales, widest: int
     ) -> None:
         self.spec, self.recipe, self.dtype, self.w = spec, resolve(spec.recipe), getattr(torch, spec.dtype), w
         needed = {"output": True, "grad_input": spec.grad_input, "grad_weight": spec.grad_weight}
@@ -118,15 +103,14 @@ class _Head:
         g = Rule("given", "e5m2") if self.recipe.grad_output.block == TENSOR else self.recipe.grad_output
         self.rules = dict(input=_beside_e5m2(self.recipe.input), weight=_beside_e5m2(self.recipe.weight), grad_output=g)
         self.amaxes: dict[str, list[Tensor]] = {name: [] for name in self.rules}
-        self.softmax = CastSpec(
-            g, emulate=self.recipe.emulate, producer="softmax", eps=spec.smoothing / len(w), cap=spec.cap
-        )
-        some = tokens.take(slice(None, None, max(1, len(tokens.x) // _SAMPLE)))
+        classes = int(w.shape[0])
+        self.floor = spec.smoothing / classes
+        self.softmax = CastSpec(g, emulate=self.recipe.emulate, producer="softmax", eps=self.floor, cap=spec.cap)
         # A cap sees the logits themselves, not just their differences.
-        centred = self.float8 & {"output", "grad_input"} and spec.cap is None and not spec.quantized
-        self.w_mean = _mean_row(w[some.target], some.counted) if centred else None
-        self.x_mean = _mean_row(some.x, some.counted).to(self.dtype) if "output" in self.float8 else None
-        self.slices = [self._slice(classes, bias, scales) for classes in _slices(len(w), widest)]
+        is_centred = self.float8 & {"output", "grad_input"} and spec.cap is None and not spec.quantized
+        self.w_mean = loss_steps.mean_row(w, targets.index, targets.counted) if is_centred else None
+        self.x_mean = loss_steps.mean_row(x, None, targets.counted).to(self.dtype) if "output" in self.float8 else None
+        self.slices = [self._slice(some, bias, scales) for some in _slices(classes, widest)]
 
     def cast(self, operand: str, source: Source, scales: Scales, rows: bool, columns: bool) -> Operand:
         rule, centred = self.rules[operand], source.centre is not None
@@ -151,19 +135,16 @@ class _Head:
         layouts = "output" in self.float8, "grad_input" in self.float8
         cast = self.cast("weight", Source(w, centre=self.w_mean), scales, *layouts)
         if self.x_mean is not None:
-            share = w.new_empty((len(w), 1), dtype=torch.float32)
-            exact.add_product_(share, w.to(self.dtype), self.x_mean[:, None], True)
-            share = share[:, 0] if self.w_mean is None else share[:, 0] - (self.w_mean * self.x_mean).sum()
-            bias = share if bias is None else share + bias
+            bias = loss_steps.bias_with_mean(w, bias, self.x_mean, self.w_mean)
         w = w.to(self.dtype) if self.exact & {"output", "grad_input"} else w
         return _Slice(classes, w, cast, None if bias is None else bias.to(self.dtype))
 
     def logits(self, x: Tensor) -> list[Tensor]:
         if self.x_mean is None:
             x = x.to(self.dtype)
-            return [F.linear(x, part.weight, part.bias) for part in self.slices]
-        rows = required(self.cast("input", Source(x, centre=self.x_mean.float()), Scales(), True, False).rows)
-        return [self._float8_logits(rows, len(x), part) for part in self.slices]
+            return [loss_steps.exact_logits(x, part.weight, part.bias) for part in self.slices]
+        rows = required(self.cast("input", Source(x, centre=self.x_mean.to(torch.float32)), Scales(), True, False).rows)
+        return [self._float8_logits(rows, x.shape[0], part) for part in self.slices]
 
     def _float8_logits(self, x: Float8, tokens: int, part: _Slice) -> Tensor:
         w = part.cast.rows or ops.transpose(required(part.cast.columns), self.recipe.emulate)
@@ -178,95 +159,95 @@ class _Head:
 class _Chunk:
     """Some tokens' losses, and their share of the gradients."""
 
-    def __init__(self, head: _Head, tokens: _Tokens) -> None:
-        self.head, self.tokens, spec, floor = head, tokens, head.spec, head.softmax.eps
-        pairs, target = zip(head.logits(tokens.x), head.slices, strict=True), tokens.target.int()
-        self.logits = [Source(logits, target=target - part.classes.start) for logits, part in pairs]
-        sums = torch.stack([unquantized.softmax_sums(head.softmax, source) for source in self.logits], 1)
-        self.lse, (self.picked, total) = sums[0].logsumexp(0), sums[1:].sum(1)
-        self.losses = self.lse - ((1 - spec.smoothing) * self.picked + floor * total if floor else self.picked)
+    def __init__(self, head: _Head, x: Tensor, targets: Targets, losses: Tensor) -> None:
+        self.head, self.x, self.targets = head, x, targets
+        self.logits = []
+        for logits, part in zip(head.logits(x), head.slices, strict=True):
+            first = part.classes.start
+            self.logits.append(
+                Source(logits, target=loss_steps.shifted(targets.index, first) if first else targets.index)
+            )
+        sums = [unquantized.softmax_sums(head.softmax, source) for source in self.logits]
+        self.lse, self.picked = loss_steps.write_losses(sums, targets.counted, losses, head.spec.smoothing, head.floor)
 
-    def add_gradients_(self, out: HeadResult, scales: Scales, first: bool) -> None:
-        head, (x, _, _, weight), spec, floor = self.head, self.tokens, self.head.spec, self.head.softmax.eps
-        short = torch.expm1(self.picked - self.lse)  # the target's probability, less 1
-        own = short + spec.smoothing
-        self.own = weight * (own if spec.cap is None else own + (self.picked / spec.cap).square() * (floor - own))
-        # The other classes share what the target lacks, which float32 cannot tell from 0 if it is tiny.
-        bound = scaling.finite_abs(weight * (floor - short).clamp(min=1e-4)).max()
-        head.amaxes["grad_output"].append(bound)
-        scale = scaling.scale_of(bound, Rule("given", "e5m2", power_of_two=True))
-        x_t = head.cast("input", Source(x), scales, False, "grad_weight" in head.float8).columns
+    def add_gradients_(self, out: HeadResult, scales: Scales, is_first: bool) -> None:
+        head, spec, weight = self.head, self.head.spec, self.targets.weight
+        self.own, bounds = loss_steps.target_gradients(
+            self.lse, self.picked, weight, spec.smoothing, head.floor, spec.cap
+        )
+        measure = CastSpec(Rule("dynamic", "e5m2", power_of_two=True), report="amax", emulate=head.recipe.emulate)
+        measured = ops.cast(measure, Source(bounds))
+        head.amaxes["grad_output"].append(required(measured.seen))
+        x_columns = head.cast("input", Source(self.x), scales, False, "grad_weight" in head.float8).columns
         grad_x = self._sparse_input() if spec.grad_input else out.grad_input
         for part in head.slices:
             source = self.logits.pop(0)._replace(lse=self.lse, weight=weight)
-            self._add_slice_(out._replace(grad_input=grad_x), first, part, source, scale, x_t)
-        out.grad_input.copy_(grad_x)
-        if floor and spec.grad_weight:
-            out.grad_weight.sub_((x * weight[:, None]).sum(0), alpha=floor)
-        if floor and spec.grad_bias:
-            out.grad_bias.sub_(weight.sum(), alpha=floor)
+            totals = out._replace(grad_input=grad_x)
+            self._add_float8_(totals, is_first, part, source, required(measured.scale), x_columns)
+            if head.exact - {"output"} or spec.grad_bias:
+                self._add_exact_(totals, is_first, part, source)
+        if spec.grad_input:
+            tracing.call(Tensor.copy_, out.grad_input, grad_x)
+        if head.floor:
+            grads = out.grad_weight if spec.grad_weight else None, out.grad_bias if spec.grad_bias else None
+            tracing.call(loss_steps.smooth_layer_, *grads, self.x, weight, head.floor)
 
     def _sparse_input(self) -> Tensor:
         """The share of the input's gradient that is not in the slices' products."""
-        head, (x, target, _, weight) = self.head, self.tokens
+        head = self.head
         centre = head.w_mean if "grad_input" in head.float8 else None
         if "grad_input" not in head.float8:
-            grad = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+            tracing.call(Tensor.zero_, grad := tracing.empty("grad_input", dense(self.x.shape), self.x))
         elif centre is None:
-            grad = (head.w[target] * self.own[:, None]).float()
+            grad = loss_steps.scaled_rows(loss_steps.rows_of(head.w, self.targets.index), self.own)
         else:
-            source = Source(head.w[target], centre=centre, weight=self.own)
+            source = Source(loss_steps.rows_of(head.w, self.targets.index), centre=centre, weight=self.own)
             grad = unquantized.produce(head.softmax._replace(producer="centred"), source, torch.float32)
         if head.spec.smoothing:
-            mean = head.w.mean(0, dtype=torch.float32)
-            grad.addr_(weight, mean if centre is None else mean - centre, alpha=-head.spec.smoothing)
+            tracing.call(loss_steps.smooth_input_, grad, head.w, centre, self.targets.weight, head.spec.smoothing)
         return grad
 
-    def _add_slice_(
-        self, out: HeadResult, first: bool, part: _Slice, source: Source, scale: Tensor, x_t: Float8 | None
+    def _add_float8_(
+        self, out: HeadResult, is_first: bool, part: _Slice, source: Source, scale: Tensor, x_columns: Float8 | None
     ) -> None:
         head, (tokens, classes), width = self.head, source.x.shape, self.head.w.shape[1]
-        wide = torch.bfloat16 if head.dtype == torch.float16 else head.dtype  # small probabilities need the range
-        spec = head.softmax._replace(rows="grad_input" in head.float8, columns=x_t is not None)
-        if spec.rows or spec.columns:
-            g = ops.cast(spec, source, Scales(None, scale) if spec.rule.block == TENSOR else Scales())
+        spec = head.softmax._replace(rows="grad_input" in head.float8, columns=x_columns is not None)
+        if not (spec.rows or spec.columns):
+            return
+        g = ops.cast(spec, source, Scales(None, scale) if spec.rule.block == TENSOR else Scales())
         if spec.rows:
             product = required(g.rows), required(part.cast.columns), Extent(tokens, width, classes)
             multiply(head.gemm("grad_input", torch.float32), *product, None, out.grad_input, True)
-        if x_t is not None:
-            total, product = out.grad_weight[part.classes], (required(g.columns), x_t, Extent(classes, width, tokens))
-            multiply(head.gemm("grad_weight", total.dtype), *product, None, total, not first)
-        if not (head.exact - {"output"} or head.spec.grad_bias):
-            return
-        dense, target = unquantized.produce(head.softmax, source, wide), required(source.target)
-        at = target.clamp(0, classes - 1)
-        dense.scatter_add_(1, at.long()[:, None], torch.where(at == target, self.own, 0.0).to(wide)[:, None])
+        if x_columns is not None:
+            total = out.grad_weight[part.classes]
+            product = required(g.columns), x_columns, Extent(classes, width, tokens)
+            multiply(head.gemm("grad_weight", total.dtype), *product, None, total, not is_first)
+
+    def _add_exact_(self, out: HeadResult, is_first: bool, part: _Slice, source: Source) -> None:
+        head = self.head
+        wide = torch.bfloat16 if head.dtype == torch.float16 else head.dtype  # small probabilities need the range
+        grad = unquantized.produce(head.softmax, source, wide)
+        tracing.call(loss_steps.add_targets_, grad, source.target, self.own)
         if "grad_input" in head.exact:
-            exact.add_product_(out.grad_input, dense, part.weight.to(wide), False)
+            tracing.call(exact.add_product_, out.grad_input, grad, part.weight.to(wide), False)
         if "grad_weight" in head.exact:
-            exact.add_product_(out.grad_weight[part.classes], dense.T, self.tokens.x.to(wide), first)
+            tracing.call(exact.add_product_, out.grad_weight[part.classes], grad.mT, self.x.to(wide), is_first)
         if head.spec.grad_bias:
-            out.grad_bias[part.classes] += dense.sum(0, dtype=torch.float32)
-
-
-def _add_targets_(grad_weight: Tensor, tokens: _Tokens, own: Tensor) -> None:
-    """Add each token, times the gradient of its target's logit, to that class's row."""
-    targets, order = torch.where(tokens.counted, tokens.target, len(grad_weight)).int().sort(stable=True)
-    classes = torch.arange(len(grad_weight), dtype=torch.int32, device=targets.device)
-    ends = torch.searchsorted(targets, classes, right=True, out_int32=True)
-    sum_rows_(grad_weight, tokens.x, order.int(), ends, own[order], True)
+            tracing.call(loss_steps.add_sum_, out.grad_bias[part.classes], grad)
 
 
 def blank_result(spec: HeadSpec, x: Tensor, w: Tensor, w_dtype: torch.dtype | None = None) -> HeadResult:
-    return HeadResult(
-        x.new_empty(x.shape[0], dtype=torch.float32),
-        x.new_empty(x.shape if spec.grad_input else 0, dtype=gradient_dtype(x.dtype)),
-        w.new_empty(w.shape if spec.grad_weight else 0, dtype=w_dtype or gradient_dtype(w.dtype)),
-        w.new_zeros(w.shape[0] if spec.grad_bias else 0, dtype=torch.float32),
-        x.new_zeros(3, dtype=torch.float32),
+    layouts = (
+        dense(x.shape[:1]),
+        dense(x.shape if spec.grad_input else (0,), gradient_dtype(x.dtype)),
+        dense(w.shape if spec.grad_weight else (0,), w_dtype or gradient_dtype(w.dtype)),
+        dense(w.shape[:1] if spec.grad_bias else (0,)),
+        dense((3,)),
     )
+    return HeadResult._make(tracing.empty(*named, x) for named in zip(HeadResult._fields, layouts, strict=True))
 
 
+@tracing.planned
 def run_chunks(
     spec: HeadSpec,
     x: Tensor,
@@ -277,34 +258,34 @@ def run_chunks(
     x_scales: Scales,
     w_scales: Scales,
 ) -> HeadResult:
-    """`weight` is each token's share of the gradients, if it is not 1."""
-    counted, nearest = target != spec.ignore_index, target.clamp(0, len(w) - 1)
-    compat.assert_async(((nearest == target) | ~counted).all(), _OUT_OF_RANGE)
-    tokens = _Tokens(x, nearest, counted, counted.float() if weight is None else torch.where(counted, weight, 0.0))
-    step, total_dtype = max(128, LOGIT_BYTES // (len(w) * getattr(torch, spec.dtype).itemsize) // 128 * 128), None
-    if len(x) > 2 * step and w.dtype == torch.bfloat16:  # a sum of more than two terms needs float32, and its memory
-        step, total_dtype = round_up(int(step * _LEAN), 128), torch.float32
+    """`weight` is each token's share of the gradients, if it is not 1. Each number of chunks has a plan."""
+    tracing.pin((w, bias))
+    tokens, classes, total_dtype = x.shape[0], int(w.shape[0]), None
+    most = max(128, LOGIT_BYTES // (classes * getattr(torch, spec.dtype).itemsize) // 128 * 128)
+    if w.dtype == torch.bfloat16 and tokens > 2 * most:  # a sum of more than two terms needs float32, and its memory
+        most, total_dtype = round_up(int(most * _LEAN), 128), torch.float32
     out = blank_result(spec, x, w, total_dtype)
-    if not len(x):
-        out.grad_weight.zero_()
+    if spec.grad_bias:
+        tracing.call(Tensor.zero_, out.grad_bias)
+    if not tokens:
+        tracing.call(Tensor.zero_, out.grad_weight)
+        tracing.call(Tensor.zero_, out.amaxes)
         return out
-    step = round_up(math.ceil(len(x) / math.ceil(len(x) / step)), 128)
-    with torch.autocast(x.device.type, enabled=False):
-        head, own = _Head(spec, tokens, w, bias, w_scales, CLASSES // 2 if total_dtype else CLASSES), []
-        for start in range(0, len(x), step):
-            at = slice(start, start + step)
-            chunk = _Chunk(head, tokens.take(at))
-            if len(x) <= 2 * step:  # a transpose for each of many chunks would cost too much
-                head.drop_rows()
-            out.losses[at] = torch.where(counted[at], chunk.losses, 0.0)
-            if spec.grad_input or spec.grad_weight or spec.grad_bias:
-                chunk.add_gradients_(out._replace(grad_input=out.grad_input[at]), x_scales, start == 0)
-                own.append(chunk.own)
-            del chunk
-    if "grad_weight" in head.float8:
-        _add_targets_(out.grad_weight, tokens, torch.cat(own))
-    for i, seen in enumerate(head.amaxes.values()):
-        if seen:
-            torch.amax(torch.stack(seen), 0, out=out.amaxes[i])
-    del head
-    return out._replace(grad_weight=out.grad_weight.to(gradient_dtype(w.dtype)))
+    targets = Targets(*loss_steps.read_targets(target, weight, classes, spec.ignore_index))
+    head = _Head(spec, x, targets, w, bias, w_scales, CLASSES // 2 if total_dtype else CLASSES)
+    size = round_up(ceil_div(tokens, int(ceil_div(tokens, most))), 128)
+    count, own = int(ceil_div(tokens, size)), []
+    for i in range(count):
+        rows = slice(i * size if i else 0, (i + 1) * size if i + 1 < count else None)
+        chunk = _Chunk(head, x[rows], Targets._make(each[rows] for each in targets), out.losses[rows])
+        if count <= 2:  # a transpose for each of many chunks would cost too much
+            head.drop_rows()
+        if spec.grad_input or spec.grad_weight or spec.grad_bias:
+            own_out = out._replace(grad_input=out.grad_input[rows]) if spec.grad_input else out
+            chunk.add_gradients_(own_out, x_scales, i == 0)
+            own.append(chunk.own)
+    if "grad_weight" in head.float8:  # each token, times the gradient of its target's logit, goes to that class's row
+        order, ends, factors = loss_steps.sort_by_target(targets.index, targets.counted, own, classes)
+        sum_rows_(out.grad_weight, x, order, ends, factors, True)
+    amaxes = loss_steps.largest_of_each(out.losses, list(head.amaxes.values()))
+    return out._replace(grad_weight=out.grad_weight.to(gradient_dtype(w.dtype)), amaxes=amaxes)

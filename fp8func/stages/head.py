@@ -1,4 +1,4 @@
-"""The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which runs as one operator."""
+"""The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which the compiler sees as one operator."""
 
 import functools
 from collections.abc import Sequence
@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8func import compat, scaling
-from fp8func.ops import Scales, exact, library, probe, required
-from fp8func.recipe import TENSOR, resolve
-from fp8func.stages.call import Call, Gradients, Layer, Options, Predictions, Renewed, Trainable
+from fp8func import compat, ops, scaling, tracing
+from fp8func.ops import Amaxes, CastSpec, Float8, Scales, Source, exact, library, required
+from fp8func.recipe import TENSOR, Block, Rule, resolve
+from fp8func.stages.call import Call, Gradients, Layer, Loss, Options, Renewed, Trainable
 from fp8func.stages.chunks import HeadResult, HeadSpec, blank_result, run_chunks
 from fp8func.stages.operands import record
 from fp8func.stages.stage import Grads, Stage
+from fp8func.tracing import dense
 
 
 @functools.cache
@@ -44,24 +45,47 @@ class SavedHead(NamedTuple):
     call: Call | None
 
 
+@tracing.step(lambda grad, factor, dtype: dense(grad.shape, dtype))
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """On a GPU, torch would round a factor without axes to the gradient's dtype first."""
     if not compat.is_plain(grad, factor):
         return (grad * factor[None]).to(dtype)
-    spent = grad.dtype == dtype and not compat.keeps_graph()
-    return exact.scale_(grad, factor, grad if spent else torch.empty_like(grad, dtype=dtype))
+    is_spent = grad.dtype == dtype and not compat.keeps_graph()
+    return exact.scale_(grad, factor, grad if is_spent else grad.new_empty(grad.shape, dtype=dtype), False)
+
+
+@tracing.step(lambda cast, weight, block: dense(weight.shape, weight.dtype))
+def _dequantized(cast: Float8, weight: tracing.Buffer, block: Block) -> Tensor:
+    (data, scale), (rows, columns) = cast, weight.shape
+    if block == TENSOR:  # without a float32 copy
+        return data[:rows, :columns].to(weight.dtype).mul_(scale.view(1, 1))
+    return scaling.dequantize(data, scale, block)[:rows, :columns].to(weight.dtype).contiguous()
+
+
+@tracing.step(lambda target, loss: (dense((), torch.int64), dense(())))
+def _divisor_and_share(target: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+    divisor = loss.divisor(target)
+    return divisor, divisor.float().reciprocal()
+
+
+@tracing.step(lambda losses, summed, divisor: dense((1 if summed else losses.shape[0], 1)))
+def _reduced(losses: Tensor, summed: bool, divisor: Tensor | None) -> Tensor:
+    column = (losses.sum(0, keepdim=True) if summed else losses)[:, None]
+    return column.clone() if divisor is None else column / divisor
+
+
+@tracing.step(lambda amax, factor: dense(amax.shape))
+def _times(amax: Tensor, factor: Tensor) -> Tensor:
+    return amax * factor
 
 
 def _for_backward(call: Call) -> Call:
     """Without the probe and the histories, which the backward pass does not read."""
     layer = call.layers[0]
-    state = Predictions._make([scales._replace(history=None) for scales in layer.state])
-    return call._replace(layers=(layer._replace(probe=None, state=state),))
+    return call._replace(layers=(layer._replace(probe=None, state=layer.state.without_histories()),))
 
 
 class Head(Stage[SavedHead]):
-    """It loops over chunks of tokens, so it has no plan of its options. Its steps have theirs."""
-
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.layer, self.loss = options.layers[0], required(options.loss)
@@ -82,10 +106,8 @@ class Head(Stage[SavedHead]):
     def _weight(self, layer: Layer) -> Tensor:
         if layer.cast is None or not self.dequantizes:
             return layer.weight
-        (data, scale), (rows, columns), block = required(layer.cast.rows), layer.weight.shape, self.recipe.weight.block
-        if block == TENSOR:  # without a float32 copy
-            return data[:rows, :columns].to(layer.weight.dtype).mul_(scale.view(1, 1))
-        return scaling.dequantize(data, scale, block)[:rows, :columns].to(layer.weight.dtype)
+        layout = dense(layer.weight.shape, layer.weight.dtype)
+        return _dequantized(required(layer.cast.rows), layout, self.recipe.weight.block)
 
     def _run(self, spec: HeadSpec, call: Call, cotangent: Tensor | None) -> HeadResult:
         layer = call.layers[0]
@@ -94,7 +116,7 @@ class Head(Stage[SavedHead]):
         known = self.loss.summed or "output" not in self.recipe.high_precision
         w_scales = state.weight if known and self.dequantizes == self.layer.precast else Scales()
         x_scales, w_scales = state.input._replace(history=None), w_scales._replace(history=None)
-        if compat.is_plain(*tensors, *x_scales, *w_scales):
+        if tracing.is_direct(*tensors, *x_scales, *w_scales):
             return run_chunks(spec, *tensors, x_scales, w_scales)
         return HeadResult(*_cross_entropy(library.as_text(spec), *tensors, *x_scales[1:], *w_scales[1:]))
 
@@ -110,16 +132,15 @@ class Head(Stage[SavedHead]):
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], SavedHead]:
         # A mean's cotangent is nearly always 1, and the gradients are then final as they are.
-        summed, divisor = self.loss.summed, self.loss.divisor(required(call.target)) if self.loss.mean else None
-        share = None if divisor is None else divisor.float().reciprocal()
+        summed = self.loss.summed
+        divisor, share = _divisor_and_share(required(call.target), self.loss) if self.loss.mean else (None, None)
         result = self._run(self.spec if summed else self.forward_spec, call, share)
         renewed = Renewed(None, None) if self.layer.module else self._renewed(call, result)
-        losses = result.losses.sum(0, keepdim=True) if summed else result.losses
         saved = SavedHead(result, None) if summed else SavedHead(None, _for_backward(call))
-        return [losses[:, None].clone() if divisor is None else losses[:, None] / divisor], [renewed], saved
+        return [_reduced(result.losses, summed, divisor)], [renewed], saved
 
     def products(self, grads: Grads, saved: SavedHead, totals: Sequence[Trainable]) -> Gradients:
-        cotangent = required(grads[0])[:, 0]
+        cotangent, options, total = required(grads[0]).mT[0], self.layer, totals[0]
         if saved.result is None:
             result, factor = self._run(self.spec, required(saved.call), cotangent), None
         else:
@@ -128,14 +149,20 @@ class Head(Stage[SavedHead]):
         def finish(wanted: bool, grad: Tensor, dtype: torch.dtype) -> Tensor | None:
             return (grad.to(dtype) if factor is None else _scaled(grad, factor, dtype)) if wanted else None
 
-        options, seen = self.layer, None
-        if options.probed:
-            x_amax, w_amax, g_amax = result.amaxes
-            g_amax = g_amax if factor is None else scaling.finite_abs(g_amax * factor)
-            seen = probe.encode_all(g_amax, x_amax, w_amax, g_amax) if options.module else probe.encode(g_amax)
+        is_added = total.weight is not None and factor is not None
+        if is_added:
+            tracing.call(exact.scale_, result.grad_weight, factor, total.weight, True)
         layer = Trainable(
-            finish(options.grad_weight, result.grad_weight, options.dtype),
+            finish(options.grad_weight and not is_added, result.grad_weight, options.dtype),
             finish(options.grad_bias, result.grad_bias, options.dtype),
-            seen,
+            self._amaxes(result, factor, total.probe) if options.probed else None,
         )
         return Gradients(finish(self.options.grad_input, result.grad_input, self.options.x_dtype), None, [layer])
+
+    def _amaxes(self, result: HeadResult, factor: Tensor | None, total: Tensor | None) -> Tensor | None:
+        """The probe's gradient, from a cast that only measures grad_output's amax."""
+        g_amax = result.amaxes[2].reshape(1, 1)
+        source = Source(g_amax if factor is None else _times(g_amax, factor))
+        report = "probe" if not self.layer.module else "probes" if total is None else "added"
+        spec = CastSpec(Rule("dynamic", "e5m2"), report=report, emulate=self.recipe.emulate)
+        return ops.cast(spec, source, Scales(), Amaxes(result.amaxes[0], result.amaxes[1], total)).seen

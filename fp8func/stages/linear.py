@@ -14,11 +14,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fp8func import tracing
-from fp8func.ops import Amaxes, CastCall, CastSpec, Extent, Float8, Operand, Scales, Source, probe, required
+from fp8func.ops import Amaxes, CastCall, CastSpec, Extent, Operand, Product, Scales, Source, probe, required
 from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.casts.producers.gathered import gather
 from fp8func.stages.call import Call, Gradients, Layer, Options, Renewed, Trainable
-from fp8func.stages.operands import LayerWork, cast_call, record, run_cast, shared_input
+from fp8func.stages.operands import (
+    LayerWork,
+    cast_call,
+    columns_of,
+    record,
+    run_casts,
+    run_products,
+    shared_input,
+    sum_products,
+)
 from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
 
 
@@ -34,6 +43,20 @@ class SavedLinear(NamedTuple):
     layers: list[SavedLayer]
 
 
+ByLayer = dict[int, Operand]  # the casts of grad_output, for the layers that have one
+
+
+def cast_weights(operators: Operators, works: Sequence[LayerWork], layers: Sequence[Layer]) -> list[Operand]:
+    """Each layer's weight, cast now unless it is cast already."""
+    calls = [
+        cast_call(work.weight.spec, Source(layer.weight), layer.state.weight)
+        for work, layer in zip(works, layers, strict=True)
+        if layer.cast is None
+    ]
+    casts = iter(run_casts(operators, calls))
+    return [layer.cast or next(casts) for layer in layers]
+
+
 class Linear(Stage[SavedLinear]):
     """A prologue, one cast of its result, and the layers that read that. Their outputs need not all be used."""
 
@@ -44,25 +67,29 @@ class Linear(Stage[SavedLinear]):
         self.input = shared_input(options, self.layers, operators)
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
-        return self.project(Source(call.x, call.gain, picks=picks), call.layers)
+        weights = cast_weights(self.operators, self.layers, call.layers)
+        return self.project(Source(call.x, call.gain, picks=picks), call.layers, weights)
 
-    def project(self, source: Source, layers: Sequence[Layer]) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
+    def project(
+        self, source: Source, layers: Sequence[Layer], weights: Sequence[Operand]
+    ) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
         x = self.input.cast(source, layers[0].state.input)
-        outputs, renewed, saved = [], [], []
-        for work, layer in zip(self.layers, layers, strict=True):
-            w = layer.cast or work.weight.cast(Source(layer.weight), layer.state.weight)
-            outputs.append(self._output(work, layer, x, w))
+        renewed, saved = [], []
+        for work, layer, w in zip(self.layers, layers, weights, strict=True):
             renewed.append(Renewed(self._renewed_input(x, layer), w.renewed))
             saved.append(SavedLayer(work.weight.to_save(w), layer.state.grad_output, *layer.weight.shape[-2:]))
-        return outputs, renewed, SavedLinear(self.input.to_save(x), saved)
+        return self._outputs(x, layers, weights), renewed, SavedLinear(self.input.to_save(x), saved)
 
-    def _output(self, work: LayerWork, layer: Layer, x: Operand, w: Operand) -> Tensor:
+    def _outputs(self, x: Operand, layers: Sequence[Layer], weights: Sequence[Operand]) -> list[Tensor]:
         dtype, source = self.options.dtype, required(x.source)
-        bias = None if layer.bias is None else layer.bias.to(dtype)
-        if work.output is None:
-            return self.operators.exact(gather(source).to(dtype), layer.weight.to(dtype), bias, dtype)
-        extent = Extent(source.shape[0], *layer.weight.shape[-2:])
-        return self.operators.matmul(work.output, required(x.rows), required(w.rows), extent, bias)
+        biases = [None if layer.bias is None else layer.bias.to(dtype) for layer in layers]
+        if self.layers[0].output is None:  # a layer with a GEMM in high precision has a stage to itself
+            return [self.operators.exact(gather(source).to(dtype), layers[0].weight.to(dtype), biases[0], dtype)]
+        products = [
+            Product(required(x.rows), required(w.rows), Extent(source.shape[0], *layer.weight.shape[-2:]), bias)
+            for layer, w, bias in zip(layers, weights, biases, strict=True)
+        ]
+        return run_products(self.operators, [work.output for work in self.layers], products)
 
     def _renewed_input(self, x: Operand, layer: Layer) -> Scales | None:
         """Each of several layers records the amax in its own state."""
@@ -76,17 +103,12 @@ class Linear(Stage[SavedLinear]):
     def products(
         self, grads: Grads, saved: SavedLinear, totals: Sequence[Trainable], picks: Tensor | None = None
     ) -> Gradients:
-        grad_x, x_columns, scale = None, None, None
-        layers = [Trainable()] * len(grads)
-        for i, grad in enumerate(grads):
-            if grad is not None:
-                source = Source(grad, picks=picks)
-                g = self.cast_gradient(i, source, saved, totals[i])
-                x_columns = x_columns or self.input_columns(i, g, saved)
-                layers[i] = self.layer_gradients(i, g, source.shape[0], saved, x_columns, totals[i])
-                grad_x = self.grad_input(i, g, source.shape[0], saved, grad_x)
-                scale = g.scale
-        return Gradients(grad_x, None, layers, scale)
+        sources = {i: Source(grad, picks=picks) for i, grad in enumerate(grads) if grad is not None}
+        tokens = next(iter(sources.values())).shape[0]
+        casts = self.cast_gradients(sources, saved, totals)
+        grad_x = self.grad_input(casts, tokens, saved)
+        layers = self.layer_gradients(casts, tokens, saved, totals)
+        return Gradients(grad_x, None, layers, next(iter(casts.values())).scale)
 
     def through_prologue(self, gradients: Gradients, saved: SavedLinear) -> Gradients:
         backward = PRODUCERS[self.options.producer].backward
@@ -104,37 +126,54 @@ class Linear(Stage[SavedLinear]):
         layer = saved.layers[i]
         return cast_call(spec, source, layer.grad_output, Amaxes(saved.x.seen, layer.w.seen, total.probe))
 
-    def cast_gradient(self, i: int, source: Source, saved: SavedLinear, total: Trainable) -> Operand:
-        return run_cast(self.operators, self.gradient_call(i, self.layers[i].grad_output, source, saved, total))
+    def cast_gradients(self, sources: dict[int, Source], saved: SavedLinear, totals: Sequence[Trainable]) -> ByLayer:
+        calls = [self.gradient_call(i, self.layers[i].grad_output, sources[i], saved, totals[i]) for i in sources]
+        return dict(zip(sources, run_casts(self.operators, calls), strict=True))
 
-    def input_columns(self, i: int, g: Operand, saved: SavedLinear) -> Float8 | None:
-        return None if self.layers[i].grad_weight is None else self.input.columns(saved.x, g)
-
-    def grad_input(self, i: int, g: Operand, tokens: int, saved: SavedLinear, addend: Tensor | None) -> Tensor | None:
-        work, layer = self.layers[i], saved.layers[i]
-        if work.grad_input is not None:
-            w_columns, extent = work.weight.columns(layer.w, g), Extent(tokens, layer.inputs, layer.outputs)
-            return self.operators.matmul(work.grad_input, required(g.rows), w_columns, extent, None, addend)
+    def grad_input(self, casts: ByLayer, tokens: int, saved: SavedLinear) -> Tensor | None:
         if not self.options.grad_input:
             return None
-        grad = gather(required(g.source))
-        return self.operators.exact(grad, required(layer.w.source).x.to(grad.dtype).mT, None, self.options.x_dtype)
+        works, layers = [self.layers[i] for i in casts], [saved.layers[i] for i in casts]
+        first = next(iter(casts.values()))
+        if works[0].grad_input is None:
+            grad = gather(required(first.source))
+            weight = required(layers[0].w.source).x.to(grad.dtype)
+            return self.operators.exact(grad, weight.mT, None, self.options.x_dtype)
+        weights = columns_of([work.weight for work in works], [layer.w for layer in layers], first)
+        products = [
+            Product(required(g.rows), w, Extent(tokens, layer.inputs, layer.outputs))
+            for g, w, layer in zip(casts.values(), weights, layers, strict=True)
+        ]
+        return sum_products(self.operators, [work.grad_input for work in works], products)
 
     def layer_gradients(
-        self, i: int, g: Operand, tokens: int, saved: SavedLinear, x_columns: Float8 | None, total: Trainable
-    ) -> Trainable:
-        work, layer = self.layers[i], saved.layers[i]
-        grad_weight, grad_bias = None, None
-        if work.grad_weight is not None:
-            operands = required(g.columns), required(x_columns), Extent(layer.outputs, layer.inputs, tokens)
-            product = self.operators.matmul(work.grad_weight, *operands, None, total.weight)
-            grad_weight = product if total.weight is None else None
-        elif work.options.grad_weight:
-            grad, x = gather(required(g.source)), gather(required(saved.x.source))
-            grad_weight = self.operators.exact(grad.mT, x.to(grad.dtype).mT, None, work.options.dtype)
-        if work.options.grad_bias:
-            grad_bias = self.operators.sum_tokens(required(g.source), work.options.dtype)
-        return Trainable(grad_weight, grad_bias, self._amaxes(i, g, saved))
+        self, casts: ByLayer, tokens: int, saved: SavedLinear, totals: Sequence[Trainable]
+    ) -> list[Trainable]:
+        gradients, weights = [Trainable()] * len(self.layers), self._grad_weights(casts, tokens, saved, totals)
+        for i, g in casts.items():
+            options = self.layers[i].options
+            bias = self.operators.sum_tokens(required(g.source), options.dtype) if options.grad_bias else None
+            gradients[i] = Trainable(weights.get(i), bias, self._amaxes(i, g, saved))
+        return gradients
+
+    def _grad_weights(
+        self, casts: ByLayer, tokens: int, saved: SavedLinear, totals: Sequence[Trainable]
+    ) -> dict[int, Tensor]:
+        """By layer, but for those that were added to their totals."""
+        trained = [i for i in casts if self.layers[i].options.grad_weight]
+        if not trained:
+            return {}
+        first = casts[trained[0]]
+        if self.layers[trained[0]].grad_weight is None:
+            grad, x = gather(required(first.source)), gather(required(saved.x.source))
+            return {0: self.operators.exact(grad.mT, x.to(grad.dtype).mT, None, self.layers[0].options.dtype)}
+        (x_columns,) = columns_of([self.input], [saved.x], first)
+        products = []
+        for i in trained:
+            extent = Extent(saved.layers[i].outputs, saved.layers[i].inputs, tokens)
+            products.append(Product(required(casts[i].columns), x_columns, extent, None, totals[i].weight))
+        grads = run_products(self.operators, [self.layers[i].grad_weight for i in trained], products)
+        return {i: grad for i, grad in zip(trained, grads, strict=True) if totals[i].weight is None}
 
     def _amaxes(self, i: int, g: Operand, saved: SavedLinear) -> Tensor | None:
         """The probe's gradient. A module's forward pass has amaxes to report even if grad_output's cast has none."""

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fp8func import ops
-from fp8func.ops import CastSpec, Float8, Operand, Source, required
+from fp8func.ops import CastSpec, Float8, Source, required
 from fp8func.ops.casts.producers import activated
 from fp8func.recipe import TENSOR
 from fp8func.stages.call import Call, Gradients, Options, Renewed, Trainable
-from fp8func.stages.linear import Linear, SavedLinear
-from fp8func.stages.operands import run_cast
+from fp8func.stages.linear import ByLayer, Linear, SavedLinear, cast_weights
+from fp8func.stages.operands import run_casts
 from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
 
 
@@ -56,9 +56,12 @@ class MLP(Stage[SavedMLP]):
         return [gate, *(up._replace(producer="activated") for up in ups)]
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedMLP]:
-        inner, first_renewed, up = self.up.project(Source(call.x, call.gain, picks=picks), call.layers[:-1])
+        *first_weights, last_weight = cast_weights(self.operators, self.up.layers + self.down.layers, call.layers)
+        source = Source(call.x, call.gain, picks=picks)
+        inner, first_renewed, up = self.up.project(source, call.layers[:-1], first_weights)
+        del first_weights  # as large as the weights, for experts
         hidden = Source(inner[0], up=inner[1] if inner[1:] else None)
-        outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:])
+        outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:], [last_weight])
         return outputs, first_renewed + last_renewed, SavedMLP(up, down)
 
     def recast_input(self, saved: SavedMLP) -> SavedMLP:
@@ -82,52 +85,47 @@ class MLP(Stage[SavedMLP]):
         source = Source(required(grads[0]), picks=picks, weight=factors)
         tokens = source.shape[0]
         inner, last, grad_weights = self._through_last_layer(source, saved, totals)
-        grad_x, x_columns, layers = None, None, [Trainable()] * len(self.up.layers)
-        for i in range(len(inner)):
-            g = inner.pop(0)  # so that it is freed before the next one is used
-            grad_x = self.up.grad_input(i, g, tokens, saved.up, grad_x)
-            if g.columns is None and self.up.layers[i].grad_weight is not None:
-                g = g._replace(rows=None, columns=ops.transpose(required(g.rows), self.up.input.spec.emulate))
-            x_columns = x_columns or self.up.input_columns(i, g, saved.up)
-            layers[i] = self.up.layer_gradients(i, g, tokens, saved.up, x_columns, totals[i])
-        return Gradients(grad_x, grad_weights, [*layers, last])
+        if not inner:
+            return Gradients(None, None, [*[Trainable()] * len(self.up.layers), last])
+        grad_x = self.up.grad_input(inner, tokens, saved.up)
+        if inner[0].columns is None and self.up.layers[0].grad_weight is not None:
+            columns = ops.transpose(required(inner[0].rows), self.up.input.spec.emulate)
+            inner[0] = inner[0]._replace(rows=None, columns=columns)
+        return Gradients(grad_x, grad_weights, [*self.up.layer_gradients(inner, tokens, saved.up, totals), last])
 
     def _through_last_layer(
         self, source: Source, saved: SavedMLP, totals: Sequence[Trainable]
-    ) -> tuple[list[Operand], Trainable, Tensor | None]:
+    ) -> tuple[ByLayer, Trainable, Tensor | None]:
         """The first stage's grad_outputs, cast; the last layer's gradients; and those of experts' weights."""
         down, tokens = saved.down, source.shape[0]
-        g = self.down.cast_gradient(0, source, down, totals[-1])
-        inner, grad_weights = (
-            self._through_activation(g, tokens, saved, totals) if self.up.differentiable else ([], None)
-        )
+        outer = self.down.cast_gradients({0: source}, down, totals[-1:])
+        inner: ByLayer = {}
+        grad_weights = None
+        if self.up.differentiable:
+            inner, grad_weights = self._through_activation(self.down.grad_input(outer, tokens, down), saved, totals)
         if self.casts_hidden:
-            hidden: Float8 | None = Float8(required(inner[0].byproduct), required(down.x.scale))
+            hidden = Float8(required(inner[0].byproduct), required(down.x.scale))
+            down = down._replace(x=down.x._replace(columns=hidden))
             inner[0] = inner[0]._replace(byproduct=None)
-        else:
-            hidden = self.down.input_columns(0, g, down)
-        return inner, self.down.layer_gradients(0, g, tokens, down, hidden, totals[-1]), grad_weights
+        return inner, self.down.layer_gradients(outer, tokens, down, totals[-1:])[0], grad_weights
 
     def _through_activation(
-        self, g: Operand, tokens: int, saved: SavedMLP, totals: Sequence[Trainable]
-    ) -> tuple[list[Operand], Tensor | None]:
+        self, grad: Tensor | None, saved: SavedMLP, totals: Sequence[Trainable]
+    ) -> tuple[ByLayer, Tensor | None]:
         hidden = saved.down.x
-        source = required(hidden.source)._replace(
-            grad=self.down.grad_input(0, g, tokens, saved.down, None),
-            hidden_scale=hidden.scale if self.casts_hidden else None,
-        )
+        source = required(hidden.source)._replace(grad=grad, hidden_scale=hidden.scale if self.casts_hidden else None)
         inner = self._cast_inner_gradients(source, saved.up, totals)
         if source.weight is None or inner[0].sums is not None:
             return inner, inner[0].sums
         return inner, activated.weight_gradient(source, self.options.activation)
 
-    def _cast_inner_gradients(self, source: Source, saved: SavedLinear, totals: Sequence[Trainable]) -> list[Operand]:
+    def _cast_inner_gradients(self, source: Source, saved: SavedLinear, totals: Sequence[Trainable]) -> ByLayer:
         if not self.fuses_backward:
             grads = activated.gradients(source, self.options.activation, self.options.merged)
-            return [self.up.cast_gradient(i, Source(grad), saved, totals[i]) for i, grad in enumerate(grads)]
+            return self.up.cast_gradients(dict(enumerate(map(Source, grads))), saved, totals)
         sources = source, Source(source.x, up=source.grad)
         calls = [
             self.up.gradient_call(i, spec, sources[i], saved, totals[i]) for i, spec in enumerate(self.gradient_specs)
         ]
-        casts = ops.cast_gated(*calls) if self.casts_pair else [run_cast(self.operators, call) for call in calls]
-        return [cast._replace(source=None) for cast in casts]
+        casts = ops.cast_gated(*calls) if self.casts_pair else run_casts(self.operators, calls)
+        return {i: cast._replace(source=None) for i, cast in enumerate(casts)}

@@ -1,10 +1,13 @@
 """Which casts and GEMMs a layer needs, and what it saves between its passes, decided once for each `Options`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fp8func import ops, scaling, tracing
-from fp8func.ops import Amaxes, CastCall, CastSpec, Float8, GemmSpec, Operand, Scales, Source, required
+from fp8func.ops import Amaxes, CastCall, CastSpec, Float8, GemmSpec, Operand, Product, Scales, Source, required
 from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.spec import pad, round_up
 from fp8func.ops.values import NO_AMAXES
@@ -21,9 +24,30 @@ def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = 
     return CastCall(spec._replace(report=report), source, scales, earlier._replace(probes=None))
 
 
-def run_cast(operators: Operators, call: CastCall) -> Operand:
+def run_casts(operators: Operators, calls: Sequence[CastCall], after: Tensor | None = None) -> list[Operand]:
     """An operand that no float8 GEMM reads is not cast."""
-    return operators.cast(*call) if call.spec.rows or call.spec.columns else Operand(source=call.source)
+    if len(calls) > 1 and _writes(calls[0]) and (together := ops.cast_together(calls)) is not None:
+        return together
+    return [operators.cast(*call, after) if _writes(call) else Operand(source=call.source) for call in calls]
+
+
+def _writes(call: CastCall) -> bool:
+    return call.spec.rows or call.spec.columns
+
+
+def run_products(operators: Operators, specs: Sequence[Any], products: Sequence[Product]) -> list[Tensor]:
+    if len(set(specs)) == 1 and (together := ops.matmul_together(specs[0], products, False)) is not None:
+        return together
+    return [operators.matmul(spec, *product) for spec, product in zip(specs, products, strict=True)]
+
+
+def sum_products(operators: Operators, specs: Sequence[Any], products: Sequence[Product]) -> Tensor | None:
+    if len(set(specs)) == 1 and (together := ops.matmul_together(specs[0], products, True)) is not None:
+        return together[0]
+    total = None
+    for spec, product in zip(specs, products, strict=True):
+        total = operators.matmul(spec, *product._replace(addend=total))
+    return total
 
 
 def record(seen: Tensor, rule: Rule, scales: Scales, emulate: bool) -> Scales | None:
@@ -58,11 +82,11 @@ class ForwardOperand:
     def cast(self, source: Source, scales: Scales) -> Operand:
         spec = self.spec
         if not (self.again and spec.rule.block[1]):
-            return run_cast(self.operators, cast_call(spec, source, scales))
+            return run_casts(self.operators, [cast_call(spec, source, scales)])[0]
         # A tile of blocks holds no whole row, so the prologue's by-product takes a pass of its own.
         measure = spec._replace(rule=Rule("dynamic", spec.rule.format), rows=False, report="")
         source = source._replace(rstd=self.operators.cast(measure, source).byproduct)
-        return run_cast(self.operators, cast_call(spec._replace(producer=self.again), source, scales))
+        return run_casts(self.operators, [cast_call(spec._replace(producer=self.again), source, scales)])[0]
 
     def to_save(self, cast: Operand) -> Operand:
         """As much of a cast as the backward pass needs."""
@@ -74,19 +98,16 @@ class ForwardOperand:
             source = source._replace(rstd=cast.byproduct)
         return Operand(rows, columns, cast.scale, cast.seen, source=source)
 
-    def columns(self, saved: Operand, grad: Operand) -> Float8:
-        """The transposed cast. One that is made again waits for `grad`, so the compiler leaves it in this pass."""
-        if saved.columns is not None:
-            return saved.columns
+    def second_cast(self, saved: Operand) -> CastCall | None:
+        """The cast that gives the transpose, unless that was saved or comes from the saved rows' own bytes."""
         rule = self.spec.rule
-        after = required(grad.rows or grad.columns).scale if self.options.partitioned else None
-        if saved.rows is not None and rule.block == TENSOR:
-            return ops.transpose(saved.rows, self.spec.emulate, after)
+        if saved.columns is not None or (saved.rows is not None and rule.block == TENSOR):
+            return None
         source = required(saved.source) if saved.rows is None else Source(_dequantized(saved.rows, rule))
         spec = self.spec._replace(rows=False, columns=True, report="", producer=self.again or self.spec.producer)
         if rule.block == TENSOR:  # rowwise and blockwise scales are simply measured again
             spec = spec._replace(rule=rule.given())
-        return required(self.operators.cast(spec, source, Scales(None, saved.scale), after=after).columns)
+        return cast_call(spec, source, Scales(None, saved.scale))
 
     def with_fusable_columns(self, saved: Operand) -> Operand:
         """A plain input's second cast, in torch's operators. The compiler fuses it with what recomputes the input."""
@@ -95,6 +116,20 @@ class ForwardOperand:
             return saved
         columns = _transposed_cast(required(saved.source).x, required(saved.scale), self.spec.rule)
         return saved._replace(columns=columns, source=saved.source if self.needs_source else None)
+
+
+def columns_of(operands: Sequence[ForwardOperand], saved: Sequence[Operand], grad: Operand) -> list[Float8]:
+    """The transposed casts. Those that are made again wait for `grad`, so the compiler leaves them in this pass."""
+    after = required(grad.rows or grad.columns).scale if operands[0].options.partitioned else None
+    calls = [operand.second_cast(each) for operand, each in zip(operands, saved, strict=True)]
+    casts = iter(run_casts(operands[0].operators, [call for call in calls if call is not None], after))
+    columns = []
+    for operand, each, call in zip(operands, saved, calls, strict=True):
+        if call is not None:
+            columns.append(required(next(casts).columns))
+        else:
+            columns.append(each.columns or ops.transpose(required(each.rows), operand.spec.emulate, after))
+    return columns
 
 
 class LayerWork:

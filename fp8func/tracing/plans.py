@@ -6,9 +6,9 @@ import linecache
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from fp8func.tracing import source
+from fp8func.tracing import source, trees
 from fp8func.tracing.steps import Function, trace_of
-from fp8func.tracing.symbols import Untraceable
+from fp8func.tracing.symbols import Symbol, Untraceable
 from fp8func.tracing.trace import Trace
 
 _MOST_KEYS, _MOST_PLANS = 4096, 64  # the second is for each key
@@ -44,6 +44,9 @@ def make_plan(
     except Untraceable:
         results, runs = None, False
     text, scope = source.write(trace, symbols, results, runs)
+    for leaf in trees.leaves(symbols):  # the trace has cycles, and the tensors must not wait for the garbage collector
+        if isinstance(leaf, Symbol):
+            leaf.storage.example = None
     filename = f"<fp8func plan {hash(text) % 2**32:08x}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # for tracebacks
     exec(compile(text, filename, "exec"), scope)

@@ -89,8 +89,11 @@ class Size:
     def __sub__(self, other: Any) -> Any:
         return self if _is(other, 0) else _combine("-", self, other)
 
+    def __rsub__(self, other: Any) -> Any:
+        return _combine("-", other, self)
+
     def __mul__(self, other: Any) -> Any:
-        return self if _is(other, 1) else _combine("*", self, other)
+        return 0 if _is(other, 0) else self if _is(other, 1) else _combine("*", self, other)
 
     def __floordiv__(self, other: Any) -> Any:
         return self if _is(other, 1) else _combine("//", self, other)

@@ -23,6 +23,10 @@ def _storages(tree: Any) -> list[Storage]:
     return [symbol.storage.root for symbol in symbols if isinstance(symbol, Symbol)]
 
 
+def _has_names(tree: Any) -> bool:
+    return hasattr(tree, "_fields") or (trees.is_branch(tree) and any(map(_has_names, trees.children(tree))))
+
+
 def _tuple(parts: list[str]) -> str:
     return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
@@ -59,7 +63,7 @@ class _Writer:
             return repr(size)
         if isinstance(size, Address):
             storage = size.symbol.storage
-            offset = self.value((storage.offset + size.symbol.offset) * size.symbol.dtype.itemsize)
+            offset = self.expression(storage.offset * size.symbol.dtype.itemsize + size.offset)
             start = self.use(f"{storage.root.name}_at")
             return start if offset == "0" else f"({start} + {offset})"
         if not size.operands:
@@ -102,7 +106,7 @@ class _Writer:
         if isinstance(tree, Symbol):
             return self.tensor(tree)
         is_traced = any(isinstance(leaf, Size | Symbol) for leaf in trees.leaves(tree))
-        if not trees.is_branch(tree) or (hasattr(tree, "_fields") and not is_traced):
+        if not trees.is_branch(tree) or (isinstance(tree, tuple) and not is_traced and _has_names(tree)):
             return self.constant(tree)
         parts = [self.value(child) for child in trees.children(tree)]
         if isinstance(tree, dict):
@@ -185,9 +189,20 @@ class _Match(_Writer):
         self.lines.append(f"{_tuple([size.name for size in sizes])} = {text}")
         return [f"{size.name} == {size.value}" for size in sizes if size.pinned]
 
+    def fixed_tests(self, read: set[Storage]) -> list[Storage]:
+        """One test for the tensors whose layout never changes, such as weights and scales. It returns those."""
+        by_id = {id(storage.example): storage for storage in self.arguments if _is_fixed(storage)}
+        fixed = list(by_id.values())
+        test = compat.layout_test([storage.example for storage in fixed]) if fixed else None  # type: ignore[misc]
+        if test is None:
+            return []
+        self.require([f"{self.constant(test, 'same_layouts')}({', '.join(storage.name for storage in fixed)})"])
+        self.require([f"({each.name}_at := {each.name}.data_ptr())" for each in fixed if each in read])
+        return fixed
+
     def tensor_tests(self, storage: Storage, is_read: bool) -> None:
         name, (shape, strides, dtype), device = storage.name, storage.layout, storage.device
-        self.require([f"type({name}) is {self.constant(storage.kind)}"])
+        self.require([f"type({name}) is {self.constant(type(storage.example))}"])
         tests = self.sizes(f"{name}.shape", shape) if shape else [f"not {name}.ndim"]
         tests.append(f"{name}.dtype is {self.constant(dtype)}")
         if device.type == "cuda":
@@ -195,7 +210,7 @@ class _Match(_Writer):
         else:
             tests.append(f"{name}.device == {self.constant(device)}")
         if storage.is_grad_pinned:
-            tests.append(f"{name}.requires_grad is {storage.requires_grad}")
+            tests.append(f"{name}.requires_grad is {getattr(storage.example, 'requires_grad', False)}")
         if storage.address is None:
             tests.append(f"not has_memory({name})")
         elif is_read:
@@ -211,14 +226,22 @@ class _Match(_Writer):
         self.require(self.tests)
         conditions = [each for each in self.trace.conditions if not _is_settled(each)]
         tests = [f"{self.expression(left)} {relation} {self.expression(right)}" for left, relation, right in conditions]
+        read = read | {storage for storage in self.arguments if f"{storage.name}_at" in self.used}
+        fixed = self.fixed_tests(read)
         for storage in self.arguments:
-            self.tensor_tests(storage, storage in read or f"{storage.name}_at" in self.used)
+            if storage not in fixed:
+                self.tensor_tests(storage, storage in read)
         self.require(tests)
         known = {name for each in self.arguments for name in (each.name, f"{each.name}_at")}
         known |= {variable.name for variable in self.trace.variables}
         parameters = [name for name in used if name in known]
         self.lines.append(f"return {_tuple(parameters)}")
         return parameters
+
+
+def _is_fixed(storage: Storage) -> bool:
+    sizes = (*storage.layout.shape, *storage.layout.strides)
+    return storage.address is not None and all(not isinstance(size, Size) or size.is_constant() for size in sizes)
 
 
 def _is_settled(condition: Any) -> bool:

@@ -80,10 +80,11 @@ def with_shape(result: Any, shape: tuple[Any, ...]) -> Any:
 
 
 def pin(tree: Any) -> None:
-    """Let the plan serve only calls in which these symbols have the same shapes and strides."""
+    """Let the plan serve only calls in which these symbols have the same layouts, and these sizes the same values."""
     for leaf in trees.leaves(tree):
-        for size in (*leaf.shape, *leaf.stride()) if isinstance(leaf, Symbol) else ():
-            int(size)
+        for size in (*leaf.shape, *leaf.stride()) if isinstance(leaf, Symbol) else (leaf,):
+            if isinstance(size, Size):
+                int(size)
 
 
 def pin_requires_grad(tree: Any) -> None:

@@ -40,10 +40,9 @@ class Storage:
         self.layout = layout
         self.device = device
         self.origin = origin  # "argument", "buffer" or "result"
-        self.kind: type = Tensor
         self.address: int | None = 0  # an argument's in the traced call; None if it has no memory
-        self.requires_grad = False  # an argument's
-        self.is_grad_pinned = False  # whether the plan depends on that
+        self.is_grad_pinned = False  # whether the plan depends on an argument's `requires_grad`
+        self.example: Tensor | None = None  # an argument's tensor in the traced call
         self.parent: Storage | None = None  # the larger buffer that this one was put into
         self.offset: Any = 0  # in the parent, in elements
 
@@ -56,19 +55,24 @@ class Address(Size):
     """A symbol's `data_ptr()`."""
 
     def __init__(self, symbol: "Symbol") -> None:
-        storage, offset = symbol.storage, symbol.offset * symbol.dtype.itemsize
+        storage = symbol.storage
         if storage.address is None:
             raise Untraceable
-        is_aligned = storage.origin != "argument" and offset % ALIGNMENT == 0
-        super().__init__(symbol.trace, storage.address + offset, storage.name, multiple=ALIGNMENT if is_aligned else 1)
         self.symbol = symbol
-        self.key = ("address", storage.name, offset)
+        self.offset = symbol.offset * symbol.dtype.itemsize
+        offset = self.offset.value if isinstance(self.offset, Size) else self.offset
+        super().__init__(symbol.trace, storage.address + offset, storage.name)
+        self.key = ("address", storage.name, getattr(self.offset, "key", offset))
+
+    def __mod__(self, other: Any) -> Any:
+        is_new = self.symbol.storage.origin != "argument"
+        return self.offset % other if is_new and ALIGNMENT % other == 0 else super().__mod__(other)
 
 
 class Symbol:
     """A view of a storage, with those of a tensor's methods that stages and operators use."""
 
-    def __init__(self, trace: Any, storage: Storage, layout: Buffer | None = None, offset: int = 0) -> None:
+    def __init__(self, trace: Any, storage: Storage, layout: Buffer | None = None, offset: Any = 0) -> None:
         self.trace = trace
         self.storage = storage
         self.layout = layout or storage.layout
@@ -80,6 +84,11 @@ class Symbol:
     def is_whole(self) -> bool:
         """Whether it is its storage's own tensor, and needs no view."""
         return self.layout is self.storage.layout and self.storage.parent is None
+
+    @property
+    def requires_grad(self) -> bool:
+        self.storage.is_grad_pinned = True
+        return self.storage.example is not None and self.storage.example.requires_grad
 
     def stride(self, axis: int | None = None) -> Any:
         return self.layout.strides if axis is None else self.layout.strides[axis]
@@ -100,11 +109,18 @@ class Symbol:
         axes = zip(self.shape, self.layout.strides, dense(self.shape).strides, strict=True)
         return all(stride == wanted or size == 1 for size, stride, wanted in reversed(list(axes)))
 
-    def _view(self, shape: Any, strides: Any, offset: int = 0) -> "Symbol":
+    def _view(self, shape: Any, strides: Any, offset: Any = 0) -> "Symbol":
         return Symbol(self.trace, self.storage, Buffer(tuple(shape), tuple(strides), self.dtype), self.offset + offset)
 
-    def __getitem__(self, index: int) -> "Symbol":
-        return self._view(self.shape[1:], self.stride()[1:], index * int(self.stride(0)))
+    def __getitem__(self, index: Any) -> "Symbol":
+        """One row, or a slice of rows within the bounds."""
+        if not isinstance(index, slice):
+            return self._view(self.shape[1:], self.stride()[1:], index * self.stride(0))
+        start = 0 if index.start is None else index.start
+        if type(start) is int and start == 0 and index.stop is None:
+            return self
+        rows = (self.shape[0] if index.stop is None else index.stop) - start
+        return self._view((rows, *self.shape[1:]), self.stride(), start * self.stride(0))
 
     def view(self, dtype: torch.dtype) -> "Symbol":
         """The same bytes as another dtype of the same size."""

@@ -54,8 +54,7 @@ class Trace:
             strides = [self._variable(f"{name}_stride{axis}", size) for axis, size in enumerate(tensor.stride())]
             layout = layout._replace(strides=tuple(strides))
         storage = Storage(name, layout, tensor.device, "argument")
-        storage.kind = type(tensor)
-        storage.requires_grad = tensor.requires_grad
+        storage.example = tensor
         storage.address = tensor.data_ptr() if has_memory else None
         for size in shape if isinstance(tensor, torch.nn.Parameter) else ():
             size.pinned = True

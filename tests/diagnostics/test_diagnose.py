@@ -230,14 +230,18 @@ def test_vmap_over_a_stacked_state_pools_like_a_loop():
     assert_same_rows(diagnose_fn(mapped, w, stacked), diagnose_fn(looped, w, fp8func.init_state()))
 
 
+def cached():
+    return fp8func.runtime.options.stage_for.cache_info().currsize, sum(map(len, fp8func.tracing.plans.cache.values()))
+
+
 def test_training_is_untouched_and_repeated_diagnoses_cache_nothing_more():
     model, x, graphs = fp8func.convert(mlp()), torch.randn(12, 16), []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     before = compiled(x)
     diagnose(model, squares(x))
-    plans = fp8func.functional.plan.dispatched.cache_info().currsize
+    plans = cached()
     diagnose(model, squares(x))
-    assert fp8func.functional.plan.dispatched.cache_info().currsize == plans
+    assert cached() == plans
     assert torch.equal(compiled(x), before) and len(graphs) == 1
 
 

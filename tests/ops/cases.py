@@ -4,9 +4,10 @@ import itertools
 
 import torch
 
-from fp8func import scaling, tree
-from fp8func.ops import Amaxes, CastCall, CastSpec, Scales, Source, activations
-from fp8func.ops.casts import gated, launches, reference
+from fp8func import ops, scaling, tree
+from fp8func.ops import Amaxes, CastCall, CastSpec, Extent, Float8, Product, Scales, Source, activations
+from fp8func.ops.casts import gated, launches, reference, together
+from fp8func.ops.spec import round_up
 from fp8func.recipe import ROW, Rule
 
 GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
@@ -133,6 +134,77 @@ def gated_calls(x, activation="silu", hidden="e4m3", predictions=(2.0, 2.0)):
     gate = CastCall(spec._replace(activation=activation), source, *state)
     up_state = arguments(4 * x, PRODUCERS["up_grad"], predictions[1])[1:]
     return gate, CastCall(PRODUCERS["up_grad"]._replace(activation=activation), Source(x, up=source.grad), *up_state)
+
+
+TOGETHER = [
+    "guarded-rows",
+    "guarded-rows-weight",
+    "given",
+    "given-weight",
+    "gradient",
+    "gradient-added",
+    "guarded-columns",
+]
+
+
+def like_calls(name, matrices, predictions=(2.0, 2.0**-4, 0.0)):
+    """Casts that one launch can take. By default one's prediction hits, one's would clip, and one has none."""
+    spec = SPECS[name.removesuffix("-added")]
+    predictions = [0.5, 2.0, 1.0] if spec.rule.kind == "given" else predictions
+    calls = [CastCall(spec, *arguments(x, spec, each)) for x, each in zip(matrices, predictions, strict=False)]
+    if name.endswith("-added"):
+        totals = [call.earlier._replace(probes=torch.rand(3, 1024, device=matrices[0].device)) for call in calls]
+        calls = [
+            CastCall(spec._replace(report="added"), *call[1:3], total)
+            for call, total in zip(calls, totals, strict=True)
+        ]
+    return [call._replace(earlier=tree.map(torch.clone, call.earlier)) for call in calls]
+
+
+def together_and_by_reference(calls):
+    """Each with what it has added to the probes."""
+    spec, copies = calls[0].spec, [tree.map(lambda leaf: leaf.to("cpu", copy=True), call[1:]) for call in calls]
+    assert together.takes(spec, [call[1:] for call in calls])
+    got = together.cast_together(spec, [call[1:] for call in calls]), [call.earlier for call in calls]
+    return on_cpu(got), ([reference.cast(spec, *own) for own in copies], [own[2] for own in copies])
+
+
+def like_products(form, tokens, dtype, device, features=(400, 48, 144), width=272):
+    """One of the three GEMMs of layers on one input, with scales that differ."""
+
+    def operand(rows, depth, kind=torch.float8_e4m3fn):
+        data = torch.zeros(round_up(rows, 16), round_up(depth, 16))
+        data[:rows, :depth] = torch.randn(rows, depth)
+        return Float8(data.to(device, kind), 2.0 ** torch.randint(-6, 0, (), device=device))
+
+    if form == "output":
+        x, biased = operand(tokens, width), dtype != torch.float32
+        biases = [torch.randn(n).to(device, dtype) if biased and i else None for i, n in enumerate(features)]
+        return [
+            Product(x, operand(n, width), Extent(tokens, n, width), bias)
+            for n, bias in zip(features, biases, strict=True)
+        ]
+    if form == "grad_input":
+        return [
+            Product(operand(tokens, n, torch.float8_e5m2), operand(width, n), Extent(tokens, width, n))
+            for n in features
+        ]
+    x, totals = (
+        operand(width, tokens),
+        [torch.randn(n, width).to(device, dtype) if i else None for i, n in enumerate(features)],
+    )
+    return [
+        Product(operand(n, tokens, torch.float8_e5m2), x, Extent(n, width, tokens), None, total)
+        for n, total in zip(features, totals, strict=True)
+    ]
+
+
+def one_by_one(spec, products, is_summed):
+    outs = []
+    for product in products:
+        addend = outs.pop() if is_summed and outs else None if product.addend is None else product.addend.clone()
+        outs.append(ops.matmul(spec, *product._replace(addend=addend)))
+    return outs
 
 
 def norm_case(rows, columns, dtype, gain_dtype, device):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import triton
+import triton.language.extra.cuda
 from triton.runtime import interpreter
 
 from fp8func import compat
@@ -55,6 +56,15 @@ def gemm_by_address(kind, rows, columns, depth, a, a_scale, b, b_scale, bias, ou
     total.copy_(product + (0 if bias is None else at_address(bias, kind.dtypes[2], columns)) + (total if adds else 0))
 
 
+def convert(builder, values, kind, rounding, original=interpreter.InterpreterBuilder.create_fp_to_fp):
+    """To float8 as the GPU rounds, in place of the interpreter's own way."""
+    if not kind.scalar.is_fp8():
+        return original(builder, values, kind, rounding)
+    dtype = torch.float8_e5m2 if kind.scalar.is_fp8e5() else torch.float8_e4m3fn
+    clamped = torch.tensor(values.data).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return interpreter.TensorHandle(clamped.to(dtype).view(torch.uint8).numpy(), kind.scalar)
+
+
 def describe_gpu(major):
     gpu = mock.Mock(major=major, multi_processor_count=3, shared_memory_per_block_optin=232448)
     support.properties = lambda index: gpu
@@ -63,23 +73,18 @@ def describe_gpu(major):
 
 def interpret_kernels():
     """From here on, whatever launches a kernel on CPU tensors runs it."""
-    describe_gpu(8)  # the interpreter has no overlapping launches
+    describe_gpu(9)
+    cuda = triton.language.extra.cuda
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # the interpreter has no overlapping launches
+    interpreter.InterpreterBuilder.create_fp_to_fp = convert
     launch.compile_kernel = interpreting_launcher
     interpreted = interpreter.InterpretedFunction
     parameters = functools.cache(lambda kernel: triton.JITFunction(kernel.fn, **kernel.kwargs).params)
     interpreted.params = property(parameters)
 
 
-def round_to_float8(builder, values, kind, rounding):
-    """As the GPU does, in place of the interpreter's own way."""
-    dtype = torch.float8_e5m2 if kind.scalar.is_fp8e5() else torch.float8_e4m3fn
-    clamped = torch.tensor(values.data).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-    return interpreter.TensorHandle(clamped.to(dtype).view(torch.uint8).numpy(), kind.scalar)
-
-
 def pass_for_hopper():
     """From here on, the CPU gets the plans that an H100 would."""
-    interpreter.InterpreterBuilder.create_fp_to_fp = round_to_float8
     silu.sigmoid = triton.language.sigmoid  # the interpreter runs no assembly
     support.hardware = lambda device: nvidia(9, 0)
     cublaslt._library = lambda: True

@@ -17,14 +17,19 @@ from tests.ops.cases import (
     PRODUCERS,
     ROWWISE,
     SPECS,
+    TOGETHER,
     arguments,
     by_gated_kernel,
     by_kernel,
     by_reference,
     gated_calls,
     junk_arguments,
+    like_calls,
+    like_products,
     norm_case,
     on_cpu,
+    one_by_one,
+    together_and_by_reference,
 )
 
 pytestmark = pytest.mark.gpu
@@ -137,6 +142,31 @@ def test_a_gate_and_its_up_get_the_bytes_of_their_own_casts(activation, hidden, 
         x[0, :2] = torch.tensor([torch.nan, torch.inf])
         calls = gated_calls(x, activation, hidden, predictions)
         assert_identical(by_gated_kernel(*calls), [by_kernel(call.spec, call[1:]) for call in calls])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", TOGETHER)
+def test_casts_in_one_launch_match_the_reference(name, dtype):
+    for shapes in [
+        [(1000, 656), (1000, 128), (1000, 400)],
+        [(2048, 512), (512, 512), (512, 2048)],
+        [(7, 400), (33, 93)],
+    ]:
+        for predictions in [(2.0, 2.0**-4, 0.0), (0.0, 2.0, 2.0**12)]:
+            calls = like_calls(name, [wide_range(*shape, dtype=dtype) for shape in shapes], predictions)
+            assert_identical(*together_and_by_reference(calls))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("form", ["output", "grad_input", "grad_weight"])
+def test_gemms_in_one_launch_match_the_reference(form, fast, dtype):
+    spec, is_summed = ops.GemmSpec((0, 0), (0, 0), str(dtype).removeprefix("torch."), fast, False), form == "grad_input"
+    for tokens in (1, 301, 2048):
+        products = like_products(form, tokens, dtype, "cuda")
+        expected = one_by_one(spec._replace(emulate=True), products, is_summed)
+        for got, wanted in zip(ops.matmul_together(spec, products, is_summed), expected, strict=True):
+            assert error(got, wanted) < (4e-3 if fast else 4e-4) + torch.finfo(dtype).eps / 2
 
 
 @pytest.mark.parametrize("dtype, gain_dtype", [*zip(DTYPES, DTYPES, strict=True), (torch.bfloat16, torch.float32)])

@@ -22,6 +22,10 @@ def run(*arguments, **env):
 def test_every_kernel_compiles_for_sm_90(variants):
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
     assert run("compile", variants) == casts | {
+        "_first_passes",
+        "_guards",
+        "_products",
+        "_sum_of_products",
         "_grouped",
         "_fill_slots",
         "_sum_rows",
@@ -48,4 +52,14 @@ def test_interpreted_kernels_index_as_the_reference_does():
 
 def test_a_gpu_s_plans_train_as_the_reference_does():
     pytest.importorskip("triton", "3.7", reason="older interpreters fail with current NumPy")
-    assert run("simulate", TRITON_INTERPRET="1") == {"first_pass", "guard", "gated_pass", "norm_rows", "gemm"}
+    assert run("simulate", TRITON_INTERPRET="1") == {
+        "first_pass",
+        "guard",
+        "first_passes",
+        "guards",
+        "products",
+        "sum_of_products",
+        "gated_pass",
+        "norm_rows",
+        "gemm",
+    }

@@ -20,6 +20,7 @@ from fp8func import ops, tracing
 from fp8func.ops import Float8, exact, launch, rotary, support
 from fp8func.ops.casts import launches, unquantized
 from fp8func.ops.casts.producers import rms_norm
+from fp8func.ops.gemm import cublaslt, scaled
 from fp8func.ops.gemm.batched import batched_matmul
 from tests.fusion.models import Block
 from tests.helpers import assert_identical, error
@@ -29,19 +30,29 @@ from tests.ops.cases import (
     PREDICTIONS,
     PRODUCERS,
     SPECS,
+    TOGETHER,
     arguments,
     by_gated_kernel,
     by_kernel,
     by_reference,
     gated_calls,
     junk_arguments,
+    like_calls,
+    like_products,
     norm_case,
+    one_by_one,
+    together_and_by_reference,
 )
 
 
 def rotate(*tensors):
     with mock.patch.object(support, "has_triton", lambda device: True):
         return rotary.rotate(*tensors)
+
+
+def multiply_together(form, fast, products, dtype):
+    with mock.patch.object(scaled, "is_native", lambda *_: True), mock.patch.object(cublaslt, "_library", lambda: True):
+        return ops.matmul_together(ops.GemmSpec((0, 0), (0, 0), dtype, fast, False), products, form == "grad_input")
 
 
 def compile_all(variants):
@@ -72,12 +83,16 @@ def compile_all(variants):
             unquantized.sums_by_kernel(spec, source), unquantized.produce_by_kernel(spec, source, torch.bfloat16)
         launches.transpose(None, data[0])
         by_gated_kernel(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16)))
+        for name in TOGETHER:
+            together_and_by_reference(like_calls(name, [torch.randn(256, n) for n in (4096, 128)]))
+        for form, fast in [("output", True), ("grad_input", False), ("grad_weight", False)]:
+            multiply_together(form, fast, like_products(form, 300, torch.bfloat16, "cpu"), "bfloat16")
         rms_norm.gradients_by_kernel(None, norm_case(64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
         step_cases.by_kernels(*step_cases.operands(GUARDED, 16, "cpu"))
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         rotate(x, x[:, :1], table, table)
         batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
-        exact.scale_by_kernel(x, scale[0], x)
+        exact.scale_by_kernel(True, x, scale[0], x.clone())
         for run, _ in grouped_cases.routes("cpu"):
             run()
         for name in grouped_cases.PRODUCTS:
@@ -92,7 +107,7 @@ def compile_all(variants):
 
 
 def interpret_all():
-    """The interpreter rounds to float8 in its own way, so these values need no rounding: powers of two."""
+    """Powers of two need no rounding, in which the interpreter's arithmetic may differ from a GPU's."""
     for name, spec in SPECS.items():
         spec = spec._replace(rule=spec.rule._replace(power_of_two=spec.rule.kind != "static", amax=56.0))
         for shape in [(150, 260), (2, 20, 130)]:
@@ -126,6 +141,13 @@ def interpret_all():
     for predictions in [(64.0, 2.0**-4), (0.0, 64.0)]:
         calls = gated_calls(torch.randn(70, 140), "relu2", predictions=predictions)
         assert_identical(by_gated_kernel(*calls), [launches.cast(*call) for call in calls])
+    for name, shapes in itertools.product(TOGETHER, [[(70, 260), (70, 20), (70, 130)], [(70, 260), (33, 20)]]):
+        calls = like_calls(name, [2.0 ** torch.randint(-3, 3, shape) for shape in shapes])
+        assert_identical(*together_and_by_reference(calls))
+    for form in ("output", "grad_input", "grad_weight"):
+        products = like_products(form, 150, torch.float32, "cpu")
+        expected = one_by_one(ops.GemmSpec((0, 0), (0, 0), "float32", False, True), products, form == "grad_input")
+        assert max(map(error, multiply_together(form, False, products, "float32"), expected)) < 1e-5
     source, expected = norm_case(430, 300, torch.float32, torch.float32, "cpu")
     assert max(map(error, rms_norm.gradients_by_kernel(None, source), expected)) < 1e-6
     interpret_experts()
@@ -146,8 +168,11 @@ def interpret_experts():
     data, x = torch.randint(256, (3, 130, 40), dtype=torch.uint8).view(torch.float8_e4m3fn), torch.randn(9000)
     assert_identical(launches.transpose(None, data), ops.transpose(Float8(data, None), True).data)
     for factor in torch.tensor([1.0, 0.3]):
-        assert_identical(x * factor, exact.scale_by_kernel(x, factor, torch.empty_like(x)))
-        assert_identical(x * factor, exact.scale_by_kernel(x, factor, x))
+        for add, expected in [(False, x * factor), (True, x * factor + 1)]:
+            exact.scale_by_kernel(add, x, factor, out := torch.ones_like(x))
+            assert_identical(out, expected)
+        exact.scale_by_kernel(False, out := x.clone(), factor, None)
+        assert_identical(out, x * factor)
 
 
 def train_block():
@@ -183,7 +208,19 @@ def simulate_plans():
     for got, wanted in zip(train_block(), expected, strict=True):
         assert error(got, wanted) < 1e-3, error(got, wanted)
     source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
-    steps = ("first_pass", "guard", "gated_pass", "norm_rows", "gemm", "fill_by_reference", "product")
+    steps = (
+        "first_pass",
+        "guard",
+        "first_passes",
+        "guards",
+        "products",
+        "sum_of_products",
+        "gated_pass",
+        "norm_rows",
+        "gemm",
+        "fill_by_reference",
+        "product",
+    )
     print(*[name for name in steps if f" {name}(" in source])
 
 

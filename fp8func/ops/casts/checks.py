@@ -47,7 +47,9 @@ def _cast_values(spec: CastSpec, buffers: dict[str, Tensor]) -> list[Tensor]:
     return [values.sum(-1) if name == "seen" else values.float() for name, values in buffers.items()]
 
 
-def check_cast(run: Callable[..., dict[str, Tensor]], spec: CastSpec, source: Source, *state: Any) -> None:
+def check_cast(
+    run: Callable[..., dict[str, Tensor]], spec: CastSpec, source: Source, *state: Any, what: str = "cast"
+) -> None:
     if not verify.is_due(source.x.device):
         return
     batch, dtypes = (2,) * (source.x.ndim > 2), verify.dtypes_of(*source, *state[0], *state[1])
@@ -57,7 +59,7 @@ def check_cast(run: Callable[..., dict[str, Tensor]], spec: CastSpec, source: So
         results = run(spec, *verify.moved(arguments, device)), reference.cast(spec, *arguments)
         return [_cast_values(spec, each) for each in results]
 
-    verify.once((spec, batch, dtypes), case, _TOLERANCE, "cast", spec.rule.block, source.x.dtype, source.x)
+    verify.once((spec, batch, dtypes), case, _TOLERANCE, what, spec.rule.block, source.x.dtype, source.x)
 
 
 def check_gated(run: Callable[..., list[dict[str, Tensor]]], specs: tuple[CastSpec, CastSpec], *pair: Any) -> None:

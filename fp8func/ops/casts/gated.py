@@ -49,7 +49,7 @@ def cast_gated(specs: tuple[CastSpec, CastSpec], gate: Arguments, up: Arguments)
     grid.launch(
         _gated_pass, grid.tiles, amaxes=amaxes[0], predicted_scale=gate[1].scale,
         up_data=up_out["data"], up_data_t=up_out["data_t"], up_amaxes=amaxes[1], up_predicted_scale=up[1].scale,
-        OVERLAP=grid.gpu.major >= 9, **gate_out,
+        **gate_out,
     )  # fmt: skip
     for i, (_, scales, earlier) in enumerate((gate, up)):
         launch_guard(specs[i], sources[i], scales, earlier, outs[i], amaxes[i], grid.tiles)

@@ -17,6 +17,8 @@ from fp8func.ops.values import Amaxes, Scales, Source
 from fp8func.recipe import MX, ROW, TENSOR
 from fp8func.tracing import dense
 
+Buffers = dict[str, Tensor]
+
 # tests/ops compares each of these with the reference byte for byte: see `tiles.store_both` for why.
 TILES = {
     "both layouts": Tile(64, 128, 4),
@@ -52,6 +54,7 @@ class Grid:
             ROWS=tile.rows, COLUMNS=tile.columns, LARGEST=spec.rule.largest, POWER_OF_TWO=spec.rule.power_of_two,
             PRODUCE=plain.via_bfloat16 if spec.rule.via_bfloat16 else producer.function,
             FORWARD=activation and activation.forward_tile, BACKWARD=activation and activation.backward_tile,
+            OVERLAP=self.gpu.major >= 9,
         )  # fmt: skip
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
@@ -59,40 +62,51 @@ class Grid:
         launch(kernel, self.members * programs, self.tile.warps, programs=programs, **self.arguments, **arguments)
 
 
-def _tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
+def tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
     layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
     # The activation's flat tile would make short rows of a transpose.
     own = None if spec.columns and spec.producer in ("activated", "merged") else PRODUCERS[spec.producer].tile
     return Grid(spec, source, own or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
 
 
+def first_pass_arguments(spec: CastSpec, scales: Scales, out: Buffers, amaxes: Tensor | None) -> dict[str, Any]:
+    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
+    waits = spec.rule.kind == "delayed" and not spec.producer.endswith("_grad")
+    state = dict(predicted_scale=scales.scale, initialized=scales.initialized)
+    return dict(amaxes=amaxes, static_amax=spec.rule.amax, KIND=spec.rule.kind, WAITS=waits, **state, **out)
+
+
+def guard_arguments(
+    spec: CastSpec, scales: Scales, earlier: Amaxes, out: Buffers, amaxes: Tensor | None
+) -> dict[str, Any]:
+    rule = spec.rule
+    return dict(
+        history=scales.history, history_len=scales.length, predicted_scale=scales.scale, initialized=scales.initialized,
+        input_amax=earlier.input, weight_amax=earlier.weight, amaxes=amaxes, seen=earlier.probes,
+        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report,
+    ) | out  # fmt: skip
+
+
+def most_guards(spec: CastSpec, grid: Grid) -> int:
+    """A delayed cast's guard nearly always exits at once, so it has no more programs than the GPU holds."""
+    return (64 if spec.rule.kind == "dynamic" else 16 // grid.tile.warps) * grid.gpu.multi_processor_count
+
+
 def launch_guard(
-    spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: dict[str, Tensor], amaxes: Tensor, count: int
+    spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: Buffers, amaxes: Tensor, count: int
 ) -> None:
     """The launch after a first pass that left `count` amaxes for each member."""
-    rule, grid = spec.rule, _tensorwise_grid(spec, source)
-    # A delayed cast's guard nearly always exits at once, so its grid is no larger than the GPU holds.
-    most = (64 if rule.kind == "dynamic" else 16 // grid.tile.warps) * grid.gpu.multi_processor_count
-    grid.launch(
-        tensorwise.guard, tracing.smaller(grid.tiles, most) if spec.rows or spec.columns else 1,
-        history=scales.history, history_len=scales.length, predicted_scale=scales.scale, initialized=scales.initialized,
-        input_amax=earlier.input, weight_amax=earlier.weight, amaxes=amaxes, count=count,
-        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report,
-        OVERLAP=grid.gpu.major >= 9, **{"seen": earlier.probes} | out,
-    )  # fmt: skip
+    grid = tensorwise_grid(spec, source)
+    programs = tracing.smaller(grid.tiles, most_guards(spec, grid)) if spec.rows or spec.columns else 1
+    grid.launch(tensorwise.guard, programs, count=count, **guard_arguments(spec, scales, earlier, out, amaxes))
 
 
-def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: dict[str, Tensor]) -> None:
-    rule, grid = spec.rule, _tensorwise_grid(spec, source)
-    count = tracing.smaller(grid.tiles, 64 * grid.gpu.multi_processor_count) if rule.kind == "dynamic" else grid.tiles
-    is_measured = rule.kind in ("delayed", "dynamic")
+def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: Buffers) -> None:
+    kind, grid = spec.rule.kind, tensorwise_grid(spec, source)
+    count = tracing.smaller(grid.tiles, 64 * grid.gpu.multi_processor_count) if kind == "dynamic" else grid.tiles
+    is_measured = kind in ("delayed", "dynamic")
     amaxes = tracing.empty("amaxes", dense((grid.members * count,)), source.x) if is_measured else None
-    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
-    waits = rule.kind == "delayed" and not spec.producer.endswith("_grad")
-    grid.launch(
-        tensorwise.first_pass, count, predicted_scale=scales.scale, initialized=scales.initialized, amaxes=amaxes,
-        static_amax=rule.amax, KIND=rule.kind, WAITS=waits, OVERLAP=grid.gpu.major >= 9, **out,
-    )  # fmt: skip
+    grid.launch(tensorwise.first_pass, count, **first_pass_arguments(spec, scales, out, amaxes))
     if amaxes is not None:
         launch_guard(spec, source, scales, earlier, out, amaxes, count)
 
@@ -121,6 +135,14 @@ def _readable(spec: CastSpec, source: Source) -> Source:
     return Source._make(map(aligned, source._replace(x=x)))
 
 
+def as_launched(spec: CastSpec, source: Source, scales: Scales) -> CastSpec:
+    """The spec without what these tensors make needless."""
+    rule = spec.rule
+    if rule.kind == "delayed" and scales.scale is None:  # as for a frozen layer's grad_output
+        rule = rule._replace(kind="dynamic")
+    return spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and source.x.dtype != torch.bfloat16))
+
+
 def _is_transposed(x: Tensor) -> bool:
     return x.ndim == 2 and not x.is_contiguous() and x.shape[0] > 1 and x.stride(0) == 1 and x.stride(1) != 1
 
@@ -131,16 +153,14 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     if spec.producer == "plain" and spec.rule.block == TENSOR and _is_transposed(source.x):  # its own other layout
         out = cast(spec._replace(rows=spec.columns, columns=spec.rows), Source(source.x.mT), scales, earlier)
         return {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
-    source, rule = _readable(spec, source), spec.rule
+    source = _readable(spec, source)
     scales = Scales._make(leaf if leaf is None else leaf.contiguous() for leaf in scales)
     earlier = Amaxes._make(leaf if leaf is None else leaf.contiguous() for leaf in earlier)
     checks.check_cast(cast, spec, source, scales, earlier)
-    if rule.kind == "delayed" and scales.scale is None:  # as for a frozen layer's grad_output
-        rule = rule._replace(kind="dynamic")
-    spec = spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and source.x.dtype != torch.bfloat16))
+    spec = as_launched(spec, source, scales)
     out = allocate(buffers_for(spec, source.shape, scales.length), source.x)
     source = source._replace(sums=out.get("sums"))
-    if rule.block == TENSOR:
+    if spec.rule.block == TENSOR:
         _launch_tensorwise(spec, source, scales, earlier, out)
     else:
         _launch_blockwise(spec, source, out)

@@ -26,6 +26,13 @@ from fp8func.ops.values import Source
 
 
 @jit
+def _whose(programs: Value, first_program: Value) -> tuple:
+    """This program's member of a batch, and its place among that member's. Other casts may come first in the launch."""
+    index = tl.program_id(0) if first_program is None else tl.program_id(0) - first_program
+    return (index // programs).to(tl.int64), index % programs
+
+
+@jit
 def _cast_tile(
     source: Source, data: Value, data_t: Value, byproduct: Value, m: Matrix, tile: Value, inverse: Value, write: Value,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -56,10 +63,10 @@ def first_pass(
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, WAITS: tl.constexpr, LARGEST: tl.constexpr,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr, first_program: Value,
 ) -> None:  # fmt: skip
     follow(OVERLAP)
-    member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    member, program = _whose(programs, first_program)
     m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
     if data is not None:
         data += member * padded_rows * padded_columns
@@ -84,7 +91,7 @@ def first_pass(
             PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
         )  # fmt: skip
     if amaxes is not None:
-        tl.store(amaxes + tl.program_id(0), amax)
+        tl.store(amaxes + member * programs + program, amax)
 
 
 @jit
@@ -141,11 +148,11 @@ def guard(
     tiles: Value, programs: Value, count: Value, history_len: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr, SLACK: tl.constexpr,
     REPORT: tl.constexpr, PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr, first_program: Value,
 ) -> None:  # fmt: skip
     """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
     follow(OVERLAP)
-    member, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    member, program = _whose(programs, first_program)
     if predicted_scale is not None:
         predicted, known = tl.load(predicted_scale + member), tl.load(initialized + member)
     found = tl.zeros((4096,), tl.float32)

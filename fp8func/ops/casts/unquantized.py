@@ -1,6 +1,6 @@
 """Passes over a matrix that cast nothing: a softmax's sums, and a producer's values as they are.
 
-They are for the inside of an operator, and take plain tensors only.
+They are for the inside of an operator, and take only symbols or plain tensors.
 """
 
 import torch
@@ -75,6 +75,11 @@ def softmax_sums(spec: CastSpec, source: Source) -> Tensor:
     """For each row of capped logits: their log-sum-exp, the target's or 0 if it is not among them, and their sum."""
     if not spec.emulate and support.has_triton(source.x.device):
         return sums_by_kernel(spec, source)
+    return _sums_by_reference(spec, source)
+
+
+@tracing.step(lambda spec, source: tracing.dense((3, source.x.shape[0])))
+def _sums_by_reference(spec: CastSpec, source: Source) -> Tensor:
     logits, target = capped(source.x, spec.cap), required(source.target)
     nearest = target.clamp(0, logits.shape[1] - 1)
     picked = torch.where(nearest == target, logits.gather(1, nearest.long()[:, None])[:, 0], 0.0)
@@ -93,4 +98,9 @@ def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
     """A producer's matrix, not quantized."""
     if not spec.emulate and support.has_triton(source.x.device) and source.x.numel():
         return produce_by_kernel(spec, source, dtype)
+    return _produce_by_reference(spec, source, dtype)
+
+
+@tracing.step(lambda spec, source, dtype: tracing.dense(source.x.shape, dtype))
+def _produce_by_reference(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
     return PRODUCERS[spec.producer].reference(source, spec)[0].to(dtype)

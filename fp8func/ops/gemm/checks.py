@@ -36,7 +36,9 @@ def _check_gemm(what: str, run: Any, spec: GemmSpec, kind: Any, arguments: Any, 
     verify.once((spec, kind), case, _TOLERANCE, what, spec.a_block, spec.dtype, like)
 
 
-def check_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None) -> None:
+def check_matmul(
+    run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, what: str = "GEMM"
+) -> None:
     if not verify.is_due(a.data.device):
         return
     batch, dtypes = (2,) * (a.data.ndim > 2), verify.dtypes_of(*a, *b, bias)
@@ -47,7 +49,7 @@ def check_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Float
         added = None if dtypes[4] is None else (8 * verify.sample(*batch, 256)).to(dtypes[4])
         return left, right, Extent(ROWS, 256, COLUMNS), added
 
-    _check_gemm("GEMM", run, spec, (batch, dtypes), arguments, a.data)
+    _check_gemm(what, run, spec, (batch, dtypes), arguments, a.data)
 
 
 def check_grouped_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,14 @@ from torch.utils.flop_counter import register_flop_formula
 from fp8func import compat, tracing
 from fp8func.formats import FORMATS
 from fp8func.ops import library
-from fp8func.ops.gemm import checks, cublaslt, scaled
+from fp8func.ops.gemm import checks, cublaslt, scaled, together
 from fp8func.ops.spec import GemmSpec
-from fp8func.ops.values import Extent, Float8
+from fp8func.ops.values import Extent, Float8, Product, required
 from fp8func.recipe import TENSOR
+
+
+def _as_float8(spec: GemmSpec, b: Float8) -> Float8:
+    return Float8(b.data.view(FORMATS[spec.b_format].dtype), b.scale) if b.data.dtype == torch.uint8 else b
 
 
 @tracing.planned
@@ -22,8 +27,7 @@ def multiply(
     spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None, out: Tensor | None, adds: bool
 ) -> Tensor:
     """`a @ b.T + bias` without its padding, on symbols or plain tensors. Given `out`, it writes or `adds` there."""
-    if b.data.dtype == torch.uint8:
-        b = Float8(b.data.view(FORMATS[spec.b_format].dtype), b.scale)
+    b = _as_float8(spec, b)
     if is_native := scaled.is_native(spec, a.data.device):
         checks.check_matmul(lambda *args: multiply(*args, None, False), spec, a, b, bias)
     if is_native and spec.a_block == TENSOR and a.data.ndim == 2:
@@ -86,3 +90,36 @@ def matmul(
         return _matmul(library.as_text(spec), *extent, *a, *b, bias, addend)
     _add_matmul(library.as_text(spec), *extent, *a, *b, bias, addend)
     return addend
+
+
+def matmul_together(spec: GemmSpec, products: Sequence[Product], is_summed: bool) -> list[Tensor] | None:
+    """Several products, or just their sum, from one launch; or None, if they must run one by one."""
+    if len(products) < 2 or spec.a_block != TENSOR or any(each.a.data.ndim != 2 for each in products):
+        return None
+    if not all(tracing.is_direct(*each.a, *each.b, each.bias, each.addend) for each in products):
+        return None
+    if not scaled.is_native(spec, products[0].a.data.device):
+        return None
+    products = [each._replace(b=_as_float8(spec, each.b)) for each in products]
+    outs = [_output_of(spec, each) for each in products[: 1 if is_summed else None]]
+    if any(out.dtype != spec.out_dtype for out in outs):
+        return None
+    if not together.takes(spec, products, outs * len(products) if is_summed else outs):
+        return None
+    first, what = products[0], "summed GEMMs" if is_summed else "GEMMs"
+    checks.check_matmul(functools.partial(_by_kernel, is_summed), spec, first.a, first.b, first.bias, what)
+    together.multiply_together(spec, products, outs)
+    return outs
+
+
+def _output_of(spec: GemmSpec, product: Product) -> Tensor:
+    if product.addend is not None:
+        return product.addend
+    return tracing.empty("product", scaled.product_layout(spec, *product[:4]), product.a.data)
+
+
+def _by_kernel(is_summed: bool, spec: GemmSpec, *product: Any) -> Tensor:
+    """For the first-use check: one product by way of two, or by the reference."""
+    if spec.emulate:
+        return multiply(spec, *product, None, False) * (1 + is_summed)
+    return required(matmul_together(spec, [Product(*product)] * 2, is_summed))[-1]

@@ -1,0 +1,82 @@
+"""Which of the tensors that a stage saves are *shown* to autograd, and which are just *held* for the backward pass."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fp8func.ops import Float8, Route
+from fp8func.runtime.packing import Packed, Place, fill
+from fp8func.stages.call import as_tokens
+from fp8func.tracing import Symbol, trees
+
+
+class Saving(NamedTuple):
+    """How to put a stage's saved values together again."""
+
+    template: Any
+    positions: list[int]  # in the template's list, of the shown tensors and then of the held ones
+    has_statistics: bool  # the first held tensor has a scale or an amax in each row
+
+    def unpack(self, shown: Sequence[Any], held: Sequence[Any]) -> Any:
+        return fill(self.template, dict(zip(self.positions, (*shown, *held), strict=True)))
+
+
+def _leaves(tree: Any, is_part: bool = False) -> Iterator[tuple[Any, bool]]:
+    """Each tensor or place, and whether it is part of a `Float8` or a `Route`, whose parts mean nothing apart."""
+    if isinstance(tree, Place | Symbol | Tensor):
+        yield tree, is_part
+    elif trees.is_branch(tree):
+        for child in tree:
+            yield from _leaves(child, isinstance(tree, Float8 | Route))
+
+
+def _is_parameter(tensor: Any) -> bool:
+    if isinstance(tensor, Symbol):
+        return tensor.is_whole() and type(tensor.storage.example) is nn.Parameter
+    return type(tensor) is nn.Parameter
+
+
+def _is_shown(tensor: Any, is_part: bool, has_hooks: bool) -> bool:
+    """Checkpointing may run a stage's plan once and its parts the other time, so both must get the same answers."""
+    if not has_hooks:  # autograd need only watch for writes to what may be the caller's
+        return tensor.ndim > 0 and not is_part
+    # A hook costs more than a launch, so it gets only the matrices that it could free. It also gets all the parts
+    # of a cast or a route, since a checkpoint may recompute those with another scale or order.
+    return is_part or (tensor.ndim > 1 and not _is_parameter(tensor))
+
+
+def _statistics(saved: Any, renewed: Any) -> dict[int, Symbol]:
+    """By id, the scalars that a plan makes for the backward pass alone."""
+    alone = [leaf for leaf, is_part in _leaves(saved) if is_part] + [leaf for leaf, _ in _leaves(renewed)]
+    scalars = (leaf for leaf, _ in _leaves(saved) if isinstance(leaf, Symbol) and not leaf.ndim)
+    return {id(leaf): leaf for leaf in scalars if leaf.storage.origin == "buffer" and leaf not in alone}
+
+
+def _scalar_in(row: int, statistics: Tensor) -> Tensor:
+    return statistics[row][0]
+
+
+def save(saved: Any, x: Tensor, tokens: Tensor, renewed: Any, has_hooks: bool) -> tuple[Saving, Any, Any]:
+    """How to unpack `saved`; the tensors to show; and those to hold. `tokens` is `x` as a matrix."""
+    known: list[Any] = []
+    places: dict[int, Place] = {}
+    if scalars := _statistics(saved, renewed):  # in one allocation
+        symbols = list(scalars.values())
+        known.append(symbols[0].trace.gather("statistics", [symbol.storage for symbol in symbols]))
+        places = {key: Place(0, functools.partial(_scalar_in, row)) for row, key in enumerate(scalars)}
+    statistics = range(len(known))
+    if any(leaf is tokens for leaf, _ in _leaves(saved)):  # which spares a plan the view
+        places[id(tokens)] = Place(len(known), as_tokens)
+        known.append(x if x.is_contiguous() else tokens)
+    packed = Packed(saved, known, places)
+    tensors = packed.take()
+    shown = [
+        place.position
+        for place, is_part in _leaves(packed.template)
+        if place.position not in statistics and _is_shown(tensors[place.position], is_part, has_hooks)
+    ]
+    held = [position for position in range(len(tensors)) if position not in shown]
+    saving = Saving(packed.template, shown + held, bool(scalars))
+    return saving, tuple([tensors[i] for i in shown]), tuple([tensors[i] for i in held])
