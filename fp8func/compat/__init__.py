@@ -31,7 +31,7 @@ from fp8func.compat.launching import (
     zero_all_,
 )
 from fp8func.compat.lookup import Missing, private
-from fp8func.compat.modules import REPLICATE, children, has_hooks, own_tensors, set_members
+from fp8func.compat.modules import REPLICATE, children, has_hooks, is_compiled, own_tensors, set_members
 from fp8func.compat.tensors import (
     PLAIN_TYPES,
     has_memory,

@@ -32,3 +32,8 @@ def set_members(module: torch.nn.Module, modules: dict[str, Any], parameters: di
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's parameter and buffer dicts. Assigning an attribute refuses the plain tensors of transforms."""
     return module._parameters, module._buffers
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None

@@ -100,6 +100,9 @@ class MLP:
         for child in self.before:
             x = child(x)
         (x,) = run_together(self.layers, origin(x)._replace(activation=self.activation, merged=self.merged))
+        return self.finish(x)
+
+    def finish(self, x: Tensor) -> Tensor:
         for child in self.after:
             x = child(x)
         return x

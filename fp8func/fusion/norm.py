@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.fusion import probe
+from fp8func.fusion.ahead import NextBlock
 from fp8func.nn.handover import hand_over
 from fp8func.nn.patch import Patch
 from fp8func.runtime import checks
@@ -67,6 +68,8 @@ def find_norm(module: nn.Module) -> "FusedNorm | None":
 
 
 class FusedNorm(Patch):
+    next_block: NextBlock | None = None
+
     def __init__(self, module: nn.Module, formula: Formula, width: int, ranks: tuple[int, ...]) -> None:
         super().__init__(module)
         self.eps, self.offset, self.settings = *formula, probe.Settings(module)
@@ -81,9 +84,11 @@ class FusedNorm(Patch):
             return self.examined(module, *args, **kwargs)
         formula = Formula(self.eps, self.offset)
         gain = formula.gain(weight)
-        y = formula(x, gain)
         if not self.hands_over or compat.has_hooks(module):
+            return formula(x, gain)
+        if self.next_block is not None and (y := self.next_block.run(x, gain, self.eps)) is not None:
             return y
+        y = formula(x, gain)
         # With no backward pass to hold anything for, reading `y` is as good. FSDP could also free the gain unnoticed.
         if not y.requires_grad:
             return hand_over(y.view_as(y), Call(y, ()), self.readers) if self.readers[1:] else y

@@ -73,10 +73,7 @@ def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
         if not any([reader is layer for reader in group]):
             return None
         note.outputs = list(zip(group, run_together(group, note.call), strict=True))
-    for i, (reader, _) in enumerate(note.outputs):
-        if reader is layer:
-            return note.outputs.pop(i)[1]
-    return None
+    return note.take(layer)
 
 
 def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:

@@ -22,6 +22,11 @@ def sum_tokens(source: Source, dtype: torch.dtype) -> Tensor:
     return source.x.sum(0, dtype=dtype)
 
 
+@tracing.step(lambda a, b: tracing.dense(a.shape, a.dtype))
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return (a + b).contiguous()
+
+
 def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
     """`total += a @ b`, or `total = a @ b` if it is `fresh`. The product is not rounded to the operands' dtype."""
     if total.dtype != a.dtype and not (support.has_triton(total.device) and total.dtype == torch.float32):
@@ -44,18 +49,18 @@ def _scale(
 
 
 @tracing.planned
-def scale_by_kernel(add: bool, x: Tensor, factor: Tensor, out: Tensor | None) -> None:
+def scale_by_kernel(adds: bool, x: Tensor, factor: Tensor, out: Tensor | None) -> None:
     """Without `out` it works in place, where a factor of 1 costs next to nothing."""
     launch(
         _scale, ceil_div(x.numel(), 8192), 8, x=x, factor=factor, out=x if out is None else out, size=x.numel(),
-        IN_PLACE=out is None, ADD=add, BLOCK=8192,
+        IN_PLACE=out is None, ADD=adds, BLOCK=8192,
     )  # fmt: skip
 
 
-def scale_(x: Tensor, factor: Tensor, out: Tensor, add: bool) -> Tensor:
-    """`out = x * factor`, or `add` that; rounded once and without a float32 copy. `out` may be `x`."""
+def scale_(x: Tensor, factor: Tensor, out: Tensor, adds: bool) -> Tensor:
+    """`out = x * factor`, or if it `adds`, `out +=` that; rounded once and without a float32 copy. `out` may be `x`."""
     is_dense = x.numel() > 0 and x.is_contiguous() and out.is_contiguous()
     if is_dense and support.has_triton(x.device) and out.dtype != torch.float64:
-        scale_by_kernel(add, x, factor, None if out is x else out)
+        scale_by_kernel(adds, x, factor, None if out is x else out)
         return out
-    return out.addcmul_(x, factor[None]) if add else torch.mul(x, factor[None], out=out)
+    return out.addcmul_(x, factor[None]) if adds else torch.mul(x, factor[None], out=out)

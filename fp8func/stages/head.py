@@ -1,4 +1,4 @@
-"""The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which the compiler sees as one operator."""
+"""The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which is one operator."""
 
 import functools
 from collections.abc import Sequence

@@ -78,7 +78,8 @@ class Linear(Stage[SavedLinear]):
         for work, layer, w in zip(self.layers, layers, weights, strict=True):
             renewed.append(Renewed(self._renewed_input(x, layer), w.renewed))
             saved.append(SavedLayer(work.weight.to_save(w), layer.state.grad_output, *layer.weight.shape[-2:]))
-        return self._outputs(x, layers, weights), renewed, SavedLinear(self.input.to_save(x), saved)
+        normed = [required(x.values)] if self.options.keeps_normed else []
+        return self._outputs(x, layers, weights) + normed, renewed, SavedLinear(self.input.to_save(x), saved)
 
     def _outputs(self, x: Operand, layers: Sequence[Layer], weights: Sequence[Operand]) -> list[Tensor]:
         dtype, source = self.options.dtype, required(x.source)

@@ -31,7 +31,7 @@ class MLP(Stage[SavedMLP]):
         self.up = Linear(options._replace(layers=tuple(first), activation=""), operators)
         producer = "merged" if options.merged else "activated"
         inner = options._replace(x_dtype=options.dtype, grad_input=self.up.differentiable, producer=producer, eps=0.0)
-        self.down = Linear(inner._replace(layers=(last,)), operators)
+        self.down = Linear(inner._replace(layers=(last,), keeps_normed=False), operators)
 
         gate = self.up.layers[0].grad_output
         is_tensorwise = gate.rule.block == TENSOR
@@ -60,9 +60,10 @@ class MLP(Stage[SavedMLP]):
         source = Source(call.x, call.gain, picks=picks)
         inner, first_renewed, up = self.up.project(source, call.layers[:-1], first_weights)
         del first_weights  # as large as the weights, for experts
+        normed = [inner.pop()] if self.options.keeps_normed else []
         hidden = Source(inner[0], up=inner[1] if inner[1:] else None)
         outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:], [last_weight])
-        return outputs, first_renewed + last_renewed, SavedMLP(up, down)
+        return outputs + normed, first_renewed + last_renewed, SavedMLP(up, down)
 
     def recast_input(self, saved: SavedMLP) -> SavedMLP:
         return saved._replace(up=self.up.recast_input(saved.up))

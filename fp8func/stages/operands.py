@@ -35,14 +35,18 @@ def _writes(call: CastCall) -> bool:
     return call.spec.rows or call.spec.columns
 
 
+def _can_share_launch(operators: Operators, specs: Sequence[Any]) -> bool:
+    return operators.matmul is ops.matmul and len(set(specs)) == 1
+
+
 def run_products(operators: Operators, specs: Sequence[Any], products: Sequence[Product]) -> list[Tensor]:
-    if len(set(specs)) == 1 and (together := ops.matmul_together(specs[0], products, False)) is not None:
+    if _can_share_launch(operators, specs) and (together := ops.matmul_together(specs[0], products, False)):
         return together
     return [operators.matmul(spec, *product) for spec, product in zip(specs, products, strict=True)]
 
 
 def sum_products(operators: Operators, specs: Sequence[Any], products: Sequence[Product]) -> Tensor | None:
-    if len(set(specs)) == 1 and (together := ops.matmul_together(specs[0], products, True)) is not None:
+    if _can_share_launch(operators, specs) and (together := ops.matmul_together(specs[0], products, True)):
         return together[0]
     total = None
     for spec, product in zip(specs, products, strict=True):
@@ -105,6 +109,7 @@ class ForwardOperand:
             return None
         source = required(saved.source) if saved.rows is None else Source(_dequantized(saved.rows, rule))
         spec = self.spec._replace(rows=False, columns=True, report="", producer=self.again or self.spec.producer)
+        spec = spec._replace(values="")
         if rule.block == TENSOR:  # rowwise and blockwise scales are simply measured again
             spec = spec._replace(rule=rule.given())
         return cast_call(spec, source, Scales(None, saved.scale))
@@ -178,6 +183,8 @@ def shared_input(options: Options, layers: list[LayerWork], operators: Operators
         report = "amax" if layers[1:] else "state"
     spec = CastSpec(recipe.input, is_cast, needs_columns and not is_cast_again, report, recipe.emulate)
     spec = spec._replace(producer=options.producer, activation=options.activation, eps=options.eps)
+    if options.keeps_normed:
+        spec = spec._replace(values=str(options.x_dtype).removeprefix("torch."))
     has_exact_gemm = any(layer.options.grad_weight and layer.grad_weight is None for layer in layers)
     needs_source = options.exact or has_prologue or has_exact_gemm
     return ForwardOperand(spec, options, operators, needs_columns=needs_columns, needs_source=needs_source)

@@ -4,6 +4,7 @@
 `run` allocates, takes the steps, frees each buffer after its last step, and returns the results.
 """
 
+import collections
 import math
 from typing import Any
 
@@ -15,12 +16,19 @@ from fp8func.tracing.sizes import Size
 from fp8func.tracing.symbols import Address, Storage, Symbol
 from fp8func.tracing.trace import Trace
 
+_MOST_SHARED_BYTES = 2**27  # with more in temporaries, the GPU is busy for long enough to hide their allocations
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
 
 
 def _storages(tree: Any) -> list[Storage]:
     symbols = (leaf.symbol if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree))
     return [symbol.storage.root for symbol in symbols if isinstance(symbol, Symbol)]
+
+
+def _sizes(tree: Any) -> list[Size]:
+    """The expressions that a plan must evaluate for these values."""
+    leaves = [leaf.in_root if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree)]
+    return [leaf for leaf in leaves if isinstance(leaf, Size) and leaf.operands and not leaf.is_constant()]
 
 
 def _has_names(tree: Any) -> bool:
@@ -62,9 +70,8 @@ class _Writer:
         if not isinstance(size, Size) or size.is_constant():
             return repr(size)
         if isinstance(size, Address):
-            storage = size.symbol.storage
-            offset = self.expression(storage.offset * size.symbol.dtype.itemsize + size.offset)
-            start = self.use(f"{storage.root.name}_at")
+            offset = self.expression(size.in_root)
+            start = self.use(f"{size.symbol.storage.root.name}_at")
             return start if offset == "0" else f"({start} + {offset})"
         if not size.operands:
             return self.use(size.name)
@@ -75,14 +82,6 @@ class _Writer:
             return f"{size.name}({self.expression(left)}, {self.expression(right)})"
         text = f"{self.expression(left, own)} {size.name} {self.expression(right, own + 1)}"
         return f"({text})" if own < precedence else text
-
-    def size(self, size: Size) -> str:
-        """Each expression is worked out once."""
-        if size.operands and not size.is_constant() and size.key not in self.computed:
-            text, name = self.expression(size), self.trace.name("n")
-            self.lines.append(f"{name} = {text}")
-            self.computed[size.key] = name
-        return self.expression(size)
 
     def tensor(self, symbol: Symbol) -> str:
         storage = symbol.storage
@@ -102,7 +101,7 @@ class _Writer:
 
     def value(self, tree: Any) -> str:
         if isinstance(tree, Size):
-            return self.size(tree)
+            return self.expression(tree)
         if isinstance(tree, Symbol):
             return self.tensor(tree)
         is_traced = any(isinstance(leaf, Size | Symbol) for leaf in trees.leaves(tree))
@@ -121,11 +120,30 @@ class _Run(_Writer):
         super().__init__(trace, constants)
         self.alive: dict[Storage, None] = {}  # the buffers and results that exist by now
         self.addressed: set[Storage] = set()
+        self.uses: collections.Counter[Any] = collections.Counter()  # of each size, by its key
+
+    def work_out(self, tree: Any) -> None:
+        """Give a name to each size in here that the plan needs more than once."""
+        for size in _sizes(tree):
+            if size.key not in self.computed:
+                self.work_out(size.operands)
+                if self.uses[size.key] > 1:
+                    text, name = self.expression(size), self.trace.name("n")
+                    self.lines.append(f"{name} = {text}")
+                    self.computed[size.key] = name
+
+    def count_uses(self, tree: Any) -> None:
+        for size in _sizes(tree):
+            self.uses[size.key] += 1
+            if self.uses[size.key] == 1:
+                self.count_uses(size.operands)
 
     def prepare(self, tree: Any) -> None:
-        """Allocate the buffers that are new here, and read the addresses that are."""
+        """Work out the sizes that are new here, allocate the buffers that are, and read their addresses."""
+        self.work_out(tree)
         for storage in _storages(tree):
             if storage.origin == "buffer" and storage not in self.alive:
+                self.work_out(storage.layout)
                 self.lines.append(f"{storage.name} = empty({', '.join(map(self.value, storage.layout))})")
                 self.alive[storage] = None
         for storage in _storages([leaf for leaf in trees.leaves(tree) if isinstance(leaf, Address)]):
@@ -136,6 +154,8 @@ class _Run(_Writer):
     def write(self, results: Any) -> None:
         steps, returned = self.trace.steps, set(_storages(results))
         last_step = {storage: i for i, step in enumerate(steps) for storage in _storages(step.arguments)}
+        own_layouts = [storage.layout for storage in self.trace.buffers if storage.parent is None]
+        self.count_uses(([step.arguments for step in steps], results, own_layouts))
         for i, step in enumerate(steps):
             self.prepare(step.arguments)
             line = f"{self.constant(step.function, step.name)}({', '.join(map(self.value, step.arguments))})"
@@ -191,7 +211,7 @@ class _Match(_Writer):
 
     def fixed_tests(self, read: set[Storage]) -> list[Storage]:
         """One test for the tensors whose layout never changes, such as weights and scales. It returns those."""
-        by_id = {id(storage.example): storage for storage in self.arguments if _is_fixed(storage)}
+        by_id = {id(storage.example): storage for storage in self.arguments if storage.address and not _varies(storage)}
         fixed = list(by_id.values())
         test = compat.layout_test([storage.example for storage in fixed]) if fixed else None  # type: ignore[misc]
         if test is None:
@@ -239,9 +259,9 @@ class _Match(_Writer):
         return parameters
 
 
-def _is_fixed(storage: Storage) -> bool:
+def _varies(storage: Storage) -> bool:
     sizes = (*storage.layout.shape, *storage.layout.strides)
-    return storage.address is not None and all(not isinstance(size, Size) or size.is_constant() for size in sizes)
+    return any(isinstance(size, Size) and not size.is_constant() for size in sizes)
 
 
 def _is_settled(condition: Any) -> bool:
@@ -277,9 +297,7 @@ def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, 
     constants = {"empty": _allocator(trace.device), "has_memory": compat.has_memory}
     run, match = _Run(trace, constants), _Match(trace, constants)
     if runs:
-        returned = set(_storages(results))
-        small = [each for each in trace.buffers if _is_small(each) and each not in returned and each.parent is None]
-        trace.gather("workspace", small)
+        trace.gather("workspace", _temporaries(trace, results))
         run.write(results)
     read = {storage for step in trace.steps for storage in _storages(step.arguments)}
     parameters = ", ".join(match.write(arguments, read, run.used))
@@ -291,6 +309,16 @@ def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, 
     return "\n".join(lines) + "\n", constants
 
 
-def _is_small(storage: Storage) -> bool:
-    """Scales and amaxes share one allocation. A matrix has its own, so that it can be freed early."""
-    return storage.layout.dtype == torch.float32 and len(storage.layout.shape) < 2
+def _temporaries(trace: Trace, results: Any) -> list[Storage]:
+    """The buffers that share one allocation. Large matrices have their own, so that they can be freed early."""
+    leaves = [leaf for step in trace.steps for leaf in trees.leaves(step.arguments)]
+    used, returned = set(_storages(leaves)), set(_storages(results))
+    buffers = [each for each in trace.buffers if each in used and each not in returned]
+    small = [each for each in buffers if each.layout.dtype == torch.float32 and len(each.layout.shape) < 2]
+    # A step that takes a tensor would need a view, which costs more than an allocation.
+    as_tensors = set(_storages([leaf for leaf in leaves if isinstance(leaf, Symbol)]))
+    matrices = [each for each in buffers if each not in small and each not in as_tensors]
+    size = sum(math.prod(each.layout.shape) * each.layout.dtype.itemsize for each in matrices)
+    matrices = matrices if size <= _MOST_SHARED_BYTES else []
+    # Those of a fixed size come first, where their addresses need no arithmetic.
+    return sorted(matrices, key=_varies) + sorted(small, key=_varies)

@@ -44,7 +44,7 @@ class Storage:
         self.is_grad_pinned = False  # whether the plan depends on an argument's `requires_grad`
         self.example: Tensor | None = None  # an argument's tensor in the traced call
         self.parent: Storage | None = None  # the larger buffer that this one was put into
-        self.offset: Any = 0  # in the parent, in elements
+        self.offset: Any = 0  # in the parent, whose elements are float32
 
     @property
     def root(self) -> "Storage":
@@ -63,6 +63,11 @@ class Address(Size):
         offset = self.offset.value if isinstance(self.offset, Size) else self.offset
         super().__init__(symbol.trace, storage.address + offset, storage.name)
         self.key = ("address", storage.name, getattr(self.offset, "key", offset))
+
+    @property
+    def in_root(self) -> Any:
+        """The offset in bytes from the start of the allocation."""
+        return self.symbol.storage.offset * torch.float32.itemsize + self.offset
 
     def __mod__(self, other: Any) -> Any:
         is_new = self.symbol.storage.origin != "argument"

@@ -12,6 +12,7 @@ from fp8func.tracing.sizes import Condition, Size
 from fp8func.tracing.symbols import ALIGNMENT, Buffer, Storage, Symbol, Untraceable, dense
 
 _FLOATS = ALIGNMENT // 4  # from one aligned address to the next
+_MATRIX_ALIGNMENT = 512  # in bytes, as torch's allocator gives. Matrices come first, and each fills a multiple.
 
 
 class Step(NamedTuple):
@@ -92,11 +93,13 @@ class Trace:
         return symbols
 
     def gather(self, name: str, parts: Sequence[Storage]) -> Symbol:
-        """Put float32 buffers into one allocation, which has a row for each aligned address."""
+        """Put buffers into one float32 allocation, which has a row for each aligned address."""
         rows: Any = 0
         whole = self.empty(name, dense((0, _FLOATS))).storage
         for part in parts:
             part.parent, part.offset = whole, rows * _FLOATS
-            rows = rows + (Symbol(self, part).numel() + (_FLOATS - 1)) // _FLOATS
+            size = Symbol(self, part).numel() * part.layout.dtype.itemsize
+            unit = _MATRIX_ALIGNMENT if len(part.layout.shape) > 1 else ALIGNMENT
+            rows = rows + (size + (unit - 1)) // unit * (unit // ALIGNMENT)
         whole.layout = dense((rows, _FLOATS))
         return Symbol(self, whole)

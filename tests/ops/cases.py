@@ -45,6 +45,7 @@ SPECS |= {
 }
 PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
+    "rms_norm-values": CastSpec(GUARDED, True, False, "amax", producer="rms_norm", eps=1e-6, values="float32"),
     "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
     "rms_norm_again": CastSpec(GIVEN, False, True, producer="rms_norm_again"),
     "swiglu": CastSpec(GUARDED, True, False, "state", producer="merged", activation="silu"),

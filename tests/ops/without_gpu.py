@@ -179,7 +179,7 @@ def train_block():
     """Two microbatches a step, in a new length each time, so that the later steps' plans are the first one's."""
     torch.manual_seed(0)
     mlp = fp8func.SwiGLUMLP(nn.Linear(32, 64, False), nn.Linear(32, 32), nn.RMSNorm(32))
-    model, results = fp8func.fuse(fp8func.convert(nn.Sequential(Block(), mlp, Gated()).eval())), []
+    model, results = fp8func.fuse(fp8func.convert(nn.Sequential(Block(), mlp, PreNorm()).eval())), []
     for lengths in [(5, 21), (16, 3)]:
         model.zero_grad()
         for length in lengths:
@@ -201,6 +201,16 @@ class Gated(nn.Module):
         return self.down(self.gate(x).relu().square() * self.up(x))
 
 
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.RMSNorm(32), Gated()
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return normed + self.mlp(normed)
+
+
 def simulate_plans():
     """Whole plans as an H100 gets them. A sum's last bit may move a value by one float8 step."""
     expected = train_block()
@@ -214,7 +224,6 @@ def simulate_plans():
         "first_passes",
         "guards",
         "products",
-        "sum_of_products",
         "gated_pass",
         "norm_rows",
         "gemm",

@@ -87,7 +87,9 @@ class CastCall(NamedTuple):
         if self.spec.report == "state":
             renewed = Scales(made["next_history"], made["next_scale"], made["next_initialized"])
         byproduct, sums = made.get("byproduct"), made.get("sums")
-        return Operand(rows, columns, shared, made.get("seen"), renewed, self.source, byproduct, sums)
+        return Operand(
+            rows, columns, shared, made.get("seen"), renewed, self.source, byproduct, sums, made.get("values")
+        )
 
 
 def _by_name(made: Buffers) -> list[Tensor]:

@@ -41,7 +41,7 @@ def _first_passes(
         tiles = _tiles(padded_rows[i], padded_columns[i], ROWS, COLUMNS)
         if (tl.program_id(0) >= first) & (tl.program_id(0) < first + tiles):
             first_pass(
-                source[i], data[i], data_t[i], None, predicted_scale[i], initialized[i], amaxes[i], None,
+                source[i], data[i], data_t[i], None, None, predicted_scale[i], initialized[i], amaxes[i], None,
                 tokens if rows is None else rows[i], columns[i], columns[i], padded_rows[i], padded_columns[i],
                 0.0, None, tiles, tiles, 0.0, KIND, WAITS, LARGEST, PRODUCE, None, None, ROWS, COLUMNS, False, first,
             )  # fmt: skip

@@ -73,6 +73,11 @@ def _setting(descriptor: c_void_p, attribute: int, value: Any) -> tuple[Any, ...
     return descriptor, attribute, byref(value), c_size_t(ctypes.sizeof(value))
 
 
+def _workspace_limit(rows: int, columns: int, depth: int) -> int:
+    """With enough tiles, a workspace holds only a counter. Zeroing that is a launch, which a short GEMM feels."""
+    return 0 if rows * columns >= 2**22 and rows * columns * depth <= 2**37 else _WORKSPACE_BYTES
+
+
 class _Kind(NamedTuple):
     """All about a GEMM but its sizes and addresses."""
 
@@ -103,7 +108,7 @@ class _Gemm:
             for dtype, inner, outer in zip(kind.dtypes, (depth, depth, columns), (rows, columns, rows), strict=True)
         )
         handle = _handle(kind.device)
-        self.best = self._search(handle, operation)
+        self.best = self._search(handle, operation, _workspace_limit(rows, columns, depth))
         self.workspace_bytes = self.best.workspace
         self.arguments = (
             handle, operation, byref(_ONE), self.b, self.b_layout, self.a, self.a_layout, byref(self.beta),
@@ -121,9 +126,9 @@ class _Gemm:
             _check(self.library.cublasLtMatmulDescSetAttribute(*_setting(operation, attribute, value)))
         return operation
 
-    def _search(self, handle: c_void_p, operation: c_void_p) -> _Heuristic:
+    def _search(self, handle: c_void_p, operation: c_void_p, most_bytes: int) -> _Heuristic:
         limits = _create(self, "MatmulPreference")
-        settings = {_MAX_WORKSPACE: c_uint64(_WORKSPACE_BYTES), **dict.fromkeys(_MIN_ALIGNMENTS, c_int(16))}
+        settings = {_MAX_WORKSPACE: c_uint64(most_bytes), **dict.fromkeys(_MIN_ALIGNMENTS, c_int(16))}
         for attribute, limit in settings.items():
             _check(self.library.cublasLtMatmulPreferenceSetAttribute(*_setting(limits, attribute, limit)))
         best, found = _Heuristic(), c_int()

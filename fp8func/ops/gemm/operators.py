@@ -94,7 +94,9 @@ def matmul(
 
 def matmul_together(spec: GemmSpec, products: Sequence[Product], is_summed: bool) -> list[Tensor] | None:
     """Several products, or just their sum, from one launch; or None, if they must run one by one."""
-    if len(products) < 2 or spec.a_block != TENSOR or any(each.a.data.ndim != 2 for each in products):
+    if spec.a_block != TENSOR or any(each.a.data.ndim != 2 or each.b.data.ndim != 2 for each in products):
+        return None
+    if not (products[1:] or spec.fast_accum):  # by itself, only the forward pass's GEMM is as quick as cuBLAS's
         return None
     if not all(tracing.is_direct(*each.a, *each.b, each.bias, each.addend) for each in products):
         return None

@@ -1,7 +1,8 @@
 """One launch for the GEMMs of layers that share an input, where issuing them would take longer than running them.
 
 A call of cuBLASLt costs the host four times a Triton launch. To be one cuBLAS GEMM, the layers would have to share a
-scale, and their outputs a tensor. In this kernel each keeps its own. An argument that differs between them is a tuple.
+scale, and their outputs a tensor. In this kernel each keeps its own, and gets the bits that cuBLAS gives it.
+An argument that differs between the layers is a tuple.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from fp8func.ops import support
 from fp8func.ops.gemm import cublaslt
 from fp8func.ops.launch import launch
 from fp8func.ops.spec import GemmSpec, ceil_div
-from fp8func.ops.tiles import Value, follow, inside, jit, offsets, store, tl
+from fp8func.ops.tiles import Value, follow, inside, jit, offsets, rounded, store, tl
 from fp8func.ops.values import Product
 
 
@@ -23,12 +24,13 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
-    most_work: int  # in multiply-adds. Beyond it cuBLAS is faster by more than its calls cost.
+    most_work: int  # in multiply-adds. Beyond it, cuBLAS saves the GPU more than its calls cost the host.
 
 
-# By `fast_accum`.
-TILINGS = {True: Tiling(128, 256, 8, 4, 2**36), False: Tiling(128, 128, 8, 4, 2**35)}
-IMPRECISE = 128  # without `fast_accum`, the sum moves to float32 after this many values, as cuBLAS's does
+TILINGS = {True: Tiling(128, 128, 4, 3, 2**37), False: Tiling(64, 128, 4, 3, 2**35)}  # by `fast_accum`
+_IMPRECISE = 128  # without `fast_accum`, a sum moves to float32 after this many values, as cuBLAS's does
+_MOST_ALONE = 2**35  # multiply-adds in one GEMM by itself, which spares only one call
+_SHALLOW = 1024  # up to this depth, a few tiles are done as soon as cuBLAS's smaller ones
 
 
 @jit
@@ -58,9 +60,9 @@ def _product(
 def _products(
     a: Value, a_scale: Value, b: Value, b_scale: Value, bias: Value, addend: Value, out: Value,
     tokens: Value, rows: Value, columns: Value, depth: Value,
-    IMPRECISE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    SUMMED: tl.constexpr, IMPRECISE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each product has `tokens` rows, or else its own `rows`."""
+    """Each product has `tokens` rows, or else its own `rows`. If they are SUMMED, a program takes its tile of each."""
     follow(OVERLAP)
     tile = tl.program_id(0)
     for i in tl.static_range(len(a)):
@@ -71,48 +73,48 @@ def _products(
             value = _product(a[i], a_scale[i], b[i], b_scale[i], r, c, height, columns[i], depth[i], IMPRECISE)
             if bias[i] is not None:
                 value += tl.load(bias[i] + c, c < columns[i], 0.0).to(tl.float32)[None, :]
-            if addend[i] is not None:
+            if addend[i] is not None:  # cuBLAS rounds before it adds
+                value = rounded(value, out[i])
                 value += tl.load(addend[i] + offsets(r, c, columns[i]), inside(r, c, height, columns[i])).to(tl.float32)
             store(out[i], value.to(out[i].dtype.element_ty), r, c, height, columns[i])
-        tile -= tiles
+        if SUMMED:
+            tl.debug_barrier()
+        else:
+            tile -= tiles
 
 
-@jit(do_not_specialize=["tokens"])
-def _sum_of_products(
-    a: Value, a_scale: Value, b: Value, b_scale: Value, out: Value, tokens: Value, columns: Value, depth: Value,
-    IMPRECISE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """It rounds after each term, as GEMMs that add to their output do."""
-    follow(OVERLAP)
-    r, c = _place(tl.program_id(0), columns[0], ROWS, COLUMNS)
-    total = _product(a[0], a_scale[0], b[0], b_scale[0], r, c, tokens, columns[0], depth[0], IMPRECISE)
-    total = total.to(out[0].dtype.element_ty)
-    for i in tl.static_range(1, len(a)):
-        term = _product(a[i], a_scale[i], b[i], b_scale[i], r, c, tokens, columns[0], depth[i], IMPRECISE)
-        total = (term + total.to(tl.float32)).to(out[0].dtype.element_ty)
-    store(out[0], total, r, c, tokens, columns[0])
+def _tiles(tiling: Tiling, out: Tensor) -> int:
+    return ceil_div(out.shape[0], tiling.rows) * ceil_div(out.shape[1], tiling.columns)
 
 
 def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -> bool:
     if not all(cublaslt.takes(each.a, each.b, each.bias, out) for each, out in zip(products, outs, strict=True)):
         return False
+    gpu, tiling = support.properties(outs[0].get_device()), TILINGS[spec.fast_accum]
     work = sum(rows * columns * depth for rows, columns, depth in (each.extent for each in products))
-    return support.properties(outs[0].get_device()).major == 9 and work <= TILINGS[spec.fast_accum].most_work
+    if gpu.major != 9 or work > (tiling.most_work if products[1:] else _MOST_ALONE):
+        return False
+    fills_gpu = sum(_tiles(tiling, out) for out in outs) >= gpu.multi_processor_count // (2 if products[1:] else 1)
+    return fills_gpu or products[0].extent.depth <= _SHALLOW
 
 
 @tracing.planned
 def multiply_together(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -> None:
     """Write each product to its output; or, given only one output, their sum. They must be ones that this `takes`."""
-    tiling, rows = TILINGS[spec.fast_accum], tuple([out.shape[0] for out in outs])
-    is_shared = all(count == rows[0] for count in rows)
-    tiles = sum(ceil_div(out.shape[0], tiling.rows) * ceil_div(out.shape[1], tiling.columns) for out in outs)
+    tiling, is_summed = TILINGS[spec.fast_accum], len(outs) < len(products)
+    tiles = sum(_tiles(tiling, out) for out in outs)
     a, b, _, biases, addends = zip(*products, strict=True)
+    if is_summed:
+        outs = [outs[0]] * len(products)
+        addends = (None, *outs[1:])
+    rows = tuple([out.shape[0] for out in outs])
+    is_shared = all(count == rows[0] for count in rows)
     launch(
-        _products if outs[1:] else _sum_of_products, tiles, tiling.warps, stages=tiling.stages,
+        _products, tiles, tiling.warps, stages=tiling.stages,
         a=tuple([each.data for each in a]), a_scale=tuple([each.scale for each in a]),
         b=tuple([each.data for each in b]), b_scale=tuple([each.scale for each in b]),
         bias=biases, addend=addends, out=tuple(outs), tokens=rows[0] if is_shared else None,
         rows=None if is_shared else rows, columns=tuple([out.shape[1] for out in outs]),
-        depth=tuple([each.data.shape[1] for each in a]), IMPRECISE=None if spec.fast_accum else IMPRECISE,
-        ROWS=tiling.rows, COLUMNS=tiling.columns, OVERLAP=True,
+        depth=tuple([each.data.shape[1] for each in a]), SUMMED=is_summed,
+        IMPRECISE=None if spec.fast_accum else _IMPRECISE, ROWS=tiling.rows, COLUMNS=tiling.columns, OVERLAP=True,
     )  # fmt: skip
