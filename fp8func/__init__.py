@@ -1,5 +1,7 @@
 """Float8 linear layers as pure functions: `y, state = fp8func.linear(x, w, state)`."""
 
+import typing as _typing
+
 from fp8func import diagnostics, distributed, hf
 from fp8func.functional import (
     QuantizedTensor,
@@ -33,7 +35,6 @@ from fp8func.nn import (
 from fp8func.ops import GEMM_OPS
 from fp8func.recipe import Delayed, Dynamic, Recipe, Static
 from fp8func.state import (
-    LinearState,
     ScaleState,
     init_state,
     load_state_dict,
@@ -42,6 +43,24 @@ from fp8func.state import (
     tree,
     update_state,
 )
+
+if _typing.TYPE_CHECKING:
+    from fp8func.state import LinearState
+else:
+
+    def __getattr__(name: str) -> type:
+        """Whoever names `LinearState` may build one by hand, and so needs the patch that `init_state` would make."""
+        if name != "LinearState":
+            raise AttributeError(f"module 'fp8func' has no attribute {name!r}")
+        from fp8func.state.types import LinearState, admit_states
+
+        admit_states()
+        globals()[name] = LinearState
+        return LinearState
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

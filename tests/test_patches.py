@@ -81,8 +81,10 @@ def test_modules_patch_nothing_until_they_are_compiled_and_then_once():
         "torch.compile(lambda x: (x + 1, fp8func.init_state()), backend='eager', fullgraph=True)(torch.ones(1))[1]",
         "fp8func.get_state(fp8func.Linear(2, 2))['']",
         "pickle.load(sys.stdin.buffer)",
+        "fp8func.LinearState(*[fp8func.ScaleState(torch.zeros(16), torch.zeros(()), torch.tensor(False))"
+        " for _ in range(3)], fp8func.Recipe())",
     ],
-    ids=["init_state", "compiled", "get_state", "pickle"],
+    ids=["init_state", "compiled", "get_state", "pickle", "by hand"],
 )
 def test_a_first_state_can_enter_cond_before_any_layer_is_traced(source):
     assert_passes(f"state = {source}\n{COND}", pickle.dumps(fp8func.init_state()))

@@ -83,6 +83,19 @@ def has_post_hooks(node: Any) -> bool:
     return _has_others(node.register_hook(print))
 
 
+def note_post_hooks(function: Any) -> None:
+    """Give our own Function's nodes the attribute `was_hooked`, which is far cheaper than `has_post_hooks`."""
+    node_class = function._backward_cls
+    register = node_class.register_hook
+
+    def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
+        node.was_hooked = True
+        return register(node, hook)
+
+    node_class.was_hooked = False
+    node_class.register_hook = register_hook
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether activation checkpointing or offloading is intercepting saved tensors."""
     return _top_hooks(True) is not None

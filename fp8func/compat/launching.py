@@ -1,7 +1,10 @@
 """Operators, allocations and kernel launches whose public forms are slower or do not exist."""
 
+import copy
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,12 +51,36 @@ def zero_all_(tensors: list[Tensor]) -> None:
         _foreach_zero(tensors)
 
 
+def _leaves(tree: Any, signature: Any) -> list[Any]:
+    """Those that a kernel gets when it runs. Triton has compiled the others in."""
+    if isinstance(signature, tuple):
+        return [leaf for branch in zip(tree, signature, strict=True) for leaf in _leaves(*branch)]
+    return [] if signature == "constexpr" else [tree]
+
+
+def triton_arguments(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
+    """What `triton_launcher`'s function takes, out of all of a kernel's arguments."""
+    return _leaves(arguments, tuple(compiled.src.signature.values()))
+
+
+@functools.cache
+def _loaded(compiled: Any) -> Any:
+    """A copy whose launcher takes no constant and no tuple. A cast has more of those than of other arguments."""
+    types = triton_arguments(compiled, list(compiled.src.signature.values()))
+    twin = copy.copy(compiled)
+    twin.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})
+    twin.module = twin._run = None
+    twin._init_handles()
+    return twin
+
+
 def triton_launcher(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
     """A compiled Triton kernel's launcher, and its arguments between the stream and the kernel's own.
 
     This is how Inductor launches; `compiled[grid]` adds profiling hooks that double the cost.
     """
-    run, rest = compiled.run, (compiled.packed_metadata, None, None, None)
+    loaded = _loaded(compiled)
+    run, rest = loaded.run, (loaded.packed_metadata, None, None, None)
     if sys.modules["triton"].__version__.startswith("3.6."):  # its wrapper only adds scratch memory, and we need none
-        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
-    return run, (compiled.function, *rest)
+        return run.launch, (loaded.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+    return run, (loaded.function, *rest)

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from torch import nn
 
-from fp8func.fusion.ahead import find_next_blocks
 from fp8func.fusion.block import FusedBlock, find_readers, overwritten, projection_in
 from fp8func.fusion.head import find_loss
 from fp8func.fusion.mlp import find_mlp
 from fp8func.fusion.norm import FusedNorm, find_norm
+from fp8func.fusion.pairs import find_pairs
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import Patch, is_free, unfuse
@@ -33,12 +33,12 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
         return head if loss else None
     layers = [child for child in children if projection_in(child) is not None]
     readers, mlp = find_readers(module) if len(layers) + len(norms) > 1 else {}, find_mlp(module)
-    next_blocks = find_next_blocks(module, norms[0].width, patches) if norms else {}
     for norm in norms:
-        norm.next_block = next_blocks.get(norm.module)
         norm.readers = readers.get(norm.module, ())
         norm.hands_over = bool(mlp or norm.readers) or any(isinstance(patches.get(c), FusedBlock) for c in children)
-    return FusedBlock(module, readers.get(module, ()), mlp) if mlp or module in readers else None
+    if mlp or module in readers:
+        return FusedBlock(module, readers.get(module, ()), mlp)
+    return find_pairs(module) if norms else None
 
 
 def _walk(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> None:

@@ -10,7 +10,7 @@ from fp8func import compat
 from fp8func.fusion import probe
 from fp8func.fusion.mlp import MLP
 from fp8func.fusion.rotary import with_fast_rotary
-from fp8func.nn.handover import collect, hand_over, origin
+from fp8func.nn.handover import hand_over, origin
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection
 from fp8func.stages.call import Call
@@ -29,11 +29,11 @@ def _parameters(module: nn.Module) -> list[inspect.Parameter]:
     return [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
-def required_arguments(module: nn.Module) -> list[str]:
+def _required(module: nn.Module) -> list[str]:
     return [each.name for each in _parameters(module)[1:] if each.default is each.empty]
 
 
-def _trace(module: nn.Module, width: int, repeats: bool, **others: Tensor) -> Readers:
+def _trace(module: nn.Module, width: int, repeats: bool) -> Readers:
     """The forward method lacks its real arguments, so it may fail; by then it has usually called its first layers."""
     x = torch.zeros(2, 4, width, device="cpu")
     made: list[tuple[Tensor, nn.Module]] = [(x, module)]
@@ -51,9 +51,7 @@ def _trace(module: nn.Module, width: int, repeats: bool, **others: Tensor) -> Re
         return call
 
     with probe.attempt():
-        probe.stand_in(module, True, calls)(
-            x, **dict.fromkeys(required_arguments(module), x if repeats else None) | others
-        )
+        probe.stand_in(module, True, calls)(x, **dict.fromkeys(_required(module), x if repeats else None))
     return {maker: own for maker, own in found.items() if len({layer.fp8_features[1] for layer in own}) == 1}
 
 
@@ -77,7 +75,7 @@ def overwritten(module: nn.Module, norms: list[nn.Module], width: int) -> list[n
         return call
 
     with probe.attempt():
-        probe.stand_in(module, True, calls)(torch.zeros(2, 4, width), **dict.fromkeys(required_arguments(module)))
+        probe.stand_in(module, True, calls)(torch.zeros(2, 4, width), **dict.fromkeys(_required(module)))
     return [child for child, given, before in seen if child in norms and compat.versions([given]) != before]
 
 
@@ -96,11 +94,6 @@ class FusedBlock(Patch):
         x: Any = args[0] if args else kwargs.get(self.first)
         if not probe.is_tokens(x):
             return self.examined(module, *args, **kwargs)
-        if (note := getattr(x, "fp8_handover", None)) is not None and note.outputs:  # the norm has run ahead
-            if self.mlp is None:
-                return self._own_forward(module, x, args, kwargs)
-            if len(args) + len(kwargs) == 1 and (y := collect(x, self.mlp)) is not None:
-                return self.mlp.finish(y)
         hooked = compat.has_hooks(module)  # a hook may have kept `x`, to ask for its gradient
         if self.mlp is not None and len(args) + len(kwargs) == 1 and self.mlp.takes(x):
             return self.mlp(x.view_as(x) if hooked else x)
@@ -109,19 +102,6 @@ class FusedBlock(Patch):
             noted = hand_over(x.view_as(x), Call(x, ()) if hooked else origin(x), self.readers)
             args = tuple([noted if value is x else value for value in args])
             kwargs = {name: noted if value is x else value for name, value in kwargs.items()}
-        return self._own_forward(module, x, args, kwargs)
-
-    def _own_forward(self, module: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if x.is_cuda and not compat.is_intercepted():
             return with_fast_rotary(self.examined)(module, *args, **kwargs)
         return self.examined(module, *args, **kwargs)
-
-
-def may_cross_attend(patch: FusedBlock) -> bool:
-    """Whether some of the block's readers would read another of its arguments instead."""
-    module, width = patch.module, patch.readers[0].fp8_features[1]
-    for parameter in _parameters(module)[1:]:
-        readers = _trace(module, width, False, **{parameter.name: torch.ones(2, 4, width, device="cpu")}).get(module)
-        if readers is not None and readers != patch.readers:
-            return True
-    return False

@@ -10,6 +10,7 @@ from fp8func import compat
 from fp8func.functional.linear import layer_of
 from fp8func.fusion import probe
 from fp8func.fusion.logits import Pending, defer
+from fp8func.fusion.view import View, with_call
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection, can_join, is_untouched, run_modules
 from fp8func.recipe import GEMMS, Recipe
@@ -19,24 +20,6 @@ from fp8func.state.types import fresh_state
 
 _LABELS = ("labels", "targets", "target")
 _EXACT = fresh_state(Recipe.dynamic(high_precision=tuple(GEMMS)), device="cpu")
-
-
-class _View:
-    """An object with some attributes overridden, for one caller alone."""
-
-    def __init__(self, real: Any, **overrides: Any) -> None:
-        vars(self).update(overrides, fp8_real=real)
-
-    __class__ = property(lambda self: type(self.fp8_real))  # type: ignore[assignment]  # for isinstance and super()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.fp8_real, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.fp8_real, name, value)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return vars(self).get("fp8_call", self.fp8_real)(*args, **kwargs)
 
 
 def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
@@ -78,10 +61,10 @@ class FusedLoss(Patch):
             calls.append(logits.fp8_pending)
             return logits
 
-        overrides: dict[str, Any] = {self.head: _View(head, fp8_call=deferred)}
+        overrides: dict[str, Any] = {self.head: with_call(head, deferred)}
         if (compiled := vars(module).get("_loss_function")) is not None:  # where transformers keeps a user's own
             overrides["loss_function"] = compat.uncompiled(compiled)
-        output = self.examined(_View(module, **overrides), *args, **kwargs)
+        output = self.examined(View(module, overrides), *args, **kwargs)
         for pending in calls:
             pending.seal()
         return output

@@ -12,6 +12,7 @@ from fp8func.nn.handover import origin
 from fp8func.nn.projection import Projection, can_join, is_untouched, run_together
 from fp8func.ops import Source, activations
 from fp8func.ops.casts.producers.activated import activate, split
+from fp8func.stages.call import Call
 
 
 class _Trial:
@@ -99,10 +100,11 @@ class MLP:
     def __call__(self, x: Tensor) -> Tensor:
         for child in self.before:
             x = child(x)
-        (x,) = run_together(self.layers, origin(x)._replace(activation=self.activation, merged=self.merged))
-        return self.finish(x)
+        return self.run_from(origin(x))
 
-    def finish(self, x: Tensor) -> Tensor:
+    def run_from(self, start: Call) -> Tensor:
+        """All but the children before the first layer. `start` has the input, and perhaps a norm."""
+        (x,) = run_together(self.layers, Call(start.x, (), start.gain, start.eps, self.activation, self.merged))
         for child in self.after:
             x = child(x)
         return x

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.fusion import probe
-from fp8func.fusion.ahead import NextBlock
 from fp8func.nn.handover import hand_over
 from fp8func.nn.patch import Patch
 from fp8func.runtime import checks
@@ -68,8 +67,6 @@ def find_norm(module: nn.Module) -> "FusedNorm | None":
 
 
 class FusedNorm(Patch):
-    next_block: NextBlock | None = None
-
     def __init__(self, module: nn.Module, formula: Formula, width: int, ranks: tuple[int, ...]) -> None:
         super().__init__(module)
         self.eps, self.offset, self.settings = *formula, probe.Settings(module)
@@ -77,18 +74,22 @@ class FusedNorm(Patch):
         self.hands_over = False  # a sibling may read the result
         self.readers: tuple[nn.Module, ...] = ()  # the sibling layers that do
 
-    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x, weight = probe.only_input(args, kwargs), module.weight
+    def gain_for(self, x: Any) -> Tensor | None:
+        """None if the formula does not stand for the module on this input."""
+        weight: Any = compat.own_tensors(self.module)[0].get("weight")  # far quicker than the attribute
+        weight = self.module.weight if weight is None else weight
         suits = probe.is_tokens(x) and probe.is_tokens(weight) and weight.shape == x.shape[-1:]
         if not (suits and x.ndim in self.ranks and x.dtype == weight.dtype and self.settings.hold()):
+            return None
+        return Formula(self.eps, self.offset).gain(weight)
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x = probe.only_input(args, kwargs)
+        if (gain := self.gain_for(x)) is None:
             return self.examined(module, *args, **kwargs)
-        formula = Formula(self.eps, self.offset)
-        gain = formula.gain(weight)
+        y = Formula(self.eps, self.offset)(x, gain)
         if not self.hands_over or compat.has_hooks(module):
-            return formula(x, gain)
-        if self.next_block is not None and (y := self.next_block.run(x, gain, self.eps)) is not None:
             return y
-        y = formula(x, gain)
         # With no backward pass to hold anything for, reading `y` is as good. FSDP could also free the gain unnoticed.
         if not y.requires_grad:
             return hand_over(y.view_as(y), Call(y, ()), self.readers) if self.readers[1:] else y

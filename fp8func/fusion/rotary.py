@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.fusion import probe
+from fp8func.fusion.view import inside_decorators, rebuilt
 from fp8func.ops import rotary
 
 
@@ -53,22 +54,14 @@ class _Globals(dict[str, Any]):
         return self.real[name]
 
 
-def _rebuilt(function: types.FunctionType, scope: dict[str, Any], closure: Any) -> Callable[..., Any]:
-    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+def calling_rotate(forward: types.FunctionType) -> Callable[..., Any]:
+    """The same undecorated function, but that it calls `_rotate`."""
+    scope = forward.__globals__
+    names = [name for name in forward.__code__.co_names if "rot" in name.lower() or "rope" in name.lower()]
+    names = [name for name in names if callable(scope.get(name)) and _is_rotary(scope[name])]
+    return rebuilt(forward, _Globals(scope, names), forward.__closure__) if names else forward
 
 
 @functools.cache
 def with_fast_rotary(forward: Any) -> Callable[..., Any]:
-    """The same function, but that it calls `_rotate`. A decorated one keeps its decorators."""
-    if not isinstance(forward, types.FunctionType):
-        return forward
-    if (inner := getattr(forward, "__wrapped__", None)) is not None:
-        fast = types.CellType(with_fast_rotary(inner))
-        cells = [fast if cell == types.CellType(inner) else cell for cell in forward.__closure__ or ()]
-        return forward if fast.cell_contents is inner else _rebuilt(forward, forward.__globals__, tuple(cells) or None)
-    scope = forward.__globals__
-    names = [name for name in forward.__code__.co_names if "rot" in name.lower() or "rope" in name.lower()]
-    names = [name for name in names if callable(scope.get(name)) and _is_rotary(scope[name])]
-    return _rebuilt(forward, _Globals(scope, names), forward.__closure__) if names else forward
+    return inside_decorators(forward, calling_rotate) or forward

@@ -7,27 +7,18 @@ or a stale one, computes from the tensor itself.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.runtime import checks
 from fp8func.stages.call import Call
 
-Outputs = list[tuple[Any, Tensor]]
-
 
 class Handover:
-    def __init__(self, call: Call, readers: tuple[Any, ...], outputs: Outputs | None) -> None:
+    def __init__(self, call: Call, readers: tuple[Any, ...]) -> None:
         self.call = call  # without layers: the tensor's values, or the norm that gives them
         self.readers = readers
-        self.outputs = outputs  # those that their readers have yet to collect; None until the readers have run
-
-    def take(self, reader: Any) -> Tensor | None:
-        for i, (owner, output) in enumerate(self.outputs or ()):
-            if owner is reader:
-                del self.outputs[i]  # type: ignore[union-attr]
-                return output
-        return None
+        self.outputs: list[tuple[nn.Module, Tensor]] | None = None  # those that their layers have yet to collect
 
 
 def _circumstances(y: Tensor, x: Tensor, gain: Tensor | None) -> Any:
@@ -53,13 +44,13 @@ def _check_in_graph(y: Tensor, x: Tensor, gain: Tensor | None) -> Tensor:
     return torch.empty(int(_is_fresh(y, x, gain)))
 
 
-def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = (), outputs: Outputs | None = None) -> Tensor:
+def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
     """`y`, with a note that it is what `call` would give its first layers."""
     if torch.compiler.is_compiling():
         _stamp_in_graph(y, call.x, call.gain)
     else:
         y.fp8_stamp = _circumstances(y, call.x, call.gain)
-    y.fp8_handover = Handover(call, readers, outputs)
+    y.fp8_handover = Handover(call, readers)
     return y
 
 
@@ -75,9 +66,3 @@ def origin(y: Tensor) -> Call:
     """The start of a call that reads `y`."""
     note = handover_of(y)
     return Call(y, ()) if note is None else note.call
-
-
-def collect(y: Tensor, reader: Any) -> Tensor | None:
-    """What was computed ahead for this reader of `y`, if that still holds."""
-    note = handover_of(y)
-    return None if note is None else note.take(reader)

@@ -40,10 +40,9 @@ class Float8Layer(Stateful, Projection):
         state = Predictions(*map(self._buffers.get, _PREDICTIONS))  # a tenth of the cost of getattr
         if type(weight) is nn.Parameter and not self.fp8_transposed:
             return Layer(weight, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
-        w, cast = self.fp8_weight(weight), None
-        if isinstance(w, QuantizedWeight):
-            w, cast = w.source, w.operand(self.recipe)
-        return Layer(w, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
+        w = self.fp8_weight(weight)
+        source, cast = (w.source, w.operand(self.recipe)) if isinstance(w, QuantizedWeight) else (w, None)
+        return Layer(source, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
 
     def fp8_own(self) -> Layer:
         parameters: dict[str, Any] = self._parameters
@@ -75,6 +74,8 @@ class Float8Layer(Stateful, Projection):
         return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]
 
     def fp8_alone(self, x: Tensor) -> Tensor:
+        if type(self._parameters.get("weight")) is nn.Parameter:
+            return run_modules((self,), Call(x, (self.fp8_own(),)))[0]
         weight = self.weight
         if hasattr(weight, "placements"):
             return parallel_linear(self.fp8_apply, x, weight, self.bias)

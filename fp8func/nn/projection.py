@@ -73,7 +73,10 @@ def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
         if not any([reader is layer for reader in group]):
             return None
         note.outputs = list(zip(group, run_together(group, note.call), strict=True))
-    return note.take(layer)
+    for i, (reader, _) in enumerate(note.outputs):
+        if reader is layer:
+            return note.outputs.pop(i)[1]
+    return None
 
 
 def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:

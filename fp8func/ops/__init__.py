@@ -4,7 +4,7 @@ Each operator takes symbols, and then adds its steps to their trace; or plain te
 tensors, and goes through torch's dispatcher.
 """
 
-from fp8func.ops.casts.operators import CastCall, cast, cast_gated, cast_together, transpose
+from fp8func.ops.casts.operators import CastCall, cast, cast_gated, transpose
 from fp8func.ops.gemm.operators import matmul, matmul_together
 from fp8func.ops.library import GEMM_OPS, forward_only, one_after, refuse
 from fp8func.ops.spec import CastSpec, GemmSpec

@@ -22,11 +22,6 @@ def sum_tokens(source: Source, dtype: torch.dtype) -> Tensor:
     return source.x.sum(0, dtype=dtype)
 
 
-@tracing.step(lambda a, b: tracing.dense(a.shape, a.dtype))
-def add(a: Tensor, b: Tensor) -> Tensor:
-    return (a + b).contiguous()
-
-
 def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool) -> None:
     """`total += a @ b`, or `total = a @ b` if it is `fresh`. The product is not rounded to the operands' dtype."""
     if total.dtype != a.dtype and not (support.has_triton(total.device) and total.dtype == torch.float32):

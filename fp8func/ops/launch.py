@@ -4,15 +4,17 @@
 once, when the plan is made, and the plan hands addresses to the kernel's launcher.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from fp8func import compat, tracing
-from fp8func.tracing import Size, Symbol
+from fp8func.tracing import Size, Step, Symbol
 
 
-class _Pointer:
+class Pointer:
     """What Triton compiles for, in place of a tensor."""
 
     def __init__(self, dtype: torch.dtype, is_aligned: bool) -> None:
@@ -25,6 +27,7 @@ class _Pointer:
 class Launcher(NamedTuple):
     function: Any
     handles: tuple[Any, ...]  # its arguments between the stream and the kernel's own
+    select: Callable[[list[Any]], list[Any]]  # from all the kernel's arguments, those that the function takes
 
 
 def is_aligned(tensor: Any) -> bool:
@@ -37,11 +40,11 @@ def aligned(tensor: Any) -> Any:
     return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _example(value: Any, parameter: Any) -> Any:
+def _example(parameter: Any, value: Any) -> Any:
     """What Triton is to specialize on. Each test here becomes a condition of the plan."""
     is_specialized = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
     if isinstance(value, Symbol):
-        return _Pointer(value.dtype, not is_specialized or is_aligned(value))
+        return Pointer(value.dtype, not is_specialized or is_aligned(value))
     if not isinstance(value, Size):
         return value
     if parameter.is_constexpr or (is_specialized and value == 1):
@@ -52,34 +55,51 @@ def _example(value: Any, parameter: Any) -> Any:
     return value.value
 
 
-def _by_address(value: Any) -> Any:
-    """As the launcher takes it. A plain tuple is quicker to build than a named one."""
-    if isinstance(value, tuple):
-        return tuple(map(_by_address, value))
-    return value.data_ptr() if isinstance(value, Symbol) else value
-
-
 def compile_kernel(kernel: Any, examples: list[Any], options: dict[str, Any], device: torch.device) -> Launcher:
     with torch.cuda.device(device):
-        return Launcher(*compat.triton_launcher(kernel.warmup(*examples, grid=(1,), **options)))
+        compiled = kernel.warmup(*examples, grid=(1,), **options)
+        return Launcher(*compat.triton_launcher(compiled), functools.partial(compat.triton_arguments, compiled))
 
 
-def launch(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -> None:
-    """Add a launch to the trace of these symbols. The kernel takes its arguments by name, and None for any other."""
+class Launch(NamedTuple):
+    """A launch that is not compiled yet."""
+
+    kernel: Any
+    programs: Any
+    values: list[Any]  # for each of the kernel's parameters
+    examples: list[Any]  # the same, as Triton is to see them
+    options: dict[str, Any]
+
+    def symbols(self) -> list[Symbol]:
+        return [leaf for leaf in tracing.leaves(self.values) if isinstance(leaf, Symbol)]
+
+    def step(self, name: str = "") -> Step:
+        first = self.symbols()[0]
+        launcher = compile_kernel(self.kernel, self.examples, self.options, first.device)
+        addressed = tracing.map_leaves(lambda leaf: leaf.data_ptr() if isinstance(leaf, Symbol) else leaf, self.values)
+        grid_and_stream = (self.programs, 1, 1, tracing.stream_for(first))
+        arguments = (*grid_and_stream, *launcher.handles, *launcher.select(addressed))
+        return Step(launcher.function, arguments, None, name or self.kernel.fn.__name__.strip("_"))
+
+
+def prepare(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -> Launch:
+    """The kernel takes its arguments by name, and None for any other."""
     values = [arguments.get(parameter.name) for parameter in kernel.params]
     first, *others = (leaf for leaf in tracing.leaves(values) if isinstance(leaf, Symbol))
     if strays := [symbol.device for symbol in others if symbol.device != first.device]:
         raise ValueError(f"a float8 kernel got tensors on {first.device} and on {strays[0]}; move them to one device")
     examples = [
-        tracing.map_leaves(lambda leaf, parameter=parameter: _example(leaf, parameter), value)  # type: ignore[misc]
+        tracing.map_leaves(functools.partial(_example, parameter), value)
         for value, parameter in zip(values, kernel.params, strict=True)
     ]
     # In a cast, fused multiply-adds could round differently from one pass over a tile to the next.
     fuses, overlaps = arguments.get("FUSE_MULTIPLY_ADD", False), "OVERLAP" in kernel.arg_names and arguments["OVERLAP"]
     options = {"num_warps": warps, "enable_fp_fusion": fuses, "launch_pdl": overlaps}
     options |= {"num_stages": arguments["stages"]} if "stages" in arguments else {}
-    launcher = compile_kernel(kernel, examples, options, first.device)
-    grid_and_stream = (programs_in_all, 1, 1, tracing.stream_for(first))
-    first.trace.call(
-        launcher.function, (*grid_and_stream, *launcher.handles, *map(_by_address, values)), None, kernel.fn.__name__
-    )
+    return Launch(kernel, programs_in_all, values, examples, options)
+
+
+def launch(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -> None:
+    """Add a launch to the trace of these symbols."""
+    prepared = prepare(kernel, programs_in_all, warps, **arguments)
+    prepared.symbols()[0].trace.steps.append(prepared.step())

@@ -28,7 +28,6 @@ class CastSpec(NamedTuple):
     eps: float = 0.0
     cap: float | None = None  # of logits
     hidden: str = ""  # the format in which an activation's gradient also casts the activation again
-    values: str = ""  # the dtype in which a tensorwise cast also writes the matrix unquantized
 
 
 class GemmSpec(NamedTuple):
@@ -84,8 +83,6 @@ def layout(shape: tuple[int, ...], history_len: int, spec: CastSpec) -> dict[str
             buffers["scale" + suffix] = _scales(batch, *sizes, rule.block)
     if rule.block == TENSOR and rule.kind != "given":
         buffers["scale"] = dense(batch)
-    if spec.values:
-        buffers["values"] = dense(shape, getattr(torch, spec.values))
     if spec.report == "state":
         buffers["next_history"] = dense((*batch, history_len))
         buffers["next_scale"], buffers["next_initialized"] = dense(batch), dense(batch, torch.bool)

@@ -96,7 +96,6 @@ class Operand(NamedTuple):
     source: Source | None = None
     byproduct: Tensor | None = None  # a producer's second result
     sums: Tensor | None = None  # and its sums along rows
-    values: Tensor | None = None  # the matrix itself, unquantized
 
 
 class Extent(NamedTuple):

@@ -27,7 +27,7 @@ class _Eager(torch.autograd.Function):
         """Autograd does not look into `box`. It brings the pass and its arguments, and takes the renewed states."""
         run, arguments = box
         outputs, box[1], shown, ctx.pending = run(*arguments)
-        ctx.earlier = None  # which outputs had a gradient in the first backward pass
+        ctx.is_first = True  # no backward pass has run yet
         ctx.save_for_backward(*shown)
         ctx.set_materialize_grads(False)
         return outputs  # the token is last, since torch 2.11's pipeline schedules take the first for the only one
@@ -35,12 +35,12 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
         token, *shown = ctx.saved_tensors
-        pending, is_first = ctx.pending, ctx.earlier is None
+        pending, is_first = ctx.pending, ctx.is_first
         is_last = not compat.keeps_graph()
-        ctx.pending = None if is_last else pending
+        ctx.pending, ctx.is_first = None if is_last else pending, False
         form, grads = pending.backward, cotangents[:-1]
         # Zero-bubble pipelines ask for the inputs' gradients first, and for the weights' later.
-        stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads)
+        stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads, is_first)
         if stage is not form.stage or not _is_ordinary(cotangents):
             reports = (is_first or stage is form.stage) and not compat.in_transform()
             return _general_backward(stage, pending, cotangents, token, shown, reports)
@@ -51,6 +51,7 @@ class _Eager(torch.autograd.Function):
 
 
 _apply = compat.eager_apply(_Eager)
+compat.note_post_hooks(_Eager)
 
 
 def run_eager(
@@ -84,7 +85,7 @@ def _general_backward(
     return passes.report(pending.backward, gradients, [probe.grad if reports else None for probe in pending.probes])
 
 
-def _narrowed(ctx: Any, stage: Stage[Any], grads: Sequence[Tensor | None]) -> Stage[Any]:
+def _narrowed(ctx: Any, stage: Stage[Any], grads: Sequence[Tensor | None], is_first: bool) -> Stage[Any]:
     """The stage for just the gradients that this backward pass will use."""
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     wanted = unflatten([needed and compat.will_run(next(nodes)) for needed in ctx.needs_input_grad[1:]])
@@ -93,13 +94,10 @@ def _narrowed(ctx: Any, stage: Stage[Any], grads: Sequence[Tensor | None]) -> St
         for layer, each in zip(stage.options.layers, wanted.layers, strict=True)
     )
     options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain))
-    earlier, ctx.earlier = ctx.earlier, ctx.earlier or [grad is not None for grad in grads]
     if options == stage.options or not options.differentiable:
         return stage
-    if earlier is not None and not options.grad_input and torch.__version__ < "2.14":
-        # Such a pass gives the sum of all the outputs' gradients as the first one's.
-        lacking = [i for i, grad in enumerate(grads) if grad is None]
-        outputs = len(grads) - options.keeps_normed
-        if len(grads) > 1 and any(layers[i].grad_weight if i < outputs else earlier[i] for i in lacking):
-            raise NotImplementedError(_SUMMED)
+    # A pass for the weights alone may ask about layers whose outputs it gives no gradient for.
+    lacks_grad = any(grad is None and layer.grad_weight for grad, layer in zip(grads, layers, strict=False))
+    if not is_first and len(grads) > 1 and lacks_grad and not options.grad_input and torch.__version__ < "2.14":
+        raise NotImplementedError(_SUMMED)
     return stage_for(options)

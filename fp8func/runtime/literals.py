@@ -16,7 +16,7 @@ _NAMED: tuple[Any, ...] = (
     Call, Layer, Loss, Predictions, WeightShape, Options, LayerOptions, Place,
     Scales, Operand, Float8, Source, Route, SavedLayer, SavedLinear, SavedMLP, SavedExperts,
 )  # fmt: skip
-_MAKERS = {"tuple": tuple, "list": list, "dtype": lambda name: getattr(torch, *name)}
+_MAKERS: dict[str, Any] = {"tuple": tuple, "list": list, "dtype": lambda name: getattr(torch, *name)}
 _MAKERS |= {kind.__name__: kind._make for kind in _NAMED}
 
 

@@ -48,7 +48,6 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         exact,
         call.loss,
         routing,
-        call.keeps_normed,
     )
 
 

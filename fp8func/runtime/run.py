@@ -106,12 +106,11 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
         losses = F.cross_entropy(capped(outputs[0], call.loss.cap), required(call.target), reduction="none", **options)
         losses = losses.sum(0, keepdim=True) if call.loss.summed else losses
         return [(losses / call.loss.divisor(required(call.target)) if call.loss.mean else losses)[:, None]], renewed
-    normed = [x] if call.keeps_normed else []
     if not call.activation:
-        return outputs + normed, renewed
+        return outputs, renewed
     source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)
     y, last = one(activate(source, call.activation), layers[-1])
-    return [y if call.route is None else weighted_sum(y, required(call.gain), call.route), *normed], [*renewed, last]
+    return [y if call.route is None else weighted_sum(y, required(call.gain), call.route)], [*renewed, last]
 
 
 def _run_nested(call: Call) -> Outcome:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8func.ops import Float8, Route
+from fp8func.ops import Float8, Route, Source
 from fp8func.runtime.packing import Packed, Place, fill
 from fp8func.stages.call import as_tokens
 from fp8func.tracing import Symbol, trees
@@ -23,13 +23,16 @@ class Saving(NamedTuple):
         return fill(self.template, dict(zip(self.positions, (*shown, *held), strict=True)))
 
 
-def _leaves(tree: Any, is_part: bool = False) -> Iterator[tuple[Any, bool]]:
-    """Each tensor or place, and whether it is part of a `Float8` or a `Route`, whose parts mean nothing apart."""
+def _leaves(tree: Any, role: str = "") -> Iterator[tuple[Any, str]]:
+    """Each tensor or place, with its role: a "part" of a `Float8` or a `Route`, a norm's "rstd", or none."""
     if isinstance(tree, Place | Symbol | Tensor):
-        yield tree, is_part
+        yield tree, role
+    elif isinstance(tree, Source):
+        yield from _leaves(tuple(tree._replace(rstd=None)))
+        yield from _leaves(tree.rstd, "rstd")
     elif trees.is_branch(tree):
         for child in tree:
-            yield from _leaves(child, isinstance(tree, Float8 | Route))
+            yield from _leaves(child, "part" if isinstance(tree, Float8 | Route) else "")
 
 
 def _is_parameter(tensor: Any) -> bool:
@@ -38,18 +41,18 @@ def _is_parameter(tensor: Any) -> bool:
     return type(tensor) is nn.Parameter
 
 
-def _is_shown(tensor: Any, is_part: bool, has_hooks: bool) -> bool:
+def _is_shown(tensor: Any, role: str, has_hooks: bool) -> bool:
     """Checkpointing may run a stage's plan once and its parts the other time, so both must get the same answers."""
-    if not has_hooks:  # autograd need only watch for writes to what may be the caller's
-        return tensor.ndim > 0 and not is_part
-    # A hook costs more than a launch, so it gets only the matrices that it could free. It also gets all the parts
-    # of a cast or a route, since a checkpoint may recompute those with another scale or order.
-    return is_part or (tensor.ndim > 1 and not _is_parameter(tensor))
+    if role == "part":  # a checkpoint may recompute these with another scale or order, so it needs them all
+        return has_hooks
+    if role == "rstd" or not tensor.ndim:  # these are small, and nothing but an update of the state writes to them
+        return False
+    return not (has_hooks and _is_parameter(tensor))  # a hook costs more than a launch, and cannot free a parameter
 
 
 def _statistics(saved: Any, renewed: Any) -> dict[int, Symbol]:
     """By id, the scalars that a plan makes for the backward pass alone."""
-    alone = [leaf for leaf, is_part in _leaves(saved) if is_part] + [leaf for leaf, _ in _leaves(renewed)]
+    alone = [leaf for leaf, role in _leaves(saved) if role == "part"] + [leaf for leaf, _ in _leaves(renewed)]
     scalars = (leaf for leaf, _ in _leaves(saved) if isinstance(leaf, Symbol) and not leaf.ndim)
     return {id(leaf): leaf for leaf in scalars if leaf.storage.origin == "buffer" and leaf not in alone}
 
@@ -74,8 +77,8 @@ def save(saved: Any, x: Tensor, tokens: Tensor, renewed: Any, has_hooks: bool) -
     tensors = packed.take()
     shown = [
         place.position
-        for place, is_part in _leaves(packed.template)
-        if place.position not in statistics and _is_shown(tensors[place.position], is_part, has_hooks)
+        for place, role in _leaves(packed.template)
+        if place.position not in statistics and _is_shown(tensors[place.position], role, has_hooks)
     ]
     held = [position for position in range(len(tensors)) if position not in shown]
     saving = Saving(packed.template, shown + held, bool(scalars))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fp8func import compat
 from fp8func.stages.call import Call, Options
@@ -42,9 +43,15 @@ def _total(node: Any) -> Tensor | None:
 
 
 def weight_totals(function: Any, edges: dict[int, int]) -> list[Tensor | None]:
-    """In a Function's backward pass: the `.grad` of each of these weights, or None where it may not be added to."""
-    nodes = function.next_functions
-    totals = [_total(nodes[edge][0]) for edge in edges.values()]
-    if all(total is None for total in totals) or compat.has_post_hooks(function):
+    """In the eager Function's backward pass: each of these weights' `.grad`, or None where it may not be added to."""
+    if function.was_hooked and compat.has_post_hooks(function):
         return []
+    nodes, totals, seen = function.next_functions, [], []
+    for edge in edges.values():
+        node = nodes[edge][0]
+        total = None if node in seen else _total(node)  # one launch must not add to a tied weight's gradient twice
+        if total is not None:
+            increment_version(total)  # a kernel writes by address
+        seen.append(node)
+        totals.append(total)
     return totals

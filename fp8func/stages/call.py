@@ -100,7 +100,6 @@ class Call(NamedTuple):
     target: Tensor | None = None
     loss: Loss | None = None
     route: Route | None = None
-    keeps_normed: bool = False  # the norm's result follows the outputs. Its cast must be tensorwise.
 
 
 class Renewed(NamedTuple):
@@ -144,7 +143,6 @@ class Options(NamedTuple):
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None
     routing: str  # with a route, whether `x` has a row for each of the "copies", or each token's is "shared"
-    keeps_normed: bool
 
     @property
     def differentiable(self) -> bool:

@@ -93,9 +93,10 @@ def _beside_e5m2(rule: Rule) -> Rule:
 class _Head:
     """The weight, cast once for all chunks; and a chunk's logits."""
 
-    def __init__(
-        self, spec: HeadSpec, x: Tensor, targets: Targets, w: Tensor, bias: Tensor | None, scales: Scales, widest: int
-    ) -> None:
+    w_mean: Tensor | None = None
+    x_mean: Tensor | None = None
+
+    def __init__(self, spec: HeadSpec, w: Tensor, bias: Tensor | None, widest: int) -> None:
         self.spec, self.recipe, self.dtype, self.w = spec, resolve(spec.recipe), getattr(torch, spec.dtype), w
         needed = {"output": True, "grad_input": spec.grad_input, "grad_weight": spec.grad_weight}
         self.float8 = {name for name in GEMMS if needed[name] and name not in self.recipe.high_precision}
@@ -106,11 +107,27 @@ class _Head:
         classes = int(w.shape[0])
         self.floor = spec.smoothing / classes
         self.softmax = CastSpec(g, emulate=self.recipe.emulate, producer="softmax", eps=self.floor, cap=spec.cap)
+        self.slices = [self._slice(some, bias) for some in _slices(classes, widest)]
+
+    def _slice(self, classes: slice, bias: Tensor | None) -> _Slice:
+        w = self.w[classes].to(self.dtype) if self.exact & {"output", "grad_input"} else self.w[classes]
+        return _Slice(classes, w, Operand(), None if bias is None else bias[classes])
+
+    def cast_weight(self, x: Tensor, targets: Targets, scales: Scales) -> None:
         # A cap sees the logits themselves, not just their differences.
-        is_centred = self.float8 & {"output", "grad_input"} and spec.cap is None and not spec.quantized
-        self.w_mean = loss_steps.mean_row(w, targets.index, targets.counted) if is_centred else None
-        self.x_mean = loss_steps.mean_row(x, None, targets.counted).to(self.dtype) if "output" in self.float8 else None
-        self.slices = [self._slice(some, bias, scales) for some in _slices(classes, widest)]
+        if self.float8 & {"output", "grad_input"} and self.spec.cap is None and not self.spec.quantized:
+            self.w_mean = loss_steps.mean_row(self.w, targets.index, targets.counted)
+        if "output" in self.float8:
+            self.x_mean = loss_steps.mean_row(x, None, targets.counted).to(self.dtype)
+        self.slices = [self._with_cast(part, scales) for part in self.slices]
+
+    def _with_cast(self, part: _Slice, scales: Scales) -> _Slice:
+        w, bias = self.w[part.classes], part.bias
+        layouts = "output" in self.float8, "grad_input" in self.float8
+        cast = self.cast("weight", Source(w, centre=self.w_mean), scales, *layouts)
+        if self.x_mean is not None:
+            bias = loss_steps.bias_with_mean(w, bias, self.x_mean, self.w_mean).to(self.dtype)
+        return part._replace(cast=cast, bias=bias)
 
     def cast(self, operand: str, source: Source, scales: Scales, rows: bool, columns: bool) -> Operand:
         rule, centred = self.rules[operand], source.centre is not None
@@ -130,17 +147,8 @@ class _Head:
         narrow = self.dtype.itemsize == 2  # so each term of a float32 sum may be rounded to 16 bits
         return GemmSpec(a, b, str(dtype).removeprefix("torch."), name in recipe.fast_accum, recipe.emulate, narrow)
 
-    def _slice(self, classes: slice, bias: Tensor | None, scales: Scales) -> _Slice:
-        w, bias = self.w[classes], None if bias is None else bias[classes]
-        layouts = "output" in self.float8, "grad_input" in self.float8
-        cast = self.cast("weight", Source(w, centre=self.w_mean), scales, *layouts)
-        if self.x_mean is not None:
-            bias = loss_steps.bias_with_mean(w, bias, self.x_mean, self.w_mean)
-        w = w.to(self.dtype) if self.exact & {"output", "grad_input"} else w
-        return _Slice(classes, w, cast, None if bias is None else bias.to(self.dtype))
-
     def logits(self, x: Tensor) -> list[Tensor]:
-        if self.x_mean is None:
+        if self.x_mean is None:  # they are exact
             x = x.to(self.dtype)
             return [loss_steps.exact_logits(x, part.weight, part.bias) for part in self.slices]
         rows = required(self.cast("input", Source(x, centre=self.x_mean.to(torch.float32)), Scales(), True, False).rows)
@@ -159,10 +167,10 @@ class _Head:
 class _Chunk:
     """Some tokens' losses, and their share of the gradients."""
 
-    def __init__(self, head: _Head, x: Tensor, targets: Targets, losses: Tensor) -> None:
+    def __init__(self, head: _Head, x: Tensor, slices: list[Tensor], targets: Targets, losses: Tensor) -> None:
         self.head, self.x, self.targets = head, x, targets
         self.logits = []
-        for logits, part in zip(head.logits(x), head.slices, strict=True):
+        for logits, part in zip(slices, head.slices, strict=True):
             first = part.classes.start
             self.logits.append(
                 Source(logits, target=loss_steps.shifted(targets.index, first) if first else targets.index)
@@ -271,13 +279,17 @@ def run_chunks(
         tracing.call(Tensor.zero_, out.grad_weight)
         tracing.call(Tensor.zero_, out.amaxes)
         return out
-    targets = Targets(*loss_steps.read_targets(target, weight, classes, spec.ignore_index))
-    head = _Head(spec, x, targets, w, bias, w_scales, CLASSES // 2 if total_dtype else CLASSES)
+    head = _Head(spec, w, bias, CLASSES // 2 if total_dtype else CLASSES)
     size = round_up(ceil_div(tokens, int(ceil_div(tokens, most))), 128)
     count, own = int(ceil_div(tokens, size)), []
-    for i in range(count):
-        rows = slice(i * size if i else 0, (i + 1) * size if i + 1 < count else None)
-        chunk = _Chunk(head, x[rows], Targets._make(each[rows] for each in targets), out.losses[rows])
+    chunks = [slice(i * size if i else 0, (i + 1) * size if i + 1 < count else None) for i in range(count)]
+    # Exact logits need nothing else. They go first, to keep the GPU busy while the host issues the small steps.
+    ready = [head.logits(x[chunks[0]])] if "output" in head.exact else []
+    targets = Targets(*loss_steps.read_targets(target, weight, classes, spec.ignore_index))
+    head.cast_weight(x, targets, w_scales)
+    for i, rows in enumerate(chunks):
+        own_targets = Targets._make(each[rows] for each in targets)
+        chunk = _Chunk(head, x[rows], ready.pop() if ready else head.logits(x[rows]), own_targets, out.losses[rows])
         if count <= 2:  # a transpose for each of many chunks would cost too much
             head.drop_rows()
         if spec.grad_input or spec.grad_weight or spec.grad_bias:

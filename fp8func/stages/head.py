@@ -111,7 +111,8 @@ class Head(Stage[SavedHead]):
 
     def _run(self, spec: HeadSpec, call: Call, cotangent: Tensor | None) -> HeadResult:
         layer = call.layers[0]
-        tensors, state = (call.x, self._weight(layer), layer.bias, call.target, cotangent), layer.state
+        state = layer.state
+        tensors = (call.x, self._weight(layer), layer.bias, required(call.target), cotangent)
         # The state knows the centred weight only if forward passes cast it.
         known = self.loss.summed or "output" not in self.recipe.high_precision
         w_scales = state.weight if known and self.dequantizes == self.layer.precast else Scales()

@@ -21,9 +21,8 @@ from fp8func.stages.call import Call, Gradients, Layer, Options, Renewed, Traina
 from fp8func.stages.operands import (
     LayerWork,
     cast_call,
-    columns_of,
     record,
-    run_casts,
+    run_cast,
     run_products,
     shared_input,
     sum_products,
@@ -46,15 +45,10 @@ class SavedLinear(NamedTuple):
 ByLayer = dict[int, Operand]  # the casts of grad_output, for the layers that have one
 
 
-def cast_weights(operators: Operators, works: Sequence[LayerWork], layers: Sequence[Layer]) -> list[Operand]:
+def cast_weights(works: Sequence[LayerWork], layers: Sequence[Layer]) -> list[Operand]:
     """Each layer's weight, cast now unless it is cast already."""
-    calls = [
-        cast_call(work.weight.spec, Source(layer.weight), layer.state.weight)
-        for work, layer in zip(works, layers, strict=True)
-        if layer.cast is None
-    ]
-    casts = iter(run_casts(operators, calls))
-    return [layer.cast or next(casts) for layer in layers]
+    pairs = zip(works, layers, strict=True)
+    return [layer.cast or work.weight.cast(Source(layer.weight), layer.state.weight) for work, layer in pairs]
 
 
 class Linear(Stage[SavedLinear]):
@@ -67,7 +61,7 @@ class Linear(Stage[SavedLinear]):
         self.input = shared_input(options, self.layers, operators)
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
-        weights = cast_weights(self.operators, self.layers, call.layers)
+        weights = cast_weights(self.layers, call.layers)
         return self.project(Source(call.x, call.gain, picks=picks), call.layers, weights)
 
     def project(
@@ -78,8 +72,7 @@ class Linear(Stage[SavedLinear]):
         for work, layer, w in zip(self.layers, layers, weights, strict=True):
             renewed.append(Renewed(self._renewed_input(x, layer), w.renewed))
             saved.append(SavedLayer(work.weight.to_save(w), layer.state.grad_output, *layer.weight.shape[-2:]))
-        normed = [required(x.values)] if self.options.keeps_normed else []
-        return self._outputs(x, layers, weights) + normed, renewed, SavedLinear(self.input.to_save(x), saved)
+        return self._outputs(x, layers, weights), renewed, SavedLinear(self.input.to_save(x), saved)
 
     def _outputs(self, x: Operand, layers: Sequence[Layer], weights: Sequence[Operand]) -> list[Tensor]:
         dtype, source = self.options.dtype, required(x.source)
@@ -129,7 +122,7 @@ class Linear(Stage[SavedLinear]):
 
     def cast_gradients(self, sources: dict[int, Source], saved: SavedLinear, totals: Sequence[Trainable]) -> ByLayer:
         calls = [self.gradient_call(i, self.layers[i].grad_output, sources[i], saved, totals[i]) for i in sources]
-        return dict(zip(sources, run_casts(self.operators, calls), strict=True))
+        return {i: run_cast(self.operators, call) for i, call in zip(sources, calls, strict=True)}
 
     def grad_input(self, casts: ByLayer, tokens: int, saved: SavedLinear) -> Tensor | None:
         if not self.options.grad_input:
@@ -140,7 +133,7 @@ class Linear(Stage[SavedLinear]):
             grad = gather(required(first.source))
             weight = required(layers[0].w.source).x.to(grad.dtype)
             return self.operators.exact(grad, weight.mT, None, self.options.x_dtype)
-        weights = columns_of([work.weight for work in works], [layer.w for layer in layers], first)
+        weights = [work.weight.columns(layer.w, first) for work, layer in zip(works, layers, strict=True)]
         products = [
             Product(required(g.rows), w, Extent(tokens, layer.inputs, layer.outputs))
             for g, w, layer in zip(casts.values(), weights, layers, strict=True)
@@ -168,7 +161,7 @@ class Linear(Stage[SavedLinear]):
         if self.layers[trained[0]].grad_weight is None:
             grad, x = gather(required(first.source)), gather(required(saved.x.source))
             return {0: self.operators.exact(grad.mT, x.to(grad.dtype).mT, None, self.layers[0].options.dtype)}
-        (x_columns,) = columns_of([self.input], [saved.x], first)
+        x_columns = self.input.columns(saved.x, first)
         products = []
         for i in trained:
             extent = Extent(saved.layers[i].outputs, saved.layers[i].inputs, tokens)

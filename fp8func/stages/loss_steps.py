@@ -53,7 +53,7 @@ def bias_with_mean(w: Tensor, bias: Tensor | None, x_mean: Tensor, w_mean: Tenso
 @tracing.step(lambda x, w, bias: dense((x.shape[0], w.shape[0]), x.dtype))
 def exact_logits(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), len(w))  # `out=` keeps autocast away
-    return torch.mm(x, w.T, out=out) if bias is None else torch.addmm(bias, x, w.T, out=out)
+    return torch.mm(x, w.T, out=out) if bias is None else torch.addmm(bias.to(x.dtype), x, w.T, out=out)
 
 
 @tracing.step(lambda index, first: dense(index.shape, index.dtype))

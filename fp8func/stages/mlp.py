@@ -14,7 +14,7 @@ from fp8func.ops.casts.producers import activated
 from fp8func.recipe import TENSOR
 from fp8func.stages.call import Call, Gradients, Options, Renewed, Trainable
 from fp8func.stages.linear import ByLayer, Linear, SavedLinear, cast_weights
-from fp8func.stages.operands import run_casts
+from fp8func.stages.operands import run_cast
 from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
 
 
@@ -31,7 +31,7 @@ class MLP(Stage[SavedMLP]):
         self.up = Linear(options._replace(layers=tuple(first), activation=""), operators)
         producer = "merged" if options.merged else "activated"
         inner = options._replace(x_dtype=options.dtype, grad_input=self.up.differentiable, producer=producer, eps=0.0)
-        self.down = Linear(inner._replace(layers=(last,), keeps_normed=False), operators)
+        self.down = Linear(inner._replace(layers=(last,)), operators)
 
         gate = self.up.layers[0].grad_output
         is_tensorwise = gate.rule.block == TENSOR
@@ -56,14 +56,13 @@ class MLP(Stage[SavedMLP]):
         return [gate, *(up._replace(producer="activated") for up in ups)]
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedMLP]:
-        *first_weights, last_weight = cast_weights(self.operators, self.up.layers + self.down.layers, call.layers)
+        *first_weights, last_weight = cast_weights(self.up.layers + self.down.layers, call.layers)
         source = Source(call.x, call.gain, picks=picks)
         inner, first_renewed, up = self.up.project(source, call.layers[:-1], first_weights)
         del first_weights  # as large as the weights, for experts
-        normed = [inner.pop()] if self.options.keeps_normed else []
         hidden = Source(inner[0], up=inner[1] if inner[1:] else None)
         outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:], [last_weight])
-        return outputs + normed, first_renewed + last_renewed, SavedMLP(up, down)
+        return outputs, first_renewed + last_renewed, SavedMLP(up, down)
 
     def recast_input(self, saved: SavedMLP) -> SavedMLP:
         return saved._replace(up=self.up.recast_input(saved.up))
@@ -128,5 +127,5 @@ class MLP(Stage[SavedMLP]):
         calls = [
             self.up.gradient_call(i, spec, sources[i], saved, totals[i]) for i, spec in enumerate(self.gradient_specs)
         ]
-        casts = ops.cast_gated(*calls) if self.casts_pair else run_casts(self.operators, calls)
+        casts = ops.cast_gated(*calls) if self.casts_pair else [run_cast(self.operators, call) for call in calls]
         return {i: cast._replace(source=None) for i, cast in enumerate(casts)}

@@ -24,15 +24,9 @@ def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = 
     return CastCall(spec._replace(report=report), source, scales, earlier._replace(probes=None))
 
 
-def run_casts(operators: Operators, calls: Sequence[CastCall], after: Tensor | None = None) -> list[Operand]:
+def run_cast(operators: Operators, call: CastCall, after: Tensor | None = None) -> Operand:
     """An operand that no float8 GEMM reads is not cast."""
-    if len(calls) > 1 and _writes(calls[0]) and (together := ops.cast_together(calls)) is not None:
-        return together
-    return [operators.cast(*call, after) if _writes(call) else Operand(source=call.source) for call in calls]
-
-
-def _writes(call: CastCall) -> bool:
-    return call.spec.rows or call.spec.columns
+    return operators.cast(*call, after) if call.spec.rows or call.spec.columns else Operand(source=call.source)
 
 
 def _can_share_launch(operators: Operators, specs: Sequence[Any]) -> bool:
@@ -86,11 +80,11 @@ class ForwardOperand:
     def cast(self, source: Source, scales: Scales) -> Operand:
         spec = self.spec
         if not (self.again and spec.rule.block[1]):
-            return run_casts(self.operators, [cast_call(spec, source, scales)])[0]
+            return run_cast(self.operators, cast_call(spec, source, scales))
         # A tile of blocks holds no whole row, so the prologue's by-product takes a pass of its own.
         measure = spec._replace(rule=Rule("dynamic", spec.rule.format), rows=False, report="")
         source = source._replace(rstd=self.operators.cast(measure, source).byproduct)
-        return run_casts(self.operators, [cast_call(spec._replace(producer=self.again), source, scales)])[0]
+        return run_cast(self.operators, cast_call(spec._replace(producer=self.again), source, scales))
 
     def to_save(self, cast: Operand) -> Operand:
         """As much of a cast as the backward pass needs."""
@@ -102,14 +96,20 @@ class ForwardOperand:
             source = source._replace(rstd=cast.byproduct)
         return Operand(rows, columns, cast.scale, cast.seen, source=source)
 
-    def second_cast(self, saved: Operand) -> CastCall | None:
+    def columns(self, saved: Operand, grad: Operand) -> Float8:
+        """The transposed cast. One that is made again waits for `grad`, so the compiler leaves it in this pass."""
+        after = required(grad.rows or grad.columns).scale if self.options.partitioned else None
+        if (call := self._second_cast(saved)) is not None:
+            return required(run_cast(self.operators, call, after).columns)
+        return saved.columns or ops.transpose(required(saved.rows), self.spec.emulate, after)
+
+    def _second_cast(self, saved: Operand) -> CastCall | None:
         """The cast that gives the transpose, unless that was saved or comes from the saved rows' own bytes."""
         rule = self.spec.rule
         if saved.columns is not None or (saved.rows is not None and rule.block == TENSOR):
             return None
         source = required(saved.source) if saved.rows is None else Source(_dequantized(saved.rows, rule))
         spec = self.spec._replace(rows=False, columns=True, report="", producer=self.again or self.spec.producer)
-        spec = spec._replace(values="")
         if rule.block == TENSOR:  # rowwise and blockwise scales are simply measured again
             spec = spec._replace(rule=rule.given())
         return cast_call(spec, source, Scales(None, saved.scale))
@@ -121,20 +121,6 @@ class ForwardOperand:
             return saved
         columns = _transposed_cast(required(saved.source).x, required(saved.scale), self.spec.rule)
         return saved._replace(columns=columns, source=saved.source if self.needs_source else None)
-
-
-def columns_of(operands: Sequence[ForwardOperand], saved: Sequence[Operand], grad: Operand) -> list[Float8]:
-    """The transposed casts. Those that are made again wait for `grad`, so the compiler leaves them in this pass."""
-    after = required(grad.rows or grad.columns).scale if operands[0].options.partitioned else None
-    calls = [operand.second_cast(each) for operand, each in zip(operands, saved, strict=True)]
-    casts = iter(run_casts(operands[0].operators, [call for call in calls if call is not None], after))
-    columns = []
-    for operand, each, call in zip(operands, saved, calls, strict=True):
-        if call is not None:
-            columns.append(required(next(casts).columns))
-        else:
-            columns.append(each.columns or ops.transpose(required(each.rows), operand.spec.emulate, after))
-    return columns
 
 
 class LayerWork:
@@ -183,8 +169,6 @@ def shared_input(options: Options, layers: list[LayerWork], operators: Operators
         report = "amax" if layers[1:] else "state"
     spec = CastSpec(recipe.input, is_cast, needs_columns and not is_cast_again, report, recipe.emulate)
     spec = spec._replace(producer=options.producer, activation=options.activation, eps=options.eps)
-    if options.keeps_normed:
-        spec = spec._replace(values=str(options.x_dtype).removeprefix("torch."))
     has_exact_gemm = any(layer.options.grad_weight and layer.grad_weight is None for layer in layers)
     needs_source = options.exact or has_prologue or has_exact_gemm
     return ForwardOperand(spec, options, operators, needs_columns=needs_columns, needs_source=needs_source)

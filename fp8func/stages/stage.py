@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8func import ops
 from fp8func.ops import Operand
-from fp8func.ops.exact import add, linear, sum_tokens
+from fp8func.ops.exact import linear, sum_tokens
 from fp8func.stages.call import Call, Gradients, Options, Renewed, Trainable
 
 Saved = TypeVar("Saved")
@@ -44,15 +44,8 @@ class Stage(Generic[Saved]):
 
         The first and the last of these three parts are the ones that the compiler can fuse with other code.
         """
-        grads, grad_normed = (grads[:-1], grads[-1]) if self.options.keeps_normed else (grads, None)
         saved = self.recast_input(saved)
-        if any(grad is not None for grad in grads):
-            gradients = self.products(grads, saved, totals or no_totals(self.options))
-        else:
-            gradients = Gradients(None, None, no_totals(self.options))
-        if grad_normed is not None and self.options.grad_input:
-            gradients = gradients._replace(x=grad_normed if gradients.x is None else add(gradients.x, grad_normed))
-        return self.through_prologue(gradients, saved)
+        return self.through_prologue(self.products(grads, saved, totals or no_totals(self.options)), saved)
 
     def recast_input(self, saved: Saved) -> Saved:
         """Add the input's transposed cast, if that is left to the compiler."""

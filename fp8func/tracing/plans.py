@@ -3,13 +3,14 @@
 import functools
 import inspect
 import linecache
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from fp8func.tracing import source, trees
 from fp8func.tracing.steps import Function, trace_of
 from fp8func.tracing.symbols import Symbol, Untraceable
-from fp8func.tracing.trace import Trace
+from fp8func.tracing.trace import Step, Trace
 
 _MOST_KEYS, _MOST_PLANS = 4096, 64  # the second is for each key
 
@@ -41,8 +42,10 @@ def make_plan(
     symbols = tuple([trace.symbolic(value, name) for name, value in arguments.items()])
     try:
         results, runs = function(*symbols), True
+        trace.close()
     except Untraceable:
         results, runs = None, False
+        trace.steps = [step for step in trace.steps if isinstance(step, Step)]
     text, scope = source.write(trace, symbols, results, runs)
     for leaf in trees.leaves(symbols):  # the trace has cycles, and the tensors must not wait for the garbage collector
         if isinstance(leaf, Symbol):
@@ -50,6 +53,7 @@ def make_plan(
     filename = f"<fp8func plan {hash(text) % 2**32:08x}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # for tracebacks
     exec(compile(text, filename, "exec"), scope)
+    weakref.finalize(scope["match"], linecache.cache.pop, filename, None)
     plan = Plan(scope["match"], scope.get("run"), text, note)
     if (bound := plan.match(tuple(arguments.values()))) is None:
         raise RuntimeError(f"a plan does not serve the call that it was made for; please report this bug:\n{text}")

@@ -12,23 +12,24 @@ import torch
 
 from fp8func import compat
 from fp8func.tracing import trees
-from fp8func.tracing.sizes import Size
-from fp8func.tracing.symbols import Address, Storage, Symbol
+from fp8func.tracing.sizes import Condition, Size
+from fp8func.tracing.symbols import Address, Storage, Symbol, storages
 from fp8func.tracing.trace import Trace
 
-_MOST_SHARED_BYTES = 2**27  # with more in temporaries, the GPU is busy for long enough to hide their allocations
+_LARGE_BYTES = 2**26  # with a temporary of this size, the GPU is busy for long enough to hide all the allocations
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
-
-
-def _storages(tree: Any) -> list[Storage]:
-    symbols = (leaf.symbol if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree))
-    return [symbol.storage.root for symbol in symbols if isinstance(symbol, Symbol)]
 
 
 def _sizes(tree: Any) -> list[Size]:
     """The expressions that a plan must evaluate for these values."""
     leaves = [leaf.in_root if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree)]
     return [leaf for leaf in leaves if isinstance(leaf, Size) and leaf.operands and not leaf.is_constant()]
+
+
+def _variables(tree: Any) -> list[Size]:
+    """The variables and addresses in these expressions."""
+    sizes = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Size)]
+    return [variable for size in sizes for variable in (_variables(size.operands) if size.operands else [size])]
 
 
 def _has_names(tree: Any) -> bool:
@@ -48,6 +49,7 @@ class _Writer:
         self.lines: list[str] = []
         self.used: dict[str, None] = {}  # the names of arguments, their addresses and their sizes
         self.computed: dict[Any, str] = {}  # the names of the sizes that earlier lines have worked out
+        self.uses: collections.Counter[Any] = collections.Counter()  # of each size, by its key
 
     def constant(self, value: Any, name: str = "") -> str:
         if type(value) in (type(None), bool, int) or (type(value) is float and math.isfinite(value)):
@@ -65,6 +67,22 @@ class _Writer:
     def use(self, name: str) -> str:
         self.used[name] = None
         return name
+
+    def work_out(self, tree: Any) -> None:
+        """Give a name to each size in here that the plan needs more than once."""
+        for size in _sizes(tree):
+            if size.key not in self.computed:
+                self.work_out(size.operands)
+                if self.uses[size.key] > 1:
+                    text, name = self.expression(size), self.trace.name("n")
+                    self.lines.append(f"{name} = {text}")
+                    self.computed[size.key] = name
+
+    def count_uses(self, tree: Any) -> None:
+        for size in _sizes(tree):
+            self.uses[size.key] += 1
+            if self.uses[size.key] == 1:
+                self.count_uses(size.operands)
 
     def expression(self, size: Any, precedence: int = 0) -> str:
         if not isinstance(size, Size) or size.is_constant():
@@ -120,40 +138,23 @@ class _Run(_Writer):
         super().__init__(trace, constants)
         self.alive: dict[Storage, None] = {}  # the buffers and results that exist by now
         self.addressed: set[Storage] = set()
-        self.uses: collections.Counter[Any] = collections.Counter()  # of each size, by its key
-
-    def work_out(self, tree: Any) -> None:
-        """Give a name to each size in here that the plan needs more than once."""
-        for size in _sizes(tree):
-            if size.key not in self.computed:
-                self.work_out(size.operands)
-                if self.uses[size.key] > 1:
-                    text, name = self.expression(size), self.trace.name("n")
-                    self.lines.append(f"{name} = {text}")
-                    self.computed[size.key] = name
-
-    def count_uses(self, tree: Any) -> None:
-        for size in _sizes(tree):
-            self.uses[size.key] += 1
-            if self.uses[size.key] == 1:
-                self.count_uses(size.operands)
 
     def prepare(self, tree: Any) -> None:
         """Work out the sizes that are new here, allocate the buffers that are, and read their addresses."""
         self.work_out(tree)
-        for storage in _storages(tree):
+        for storage in storages(tree):
             if storage.origin == "buffer" and storage not in self.alive:
                 self.work_out(storage.layout)
                 self.lines.append(f"{storage.name} = empty({', '.join(map(self.value, storage.layout))})")
                 self.alive[storage] = None
-        for storage in _storages([leaf for leaf in trees.leaves(tree) if isinstance(leaf, Address)]):
+        for storage in storages([leaf for leaf in trees.leaves(tree) if isinstance(leaf, Address)]):
             if storage.origin != "argument" and storage not in self.addressed:
                 self.lines.append(f"{storage.name}_at = {storage.name}.data_ptr()")
                 self.addressed.add(storage)
 
     def write(self, results: Any) -> None:
-        steps, returned = self.trace.steps, set(_storages(results))
-        last_step = {storage: i for i, step in enumerate(steps) for storage in _storages(step.arguments)}
+        steps, returned = self.trace.steps, set(storages(results))
+        last_step = {storage: i for i, step in enumerate(steps) for storage in storages(step.arguments)}
         own_layouts = [storage.layout for storage in self.trace.buffers if storage.parent is None]
         self.count_uses(([step.arguments for step in steps], results, own_layouts))
         for i, step in enumerate(steps):
@@ -161,7 +162,7 @@ class _Run(_Writer):
             line = f"{self.constant(step.function, step.name)}({', '.join(map(self.value, step.arguments))})"
             if step.results is not None:
                 line = f"{_pattern(step.results)} = {line}"
-                self.alive.update(dict.fromkeys(_storages(step.results)))
+                self.alive.update(dict.fromkeys(storages(step.results)))
             self.lines.append(line)
             if dead := [each for each in self.alive if each not in returned and last_step.get(each, i) <= i]:
                 self.lines.append(f"del {', '.join(each.name for each in dead)}")
@@ -244,14 +245,16 @@ class _Match(_Writer):
         """It returns the names that `run` takes."""
         self.lines.append(f"{self.unpack(arguments)} = arguments")
         self.require(self.tests)
-        conditions = [each for each in self.trace.conditions if not _is_settled(each)]
-        tests = [f"{self.expression(left)} {relation} {self.expression(right)}" for left, relation, right in conditions]
-        read = read | {storage for storage in self.arguments if f"{storage.name}_at" in self.used}
+        conditions = _open_conditions(self.trace)
+        sides = [(each.left, each.right) for each in conditions]
+        read = read | set(storages(_variables(sides)))
         fixed = self.fixed_tests(read)
         for storage in self.arguments:
             if storage not in fixed:
                 self.tensor_tests(storage, storage in read)
-        self.require(tests)
+        self.count_uses(sides)
+        self.work_out(sides)
+        self.require([f"{self.expression(left)} {how} {self.expression(right)}" for left, how, right in conditions])
         known = {name for each in self.arguments for name in (each.name, f"{each.name}_at")}
         known |= {variable.name for variable in self.trace.variables}
         parameters = [name for name in used if name in known]
@@ -264,8 +267,13 @@ def _varies(storage: Storage) -> bool:
     return any(isinstance(size, Size) and not size.is_constant() for size in sizes)
 
 
-def _is_settled(condition: Any) -> bool:
-    return all(not isinstance(side, Size) or side.is_constant() for side in (condition.left, condition.right))
+def _open_conditions(trace: Trace) -> list[Condition]:
+    """Each once, and without those that the pinned sizes settle."""
+    by_key = {}
+    for left, relation, right in trace.conditions:
+        if any(isinstance(side, Size) and not side.is_constant() for side in (left, right)):
+            by_key[left.key, relation, getattr(right, "key", right)] = Condition(left, relation, right)
+    return list(by_key.values())
 
 
 def _indented(lines: list[str]) -> list[str]:
@@ -299,7 +307,7 @@ def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, 
     if runs:
         trace.gather("workspace", _temporaries(trace, results))
         run.write(results)
-    read = {storage for step in trace.steps for storage in _storages(step.arguments)}
+    read = {storage for step in trace.steps for storage in storages(step.arguments)}
     parameters = ", ".join(match.write(arguments, read, run.used))
     # A tuple of another length cannot be unpacked, and a tensor without memory has no address.
     refusal = ["except (TypeError, ValueError, RuntimeError):", "    return None"]
@@ -310,15 +318,16 @@ def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, 
 
 
 def _temporaries(trace: Trace, results: Any) -> list[Storage]:
-    """The buffers that share one allocation. Large matrices have their own, so that they can be freed early."""
+    """The buffers that share one allocation. If a matrix is large, each has its own, and can be freed early."""
     leaves = [leaf for step in trace.steps for leaf in trees.leaves(step.arguments)]
-    used, returned = set(_storages(leaves)), set(_storages(results))
+    used, returned = set(storages(leaves)), set(storages(results))
     buffers = [each for each in trace.buffers if each in used and each not in returned]
     small = [each for each in buffers if each.layout.dtype == torch.float32 and len(each.layout.shape) < 2]
     # A step that takes a tensor would need a view, which costs more than an allocation.
-    as_tensors = set(_storages([leaf for leaf in leaves if isinstance(leaf, Symbol)]))
+    as_tensors = set(storages([leaf for leaf in leaves if isinstance(leaf, Symbol)]))
     matrices = [each for each in buffers if each not in small and each not in as_tensors]
-    size = sum(math.prod(each.layout.shape) * each.layout.dtype.itemsize for each in matrices)
-    matrices = matrices if size <= _MOST_SHARED_BYTES else []
+    sizes = [math.prod(each.layout.shape) * each.layout.dtype.itemsize for each in matrices]
+    if not all(size < _LARGE_BYTES for size in sizes):
+        matrices = []
     # Those of a fixed size come first, where their addresses need no arithmetic.
     return sorted(matrices, key=_varies) + sorted(small, key=_varies)

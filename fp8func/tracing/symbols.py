@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8func.tracing import trees
 from fp8func.tracing.sizes import Size
 
 ALIGNMENT = 16  # in bytes: every buffer of a plan starts at a multiple of this
@@ -161,3 +162,9 @@ class Symbol:
 
 def copy_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def storages(tree: Any) -> list[Storage]:
+    """The allocations that these symbols and addresses are in."""
+    symbols = (leaf.symbol if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree))
+    return [symbol.storage.root for symbol in symbols if isinstance(symbol, Symbol)]

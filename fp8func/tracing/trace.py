@@ -27,7 +27,7 @@ class Step(NamedTuple):
 class Trace:
     def __init__(self) -> None:
         self.conditions: list[Condition] = []
-        self.steps: list[Step] = []
+        self.steps: list[Any] = []  # until `close`, one may be an object whose own `close` gives the `Step`
         self.buffers: list[Storage] = []
         self.variables: list[Size] = []
         self.device: Any = None  # the first tensor's
@@ -70,6 +70,8 @@ class Trace:
             return self._variable(name, tree)
         if not trees.is_branch(tree):
             return tree
+        if isinstance(tree, dict):
+            raise TypeError(f"a plan cannot take a dict, as {name} is; pass a named tuple")
         if fields := getattr(tree, "_fields", None):
             return tree._make([self.symbolic(child, field, name) for field, child in zip(fields, tree, strict=True)])
         return trees.with_children(tree, [self.symbolic(child, name, parent) for child in tree])
@@ -91,6 +93,9 @@ class Trace:
         symbols = tuple(map(made, results)) if type(results) is tuple else made(results)
         self.steps.append(Step(function, arguments, symbols, name))
         return symbols
+
+    def close(self) -> None:
+        self.steps = [step if isinstance(step, Step) else step.close() for step in self.steps]
 
     def gather(self, name: str, parts: Sequence[Storage]) -> Symbol:
         """Put buffers into one float32 allocation, which has a row for each aligned address."""

@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-from fp8func import ops, scaling, tree
+from fp8func import ops, scaling, tracing, tree
 from fp8func.ops import Amaxes, CastCall, CastSpec, Extent, Float8, Product, Scales, Source, activations
-from fp8func.ops.casts import gated, launches, reference, together
+from fp8func.ops.casts import gated, launches, reference
 from fp8func.ops.spec import round_up
 from fp8func.recipe import ROW, Rule
 
@@ -45,7 +45,6 @@ SPECS |= {
 }
 PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
-    "rms_norm-values": CastSpec(GUARDED, True, False, "amax", producer="rms_norm", eps=1e-6, values="float32"),
     "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
     "rms_norm_again": CastSpec(GIVEN, False, True, producer="rms_norm_again"),
     "swiglu": CastSpec(GUARDED, True, False, "state", producer="merged", activation="silu"),
@@ -137,37 +136,40 @@ def gated_calls(x, activation="silu", hidden="e4m3", predictions=(2.0, 2.0)):
     return gate, CastCall(PRODUCERS["up_grad"]._replace(activation=activation), Source(x, up=source.grad), *up_state)
 
 
-TOGETHER = [
-    "guarded-rows",
-    "guarded-rows-weight",
-    "given",
-    "given-weight",
-    "gradient",
-    "gradient-added",
-    "guarded-columns",
-]
+# The casts that a stage's passes join: weights and an input; or grad_outputs and the casts that are made again.
+JOINED = {
+    "forward": ("guarded-rows-weight", "guarded-rows-weight", "guarded-rows"),
+    "forward of one layer": ("guarded-rows-weight", "guarded"),
+    "backward": ("gradient", "gradient-added", "given-weight", "given"),
+}
 
 
-def like_calls(name, matrices, predictions=(2.0, 2.0**-4, 0.0)):
-    """Casts that one launch can take. By default one's prediction hits, one's would clip, and one has none."""
-    spec = SPECS[name.removesuffix("-added")]
-    predictions = [0.5, 2.0, 1.0] if spec.rule.kind == "given" else predictions
-    calls = [CastCall(spec, *arguments(x, spec, each)) for x, each in zip(matrices, predictions, strict=False)]
-    if name.endswith("-added"):
-        totals = [call.earlier._replace(probes=torch.rand(3, 1024, device=matrices[0].device)) for call in calls]
-        calls = [
-            CastCall(spec._replace(report="added"), *call[1:3], total)
-            for call, total in zip(calls, totals, strict=True)
-        ]
-    return [call._replace(earlier=tree.map(torch.clone, call.earlier)) for call in calls]
+def joined_calls(name, matrices, predictions=(2.0, 2.0**-4, 0.0)):
+    """By default one's prediction hits, one's would clip, and one has none."""
+    calls = []
+    for kind, x, prediction in zip(JOINED[name], itertools.cycle(matrices), itertools.cycle(predictions)):
+        spec = SPECS[kind.removesuffix("-added")]
+        source, scales, earlier = arguments(x, spec, 0.5 if spec.rule.kind == "given" else prediction)
+        if kind.endswith("-added"):
+            spec, earlier = spec._replace(report="added"), earlier._replace(probes=torch.rand(3, 1024, device=x.device))
+        calls.append(CastCall(spec, source, scales, earlier))
+    return calls
 
 
-def together_and_by_reference(calls):
+@tracing.planned
+def cast_all(specs, matrices):
+    return [launches.cast(spec, *own) for spec, own in zip(specs, matrices, strict=True)]
+
+
+def joined_and_by_reference(calls):
     """Each with what it has added to the probes."""
-    spec, copies = calls[0].spec, [tree.map(lambda leaf: leaf.to("cpu", copy=True), call[1:]) for call in calls]
-    assert together.takes(spec, [call[1:] for call in calls])
-    got = together.cast_together(spec, [call[1:] for call in calls]), [call.earlier for call in calls]
-    return on_cpu(got), ([reference.cast(spec, *own) for own in copies], [own[2] for own in copies])
+    specs, matrices = tuple(call.spec for call in calls), [call[1:] for call in calls]
+    copies = tree.map(lambda leaf: leaf.to("cpu", copy=True), matrices)
+    got = cast_all(specs, matrices), [call.earlier for call in calls]
+    plan = tracing.find((cast_all.__wrapped__, specs), (matrices,))[0]
+    assert "joint_first_pass" in plan.source and " first_pass(" not in plan.source and " guard(" not in plan.source
+    expected = [reference.cast(spec, *own) for spec, own in zip(specs, copies, strict=True)]
+    return on_cpu(got), (expected, [own[2] for own in copies])
 
 
 def like_products(form, tokens, dtype, device, features=(400, 48, 144), width=272):

@@ -26,7 +26,7 @@ def at_address(address, dtype, *shape):
 
 
 def interpreting_launcher(kernel, examples, options, device):
-    """Like a compiled kernel's, it is given only addresses. It checks what Triton would have specialized on."""
+    """Like a compiled kernel's, it is given only addresses. It checks all that Triton would have assumed."""
 
     def restored(example, value, parameter):
         if isinstance(example, tuple):
@@ -34,17 +34,20 @@ def interpreting_launcher(kernel, examples, options, device):
             return example._make(values) if hasattr(example, "_make") else tuple(values)
         is_specialized = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
         if hasattr(example, "data_ptr"):
-            assert not is_specialized or (value % 16 == 0) == example.is_aligned
+            assert value % 16 == 0 or not (is_specialized and example.is_aligned)
             return at_address(value, example.dtype, 1)
         if type(example) is int and is_specialized:
-            assert (example % 16 == 0, example == 1) == (value % 16 == 0, value == 1)
+            assert (value % 16 == 0 or example % 16) and (value == 1 or example != 1)
+        if isinstance(example, triton.language.constexpr):
+            assert example.value == value
+            return example
         assert not parameter.is_constexpr or example == value
         return value
 
     def launcher(programs, _, __, stream, *values):
         kernel[(programs,)](*[restored(*each) for each in zip(examples, values, kernel.params, strict=True)])
 
-    return launch.Launcher(launcher, ())
+    return launch.Launcher(launcher, (), list)
 
 
 def gemm_by_address(kind, rows, columns, depth, a, a_scale, b, b_scale, bias, out, adds, stream):

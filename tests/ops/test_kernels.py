@@ -13,23 +13,23 @@ from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
 from tests.ops.cases import (
     DYNAMIC,
+    JOINED,
     PREDICTIONS,
     PRODUCERS,
     ROWWISE,
     SPECS,
-    TOGETHER,
     arguments,
     by_gated_kernel,
     by_kernel,
     by_reference,
     gated_calls,
+    joined_and_by_reference,
+    joined_calls,
     junk_arguments,
-    like_calls,
     like_products,
     norm_case,
     on_cpu,
     one_by_one,
-    together_and_by_reference,
 )
 
 pytestmark = pytest.mark.gpu
@@ -145,7 +145,7 @@ def test_a_gate_and_its_up_get_the_bytes_of_their_own_casts(activation, hidden, 
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", TOGETHER)
+@pytest.mark.parametrize("name", JOINED)
 def test_casts_in_one_launch_match_the_reference(name, dtype):
     for shapes in [
         [(1000, 656), (1000, 128), (1000, 400)],
@@ -153,8 +153,8 @@ def test_casts_in_one_launch_match_the_reference(name, dtype):
         [(7, 400), (33, 93)],
     ]:
         for predictions in [(2.0, 2.0**-4, 0.0), (0.0, 2.0, 2.0**12)]:
-            calls = like_calls(name, [wide_range(*shape, dtype=dtype) for shape in shapes], predictions)
-            assert_identical(*together_and_by_reference(calls))
+            calls = joined_calls(name, [wide_range(*shape, dtype=dtype) for shape in shapes], predictions)
+            assert_identical(*joined_and_by_reference(calls))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -162,7 +162,7 @@ def test_casts_in_one_launch_match_the_reference(name, dtype):
 @pytest.mark.parametrize("form", ["output", "grad_input", "grad_weight"])
 def test_gemms_in_one_launch_match_the_reference(form, fast, dtype):
     spec, is_summed = ops.GemmSpec((0, 0), (0, 0), str(dtype).removeprefix("torch."), fast, False), form == "grad_input"
-    for tokens in (1, 301, 2048):
+    for tokens in (1, 301, 1024):
         products = like_products(form, tokens, dtype, "cuda")
         expected = one_by_one(spec._replace(emulate=True), products, is_summed)
         for got, wanted in zip(ops.matmul_together(spec, products, is_summed), expected, strict=True):

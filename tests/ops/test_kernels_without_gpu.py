@@ -22,8 +22,7 @@ def run(*arguments, **env):
 def test_every_kernel_compiles_for_sm_90(variants):
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
     assert run("compile", variants) == casts | {
-        "_first_passes",
-        "_guards",
+        "_joint",
         "_products",
         "_grouped",
         "_fill_slots",
@@ -54,8 +53,8 @@ def test_a_gpu_s_plans_train_as_the_reference_does():
     assert run("simulate", TRITON_INTERPRET="1") == {
         "first_pass",
         "guard",
-        "first_passes",
-        "guards",
+        "joint_first_pass",
+        "joint_guard",
         "products",
         "gated_pass",
         "norm_rows",

@@ -27,21 +27,21 @@ from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, simulated, step_cases
 from tests.ops.cases import (
     GUARDED,
+    JOINED,
     PREDICTIONS,
     PRODUCERS,
     SPECS,
-    TOGETHER,
     arguments,
     by_gated_kernel,
     by_kernel,
     by_reference,
     gated_calls,
+    joined_and_by_reference,
+    joined_calls,
     junk_arguments,
-    like_calls,
     like_products,
     norm_case,
     one_by_one,
-    together_and_by_reference,
 )
 
 
@@ -70,7 +70,7 @@ def compile_all(variants):
 
     def launcher_of_nothing(kernel, examples, options, device):
         build(kernel, *examples, **options)
-        return launch.Launcher(lambda *_: None, ())
+        return launch.Launcher(lambda *_: None, (), list)
 
     launch.compile_kernel = launcher_of_nothing
     with mock.patch.object(triton.JITFunction, "__getitem__", lambda kernel, grid: functools.partial(build, kernel)):
@@ -83,8 +83,8 @@ def compile_all(variants):
             unquantized.sums_by_kernel(spec, source), unquantized.produce_by_kernel(spec, source, torch.bfloat16)
         launches.transpose(None, data[0])
         by_gated_kernel(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16)))
-        for name in TOGETHER:
-            together_and_by_reference(like_calls(name, [torch.randn(256, n) for n in (4096, 128)]))
+        for name in JOINED:
+            joined_and_by_reference(joined_calls(name, [torch.randn(256, n) for n in (4096, 128)]))
         for form, fast in [("output", True), ("grad_input", False), ("grad_weight", False)]:
             multiply_together(form, fast, like_products(form, 300, torch.bfloat16, "cpu"), "bfloat16")
         rms_norm.gradients_by_kernel(None, norm_case(64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
@@ -141,9 +141,9 @@ def interpret_all():
     for predictions in [(64.0, 2.0**-4), (0.0, 64.0)]:
         calls = gated_calls(torch.randn(70, 140), "relu2", predictions=predictions)
         assert_identical(by_gated_kernel(*calls), [launches.cast(*call) for call in calls])
-    for name, shapes in itertools.product(TOGETHER, [[(70, 260), (70, 20), (70, 130)], [(70, 260), (33, 20)]]):
-        calls = like_calls(name, [2.0 ** torch.randint(-3, 3, shape) for shape in shapes])
-        assert_identical(*together_and_by_reference(calls))
+    for name, shapes in itertools.product(JOINED, [[(70, 260), (70, 20), (70, 130)], [(70, 260), (33, 20)]]):
+        calls = joined_calls(name, [2.0 ** torch.randint(-3, 3, shape) for shape in shapes])
+        assert_identical(*joined_and_by_reference(calls))
     for form in ("output", "grad_input", "grad_weight"):
         products = like_products(form, 150, torch.float32, "cpu")
         expected = one_by_one(ops.GemmSpec((0, 0), (0, 0), "float32", False, True), products, form == "grad_input")
@@ -221,8 +221,8 @@ def simulate_plans():
     steps = (
         "first_pass",
         "guard",
-        "first_passes",
-        "guards",
+        "joint_first_pass",
+        "joint_guard",
         "products",
         "gated_pass",
         "norm_rows",

@@ -140,11 +140,9 @@ def test_a_plan_refuses_other_literals_and_trees():
     assert run.traces == len(cases)
 
 
-def test_a_dict_is_a_tree():
-    planned = tracing.planned(lambda options, named: add(named["a"], named["b"][1:]))
-    a, b = torch.randn(2), torch.randn(3)
-    for named in [{"a": a, "b": b}, {"b": b, "a": a}]:
-        assert_identical(planned(None, named), a + b[1:])
+def test_a_dict_among_the_arguments_is_refused():
+    with pytest.raises(TypeError, match="cannot take a dict"):
+        tracing.planned(lambda options, named: named["a"])(None, {"a": torch.randn(2)})
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fp8func import tracing
-from fp8func.ops import activations, support
+from fp8func.ops import activations, joining, support
 from fp8func.ops.casts import blocks, checks, tensorwise
 from fp8func.ops.casts.producers import PRODUCERS, buffers_for, plain
-from fp8func.ops.launch import aligned, is_aligned, launch
+from fp8func.ops.launch import aligned, is_aligned, launch, prepare
 from fp8func.ops.spec import LONGEST_ROW, CastSpec, alignment, allocate, ceil_div, power_of_two_from, round_up
 from fp8func.ops.tiles import Tile
 from fp8func.ops.values import Amaxes, Scales, Source
@@ -31,6 +31,8 @@ TILES = {
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
 }
+_JOINED = ("delayed", "given")  # the kinds that share launches. Each combination is one more kernel to compile.
+_TILES_PER_GUARD = 16  # a small cast's guard has fewer programs still, since it shares its launch with others
 
 
 class Grid:
@@ -69,36 +71,38 @@ def tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
     return Grid(spec, source, own or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
 
 
-def first_pass_arguments(spec: CastSpec, scales: Scales, out: Buffers, amaxes: Tensor | None) -> dict[str, Any]:
-    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
-    waits = spec.rule.kind == "delayed" and not spec.producer.endswith("_grad")
-    state = dict(predicted_scale=scales.scale, initialized=scales.initialized)
-    return dict(amaxes=amaxes, static_amax=spec.rule.amax, KIND=spec.rule.kind, WAITS=waits, **state, **out)
+def _launch_or_join(spec: CastSpec, grid: Grid, kernel: Any, programs: int, writes: Any, **arguments: Any) -> None:
+    if spec.rule.kind not in _JOINED:
+        return grid.launch(kernel, programs, **arguments)
+    own = prepare(kernel, grid.members * programs, grid.tile.warps, programs=programs, **grid.arguments, **arguments)
+    written = [leaf for leaf in tracing.leaves(writes) if leaf is not None]
+    new = [leaf for leaf in written if leaf.ndim > 1] if kernel is tensorwise.first_pass else []
+    new_bytes = sum(leaf.numel() * leaf.element_size() for leaf in new)
+    joining.launch_or_join(joining.Member(own, written, new_bytes, spec.producer == "plain" and not spec.columns))
 
 
-def guard_arguments(
-    spec: CastSpec, scales: Scales, earlier: Amaxes, out: Buffers, amaxes: Tensor | None
-) -> dict[str, Any]:
-    rule = spec.rule
-    return dict(
-        history=scales.history, history_len=scales.length, predicted_scale=scales.scale, initialized=scales.initialized,
-        input_amax=earlier.input, weight_amax=earlier.weight, amaxes=amaxes, seen=earlier.probes,
-        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report,
-    ) | out  # fmt: skip
-
-
-def most_guards(spec: CastSpec, grid: Grid) -> int:
+def _guard_programs(spec: CastSpec, grid: Grid) -> int:
     """A delayed cast's guard nearly always exits at once, so it has no more programs than the GPU holds."""
-    return (64 if spec.rule.kind == "dynamic" else 16 // grid.tile.warps) * grid.gpu.multi_processor_count
+    cores = grid.gpu.multi_processor_count
+    if not (spec.rows or spec.columns):
+        return 1
+    if spec.rule.kind == "dynamic":
+        return tracing.smaller(grid.tiles, 64 * cores)
+    wanted = tracing.larger(tracing.smaller(grid.tiles, cores), grid.tiles // _TILES_PER_GUARD)
+    return tracing.smaller(wanted, max(1, 16 // grid.tile.warps) * cores)
 
 
 def launch_guard(
     spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: Buffers, amaxes: Tensor, count: int
 ) -> None:
     """The launch after a first pass that left `count` amaxes for each member."""
-    grid = tensorwise_grid(spec, source)
-    programs = tracing.smaller(grid.tiles, most_guards(spec, grid)) if spec.rows or spec.columns else 1
-    grid.launch(tensorwise.guard, programs, count=count, **guard_arguments(spec, scales, earlier, out, amaxes))
+    grid, rule = tensorwise_grid(spec, source), spec.rule
+    arguments = dict(
+        history=scales.history, history_len=scales.length, predicted_scale=scales.scale, initialized=scales.initialized,
+        input_amax=earlier.input, weight_amax=earlier.weight, amaxes=amaxes, count=count, seen=earlier.probes,
+        HEADROOM=2.0**rule.margin, SLACK=rule.slack if rule.guard else None, REPORT=spec.report,
+    ) | out  # fmt: skip
+    _launch_or_join(spec, grid, tensorwise.guard, _guard_programs(spec, grid), (out, earlier.probes), **arguments)
 
 
 def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: Buffers) -> None:
@@ -106,7 +110,12 @@ def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: 
     count = tracing.smaller(grid.tiles, 64 * grid.gpu.multi_processor_count) if kind == "dynamic" else grid.tiles
     is_measured = kind in ("delayed", "dynamic")
     amaxes = tracing.empty("amaxes", dense((grid.members * count,)), source.x) if is_measured else None
-    grid.launch(tensorwise.first_pass, count, **first_pass_arguments(spec, scales, out, amaxes))
+    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
+    waits = kind == "delayed" and not spec.producer.endswith("_grad")
+    _launch_or_join(
+        spec, grid, tensorwise.first_pass, count, (out, amaxes), predicted_scale=scales.scale,
+        initialized=scales.initialized, amaxes=amaxes, static_amax=spec.rule.amax, KIND=kind, WAITS=waits, **out,
+    )  # fmt: skip
     if amaxes is not None:
         launch_guard(spec, source, scales, earlier, out, amaxes, count)
 
@@ -135,7 +144,7 @@ def _readable(spec: CastSpec, source: Source) -> Source:
     return Source._make(map(aligned, source._replace(x=x)))
 
 
-def as_launched(spec: CastSpec, source: Source, scales: Scales) -> CastSpec:
+def _as_launched(spec: CastSpec, source: Source, scales: Scales) -> CastSpec:
     """The spec without what these tensors make needless."""
     rule = spec.rule
     if rule.kind == "delayed" and scales.scale is None:  # as for a frozen layer's grad_output
@@ -157,7 +166,9 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     scales = Scales._make(leaf if leaf is None else leaf.contiguous() for leaf in scales)
     earlier = Amaxes._make(leaf if leaf is None else leaf.contiguous() for leaf in earlier)
     checks.check_cast(cast, spec, source, scales, earlier)
-    spec = as_launched(spec, source, scales)
+    if spec.rule.block == TENSOR and spec.rule.kind in _JOINED and spec.report != "added":
+        checks.check_cast(_cast_twice, spec, source, scales, earlier, what="joint cast")
+    spec = _as_launched(spec, source, scales)
     out = allocate(buffers_for(spec, source.shape, scales.length), source.x)
     source = source._replace(sums=out.get("sums"))
     if spec.rule.block == TENSOR:
@@ -165,6 +176,12 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     else:
         _launch_blockwise(spec, source, out)
     return out
+
+
+@tracing.planned
+def _cast_twice(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
+    """For the first-use check of a joint launch."""
+    return [cast(spec, source, scales, earlier) for _ in range(2)][1]
 
 
 def transposed_layout(data: Tensor) -> tracing.Buffer:

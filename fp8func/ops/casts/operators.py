@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8func import tracing
 from fp8func.ops import library, support
-from fp8func.ops.casts import gated, launches, reference, together
+from fp8func.ops.casts import gated, launches, reference
 from fp8func.ops.casts.producers import buffers_for
 from fp8func.ops.spec import CastSpec, allocate, pad
 from fp8func.ops.values import NO_AMAXES, NO_SCALES, Amaxes, Float8, Operand, Scales, Source
@@ -87,9 +87,7 @@ class CastCall(NamedTuple):
         if self.spec.report == "state":
             renewed = Scales(made["next_history"], made["next_scale"], made["next_initialized"])
         byproduct, sums = made.get("byproduct"), made.get("sums")
-        return Operand(
-            rows, columns, shared, made.get("seen"), renewed, self.source, byproduct, sums, made.get("values")
-        )
+        return Operand(rows, columns, shared, made.get("seen"), renewed, self.source, byproduct, sums)
 
 
 def _by_name(made: Buffers) -> list[Tensor]:
@@ -119,16 +117,6 @@ def cast(
     if call.is_direct():
         return call.operand(call.run())
     return call.operand(dict(zip(call.layouts(), _cast(*call.flat(), after), strict=True)))
-
-
-def cast_together(calls: Sequence[CastCall]) -> list[Operand] | None:
-    """Several casts in the launches of one, with the same results; or None, if they must run one by one."""
-    spec, matrices = calls[0].spec, [call[1:] for call in calls]
-    if len(calls) < 2 or not all(call.spec == spec and call.is_direct() for call in calls):
-        return None
-    if not (all(has_kernel(call.source.x, spec) for call in calls) and together.takes(spec, matrices)):
-        return None
-    return list(map(CastCall.operand, calls, together.cast_together(spec, matrices)))
 
 
 def _run_gated(gate: CastCall, up: CastCall) -> list[Buffers]:

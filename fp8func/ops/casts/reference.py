@@ -51,7 +51,7 @@ def _cast_tensor(x: Tensor, spec: CastSpec, scales: Scales, earlier: Amaxes) -> 
 def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
     out = allocate(buffers_for(spec, source.shape, scales.length), source.x)
     x, byproduct = PRODUCERS[spec.producer].reference(source, spec)
-    values = {"values": x} if byproduct is None else {"values": x, "byproduct": byproduct}
+    values = {} if byproduct is None else {"byproduct": byproduct}
     if sums := PRODUCERS[spec.producer].sums:
         values["sums"] = sums[0](source, spec)
     if spec.rule.block == TENSOR:

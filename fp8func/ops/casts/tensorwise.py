@@ -34,8 +34,7 @@ def _whose(programs: Value, first_program: Value) -> tuple:
 
 @jit
 def _cast_tile(
-    source: Source, data: Value, data_t: Value, byproduct: Value, values: Value,
-    m: Matrix, tile: Value, inverse: Value, write: Value,
+    source: Source, data: Value, data_t: Value, byproduct: Value, m: Matrix, tile: Value, inverse: Value, write: Value,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Produce one tile, cast it if `write`, and return its amax."""
@@ -49,8 +48,6 @@ def _cast_tile(
         amax = amax_of(tl.maximum(tl.abs(finite_or_nan(parts[0])), tl.abs(finite_or_nan(parts[1]))))
     else:
         amax = amax_of(parts[0])
-        if values is not None:
-            store(values, parts[0].to(values.dtype.element_ty), r, c, m.rows, m.columns)
         if write:
             store_both(data, data_t, parts[0], inverse, r, c, m)
     return amax
@@ -61,7 +58,7 @@ def _cast_tile(
     do_not_specialize_on_alignment=["predicted_scale", "initialized"],
 )
 def first_pass(
-    source: Source, data: Value, data_t: Value, byproduct: Value, values: Value,
+    source: Source, data: Value, data_t: Value, byproduct: Value,
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, WAITS: tl.constexpr, LARGEST: tl.constexpr,
@@ -79,7 +76,7 @@ def first_pass(
         amax = 0.0
         for tile in range(program, tiles, programs):
             found = _cast_tile(
-                source, data, data_t, byproduct, values, m, tile, 1.0, False, PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS
+                source, data, data_t, byproduct, m, tile, 1.0, False, PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS
             )
             amax = tl.maximum(amax, found)
     else:
@@ -90,7 +87,7 @@ def first_pass(
             tried = tl.load(predicted_scale + member)
         write = tl.load(initialized + member) if WAITS else True
         amax = _cast_tile(
-            source, data, data_t, byproduct, values, m, program, reciprocal(tried), write,
+            source, data, data_t, byproduct, m, program, reciprocal(tried), write,
             PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
         )  # fmt: skip
     if amaxes is not None:
@@ -170,7 +167,7 @@ def guard(
         sound = prediction(predicted, known)
         hit = sound > 0
         if SLACK is not None:
-            hit = hit & (amax <= predicted * LARGEST) & (predicted <= SLACK * measured)
+            hit = hit & (amax <= predicted * LARGEST) & (predicted <= measured * SLACK)
         chosen, todo = tl.where(hit, predicted, measured), tl.where(hit, 0, tiles)
     if program == 0:
         tl.store(scale + member, chosen)
@@ -187,7 +184,7 @@ def guard(
             data_t += member * padded_rows * padded_columns
         for step in range(program, todo, programs):  # backwards: the first pass left its last tiles in L2
             _cast_tile(
-                source, data, data_t, None, None, m, tiles - 1 - step, reciprocal(chosen), True,
+                source, data, data_t, None, m, tiles - 1 - step, reciprocal(chosen), True,
                 PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
             )  # fmt: skip
 

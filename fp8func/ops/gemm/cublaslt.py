@@ -118,7 +118,7 @@ class _Gemm:
 
     def _describe(self, kind: _Kind) -> c_void_p:
         operation = _create(self, "MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32])
-        settings = {_TRANSA: c_int(1), _FAST_ACCUM: c_int8(kind.fast_accum)}
+        settings: dict[int, Any] = {_TRANSA: c_int(1), _FAST_ACCUM: c_int8(kind.fast_accum)}
         settings |= {_A_SCALE: self.b_scale, _B_SCALE: self.a_scale}
         if kind.biased:
             settings |= {_EPILOGUE: c_int(_EPILOGUE_BIAS), _BIAS_TYPE: c_int(_TYPES[kind.dtypes[2]]), _BIAS: self.bias}

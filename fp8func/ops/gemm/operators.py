@@ -29,7 +29,7 @@ def multiply(
     """`a @ b.T + bias` without its padding, on symbols or plain tensors. Given `out`, it writes or `adds` there."""
     b = _as_float8(spec, b)
     if is_native := scaled.is_native(spec, a.data.device):
-        checks.check_matmul(lambda *args: multiply(*args, None, False), spec, a, b, bias)
+        checks.check_matmul(_into_new_tensor, spec, a, b, bias)
     if is_native and spec.a_block == TENSOR and a.data.ndim == 2:
         layout = scaled.product_layout(spec, a, b, extent, bias)
         target = tracing.empty("product", layout, a.data) if out is None else out
@@ -41,6 +41,10 @@ def multiply(
         return product
     tracing.call(Tensor.add_ if adds else Tensor.copy_, out, product)
     return out
+
+
+def _into_new_tensor(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Tensor:
+    return multiply(spec, a, b, extent, bias, None, False)
 
 
 @functools.cache
@@ -96,8 +100,6 @@ def matmul_together(spec: GemmSpec, products: Sequence[Product], is_summed: bool
     """Several products, or just their sum, from one launch; or None, if they must run one by one."""
     if spec.a_block != TENSOR or any(each.a.data.ndim != 2 or each.b.data.ndim != 2 for each in products):
         return None
-    if not (products[1:] or spec.fast_accum):  # by itself, only the forward pass's GEMM is as quick as cuBLAS's
-        return None
     if not all(tracing.is_direct(*each.a, *each.b, each.bias, each.addend) for each in products):
         return None
     if not scaled.is_native(spec, products[0].a.data.device):
@@ -123,5 +125,5 @@ def _output_of(spec: GemmSpec, product: Product) -> Tensor:
 def _by_kernel(is_summed: bool, spec: GemmSpec, *product: Any) -> Tensor:
     """For the first-use check: one product by way of two, or by the reference."""
     if spec.emulate:
-        return multiply(spec, *product, None, False) * (1 + is_summed)
+        return _into_new_tensor(spec, *product) * (1 + is_summed)
     return required(matmul_together(spec, [Product(*product)] * 2, is_summed))[-1]

@@ -25,11 +25,12 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     most_work: int  # in multiply-adds. Beyond it, cuBLAS saves the GPU more than its calls cost the host.
+    most_alone: int  # the same for one GEMM by itself, which spares only one call
 
 
-TILINGS = {True: Tiling(128, 128, 4, 3, 2**37), False: Tiling(64, 128, 4, 3, 2**35)}  # by `fast_accum`
+# By `fast_accum`.
+TILINGS = {True: Tiling(128, 256, 8, 3, 3 * 2**35, 2**35), False: Tiling(128, 128, 8, 3, 2**34, 2**33)}
 _IMPRECISE = 128  # without `fast_accum`, a sum moves to float32 after this many values, as cuBLAS's does
-_MOST_ALONE = 2**35  # multiply-adds in one GEMM by itself, which spares only one call
 _SHALLOW = 1024  # up to this depth, a few tiles are done as soon as cuBLAS's smaller ones
 
 
@@ -92,9 +93,9 @@ def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -
         return False
     gpu, tiling = support.properties(outs[0].get_device()), TILINGS[spec.fast_accum]
     work = sum(rows * columns * depth for rows, columns, depth in (each.extent for each in products))
-    if gpu.major != 9 or work > (tiling.most_work if products[1:] else _MOST_ALONE):
+    if gpu.major != 9 or work > (tiling.most_work if products[1:] else tiling.most_alone):
         return False
-    fills_gpu = sum(_tiles(tiling, out) for out in outs) >= gpu.multi_processor_count // (2 if products[1:] else 1)
+    fills_gpu = sum(_tiles(tiling, out) for out in outs) >= gpu.multi_processor_count * 2 // 3
     return fills_gpu or products[0].extent.depth <= _SHALLOW
 
 

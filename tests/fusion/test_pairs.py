@@ -1,9 +1,12 @@
-"""A fused norm may run the next block's first stage. The unfused model says what every result must be."""
+"""A norm and the block after it may run as one call. The unfused model says what every result must be."""
 
 import copy
+import functools
 import gc
 import pickle
+import runpy
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8func
 from fp8func import Recipe
+from fp8func.fusion import pairs
 from tests.functional.layer import assert_within, clone
-from tests.fusion.models import batch, build, pair, results, watching_calls
+from tests.fusion.models import batch, build, pair, results
 
 WIDTH = 32
 
@@ -60,19 +64,23 @@ def train(model, x):
     return y
 
 
+def watching_skips():
+    return mock.patch.object(pairs._Skipped, "__init__", autospec=True, side_effect=pairs._Skipped.__init__)
+
+
 def compare(model, run=train, device="cpu", recipe=None):
-    """Checks `run(model, x)` and the gradients that it leaves. It gives how many stages a norm ran ahead."""
-    x, outcomes, ahead = torch.randn(2, 8, WIDTH, device=device), [], []
+    """Checks `run(model, x)` and the gradients that it leaves. It gives how many norms were skipped."""
+    x, outcomes = torch.randn(2, 8, WIDTH, device=device), []
     for each in pair(model.to(device), recipe, None):
         torch.manual_seed(1)
-        with watching_calls(lambda call: ahead.append(call.keeps_normed)):
+        with watching_skips() as skips:
             result = run(each, given := x.clone().requires_grad_())
         grads = {name: p.grad for name, p in [("x", given), *each.named_parameters()] if p.grad is not None}
         outcomes.append(fp8func.tree.flatten((result, grads)))
     (expected, expected_spec), (actual, spec) = outcomes
     assert spec == expected_spec
     assert_within(actual, expected, 1e-4 if device == "cpu" else 0.03)
-    return sum(ahead)
+    return skips.call_count
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -80,18 +88,15 @@ def test_llama(device, reentrant):
     converted, fused = pair(build("llama", use_cache=False).to(device))
     if reentrant is not None:
         fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    ahead = []
-    with watching_calls(lambda call: ahead.append(call.keeps_normed)):
+    with watching_skips() as skips:
         loss, _, gradient = results(fused, batch(device=device))
-    assert sum(ahead) == (8 if reentrant is False else 4)  # two norms in each of two layers, whenever grad is on
+    assert skips.call_count == (8 if reentrant is False else 4)  # two norms in each of two layers, whenever grad is on
     assert_within((loss, gradient), results(converted, batch(device=device))[::2], 1e-4 if device == "cpu" else 0.03)
 
 
 @blocks
-@pytest.mark.parametrize(
-    "recipe, ahead", [("delayed", 3), ("dynamic", 3), ("rowwise", 0), (Recipe(high_precision=("output",)), 0)]
-)
-def test_steps_of_training(device, block, recipe, ahead):
+@pytest.mark.parametrize("recipe", ["delayed", "dynamic", "rowwise", Recipe(high_precision=("output",))])
+def test_steps_of_training(device, block, recipe):
     def run(model, x):
         outputs = []
         for factor in (1, 1, 100):
@@ -99,7 +104,7 @@ def test_steps_of_training(device, block, recipe, ahead):
             fp8func.update_model(model)
         return outputs, fp8func.get_state(model)
 
-    assert compare(Residual(block()), run, device, recipe) == ahead
+    assert compare(Residual(block()), run, device, recipe) == 3
 
 
 class AlsoReads(Residual):
@@ -124,7 +129,7 @@ class Overwrites(Residual):
 @blocks
 @pytest.mark.parametrize("parent", [AlsoReads, Overwrites])
 def test_the_parent_uses_the_norm_s_output_too(device, block, parent):
-    assert compare(parent(block()), device=device) == 1
+    assert compare(parent(block()), device=device) == 0
 
 
 @blocks
@@ -135,7 +140,7 @@ def test_either_result_may_be_unused(device, block, used):
         sum((outputs[i] * torch.randn_like(x)).sum() for i in used).backward()
         return outputs
 
-    assert compare(Returns(block()), run, device) == 1
+    assert compare(Returns(block()), run, device) == 0
 
 
 @blocks
@@ -231,7 +236,7 @@ class Decoder(Residual):
         return x + self.block(self.norm(x), memory)
 
 
-def test_cross_attention_is_not_run_ahead():
+def test_cross_attention_is_no_pair():
     assert compare(Decoder(CrossAttention()), lambda model, x: train(lambda x: model(x, x.flip(0) * 2), x)) == 0
 
 
@@ -245,7 +250,7 @@ class Branches(Residual):
 
 @blocks
 @pytest.mark.parametrize("skips", [False, True])
-def test_a_parent_with_branches_runs_nothing_ahead(block, skips):
+def test_a_parent_with_branches_skips_nothing(block, skips):
     def run(model, x):
         model.skips = skips
         return train(model, x)
@@ -264,7 +269,7 @@ def test_checkpointing(device, block, reentrant, region):
         norm, rest = (checkpointed(child) if name == region else child for name, child in model.named_children())
         return train(checkpointed(model) if region == "both" else lambda x: rest(norm(x)), x)
 
-    assert compare(Residual(block()), run, device) or (reentrant and region == "norm")
+    assert bool(compare(Residual(block()), run, device)) == (region == "both")
 
 
 @blocks
@@ -303,33 +308,154 @@ def test_a_replaced_child(block, replaced):
         REPLACEMENTS[replaced](model)
         return train(model, x)
 
-    ahead = compare(Residual(block()), run)
-    assert not (ahead and replaced.startswith("the block"))
+    skipped = compare(Residual(block()), run)
+    assert not (skipped and replaced.startswith("the block"))
 
 
 @blocks
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_runs_its_own_block(block, duplicate):
     def run(model, x):
+        model(x)
         twin = duplicate(model)
         first_layer(twin).weight.data *= 2
         return train(twin, x), [parameter.grad for parameter in twin.parameters()]
 
-    assert compare(Residual(block()), run) == 1
+    assert compare(Residual(block()), run) == 2
 
 
 @blocks
-@pytest.mark.parametrize("is_collected", [False, True])
-def test_nothing_waits_for_the_garbage_collector(block, is_collected):
+def test_nothing_waits_for_the_garbage_collector(block):
     model = pair(Residual(block()), filter_fn=None)[1]
     gc.disable()
     try:
         x = torch.randn(2, 8, WIDTH, requires_grad=True) * 2
-        h = model.norm(x)
-        held = [weakref.ref(t.untyped_storage()) for t in (x, h, *dict(h.fp8_handover.outputs).values())]
-        if is_collected:
-            model.block(h)
-        del x, h
+        held = [weakref.ref(tensor.untyped_storage()) for tensor in (x, model(x))]
+        del x
         assert not any(each() is not None for each in held)
     finally:
         gc.enable()
+
+
+class InTwoSteps(Residual):
+    def forward(self, x):
+        h = self.norm(x)
+        h = self.block(x=h)
+        return x + h
+
+
+class WritesBetween(Residual):
+    def forward(self, x):
+        h = self.norm(x)
+        first_layer(self).weight.data.mul_(2)
+        return self.block(h)
+
+
+class CallsTheNormAgain(Residual):
+    def forward(self, x):
+        return self.block(self.norm(x)) + self.norm(2 * x)
+
+
+class HandsItselfOn(Residual):
+    def forward(self, x):
+        return self.block(self.norm(x)) + Residual.forward(self, 2 * x)
+
+
+class ReadsLater(Residual):
+    def forward(self, x):
+        def later():
+            return h
+
+        h = self.norm(x)
+        return self.block(h) + later()
+
+
+class Loops(Residual):
+    def forward(self, x):
+        h = self.norm(x)
+        return sum([self.block(h) for _ in range(2)])
+
+
+class ChangesTheMode(Residual):
+    def forward(self, x):
+        h = self.norm(x)
+        with torch.no_grad():
+            h = self.block(h)
+        return x * h
+
+
+@blocks
+@pytest.mark.parametrize(
+    "parent", [InTwoSteps, WritesBetween, CallsTheNormAgain, HandsItselfOn, ReadsLater, Loops, ChangesTheMode]
+)
+def test_only_a_direct_hand_over_is_a_pair(block, parent):
+    assert compare(parent(block())) == (parent is InTwoSteps)
+
+
+class ReadsTheLayout(Attention):
+    def forward(self, x):
+        factor = torch.full((x.size(-1),), x.ndim * x.dim() / x.shape[0], dtype=x.dtype, device=x.device)
+        x = self.q(x) * self.k(x) + self.v(x)
+        return self.out(x) * factor + x
+
+
+class ReadsTheValues(Attention):
+    def forward(self, x):
+        return self.out(self.q(x) * self.k(x) + self.v(x)) + x
+
+
+class ReadsTheValuesOfLongInputs(Attention):
+    def forward(self, x):
+        y = self.out(self.q(x) * self.k(x) + self.v(x))
+        return y + x if x.shape[1] > 5 else y
+
+
+def project_again(module, y):
+    return module.q(y) * module.q.weight.norm()
+
+
+class LendsItsLayers(Attention):
+    def forward(self, x):
+        y = self.q(x) * self.k(x) + self.v(x)
+        return self.out(y) + project_again(self, y)
+
+
+def adds_the_input(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        assert isinstance(self, nn.Module) and type(self).forward is wrapper
+        return forward(self, x) + x
+
+    return wrapper
+
+
+class ReadsTheValuesInADecorator(Attention):
+    forward = adds_the_input(Attention.forward)
+
+
+@pytest.mark.parametrize(
+    "block", [ReadsTheLayout, LendsItsLayers, ReadsTheValues, ReadsTheValuesOfLongInputs, ReadsTheValuesInADecorator]
+)
+def test_a_block_may_read_the_layout_but_not_the_values(block):
+    assert compare(Residual(block())) == (block in (ReadsTheLayout, LendsItsLayers))
+
+
+class Decorated(Residual):
+    @adds_the_input
+    def forward(self, x):
+        return self.block(self.norm(x))
+
+
+@blocks
+def test_a_parent_keeps_its_decorators(block):
+    assert compare(Decorated(block())) == 1
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_source_that_has_changed_since_the_import_is_not_trusted(tmp_path, is_edited):
+    path = tmp_path / "model.py"
+    text = "class Parent(Residual):\n    def forward(self, x):\n        h = self.norm(x)\n        return self.block(h)"
+    path.write_text(text + " + h" * is_edited)
+    parent = runpy.run_path(str(path), {"Residual": Residual})["Parent"]
+    path.write_text(text)
+    assert compare(parent(MLP())) == (not is_edited)

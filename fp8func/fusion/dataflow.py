@@ -1,0 +1,156 @@
+"""Where a forward method sends a tensor, read from its source. Unlike a probe's answer, this holds for every call."""
+
+import ast
+import functools
+import inspect
+import linecache
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fp8func.fusion.view import inside_decorators
+
+_PLAIN_STATEMENTS = (ast.Assign, ast.Expr, ast.Return)
+# An expression within these alone is evaluated exactly once.
+_PLAIN_EXPRESSIONS = (ast.Attribute, ast.BinOp, ast.Call, ast.Starred, ast.Subscript, ast.Tuple, ast.keyword)
+LAYOUT = ("shape", "size", "ndim", "dim", "dtype", "device")
+_INTROSPECTION = {"eval", "exec", "locals", "super", "vars"}  # these reach variables without naming them
+
+
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes_in(constant)
+
+
+def _definition(code: types.CodeType) -> ast.FunctionDef | None:
+    """None if there is no source, or if the file has changed since it was imported."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        is_current = code in _codes_in(compile(tree, code.co_filename, "exec", dont_inherit=True))
+    except SyntaxError:
+        return None
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    by_first_line = {(node.decorator_list[0] if node.decorator_list else node).lineno: node for node in functions}
+    return by_first_line.get(code.co_firstlineno) if is_current else None
+
+
+class Chain(NamedTuple):
+    """`self.reader(self.maker(x), ...)`, where nothing else sees the maker's output, and no code runs between."""
+
+    maker: str
+    reader: str
+    keyword: str | None  # by which the reader gets that output; None if it is the first argument
+    is_only_argument: bool
+
+
+class Method:
+    """A method's body."""
+
+    def __init__(self, definition: ast.FunctionDef, self_name: str) -> None:
+        self.statements = definition.body
+        self.self_name = self_name
+        self.parents = {child: node for node in ast.walk(definition) for child in ast.iter_child_nodes(node)}
+
+    def _mentions(self, variable: str, nodes: list[Any]) -> list[ast.Name]:
+        return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == variable]
+
+    def _ancestors(self, node: ast.AST) -> list[ast.AST]:
+        """Up to its statement."""
+        parent = self.parents[node]
+        return [parent] if isinstance(parent, ast.stmt) else [parent, *self._ancestors(parent)]
+
+    def _child_called(self, node: ast.AST) -> str | None:
+        """The name in `self.name(...)`, if that runs once in every call, and the name appears nowhere else."""
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+            return None
+        selves = self._mentions(self.self_name, self.statements)
+        if [each for each in selves if getattr(self.parents[each], "attr", None) == node.func.attr] != [
+            node.func.value
+        ]:
+            return None
+        *expressions, statement = self._ancestors(node)
+        is_plain = all(isinstance(each, _PLAIN_EXPRESSIONS) for each in expressions)
+        is_plain = is_plain and isinstance(statement, _PLAIN_STATEMENTS) and statement in self.statements
+        return node.func.attr if is_plain else None
+
+    def _uses(self, variable: str, start: int) -> list[ast.Name]:
+        """The mentions of a variable from this statement on, until it is sure to hold another value."""
+        uses: list[ast.Name] = []
+        for statement in self.statements[start:]:
+            if isinstance(statement, ast.Assign) and variable in _assigned(statement):
+                return uses + [each for each in self._mentions(variable, [statement]) if _is_read(each)]
+            uses += self._mentions(variable, [statement])
+        return uses
+
+    def sole_readers(self, parameter: str) -> set[str] | None:
+        """The children that are called on this parameter alone; None if anything else sees its values."""
+        readers = set()
+        for use in self._uses(parameter, 0):
+            parent: Any = self.parents[use]
+            if isinstance(parent, ast.Attribute) and parent.attr in LAYOUT:
+                continue
+            if (child := self._child_called(parent)) is None or parent.args != [use] or parent.keywords:
+                return None
+            readers.add(child)
+        return readers
+
+    def _only_use(self, call: ast.Call) -> ast.AST | None:
+        """The call itself; or, after `name = call`, that name's one use, if it is in the next statement."""
+        statement = self.parents[call]
+        if not isinstance(statement, ast.Assign):
+            return call
+        target, following = statement.targets[0], self.statements.index(statement) + 1
+        if not isinstance(target, ast.Name) or len(statement.targets) > 1:
+            return None
+        uses = self._uses(target.id, following)
+        return uses[0] if len(uses) == 1 and self._ancestors(uses[0])[-1] is self.statements[following] else None
+
+    def _chain_from(self, call: ast.Call, maker: str) -> Chain | None:
+        if len(call.args) != 1 or call.keywords or (use := self._only_use(call)) is None:
+            return None
+        keyword: Any = self.parents[use] if isinstance(self.parents[use], ast.keyword) else None
+        receiver: Any = self.parents[keyword or use]
+        if (reader := self._child_called(receiver)) is None:
+            return None
+        if not (keyword.arg if keyword else receiver.args[0] is use):
+            return None
+        around = self._ancestors(use)
+        if any(isinstance(node, ast.Call) and node not in (use, *around) for node in ast.walk(around[-1])):
+            return None
+        return Chain(maker, reader, keyword and keyword.arg, len(receiver.args) + len(receiver.keywords) == 1)
+
+    def chains(self) -> list[Chain]:
+        """None at all if the method hands `self` to other code, which could call a maker too."""
+        selves = self._mentions(self.self_name, self.statements)
+        if not all(isinstance(self.parents[each], ast.Attribute) for each in selves):
+            return []
+        calls: list[Any] = [self.parents[self.parents[each]] for each in selves]
+        chains = [self._chain_from(call, maker) for call in calls if (maker := self._child_called(call))]
+        return [chain for chain in chains if chain is not None]
+
+
+def _is_read(name: ast.Name) -> bool:
+    return isinstance(name.ctx, ast.Load)
+
+
+def _assigned(statement: ast.Assign) -> list[str]:
+    """The variables in `a = ...` or `a, b = ...`."""
+    targets = [part for each in statement.targets for part in (each.elts if isinstance(each, ast.Tuple) else [each])]
+    return [target.id for target in targets if isinstance(target, ast.Name)]
+
+
+@functools.cache
+def method_of(function: Any) -> Method | None:
+    """The function inside its decorators; None if its source does not tell all that it does with its variables."""
+    if inside_decorators(function, lambda inner: inner) is None:
+        return None
+    code = inspect.unwrap(function).__code__
+    if not code.co_argcount or _INTROSPECTION & set(code.co_names) or (definition := _definition(code)) is None:
+        return None
+    if any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(definition)):
+        return None
+    closures = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)  # they may read a variable later, or earlier
+    nested = [node for part in definition.body for node in ast.walk(part) if isinstance(node, closures)]
+    return None if nested else Method(definition, code.co_varnames[0])

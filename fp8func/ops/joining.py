@@ -1,0 +1,108 @@
+"""Small launches of one kernel that do not depend on each other, as one launch.
+
+A launch moves up to the earliest one that it can join, so a stage's weights and input are cast together. Each keeps
+its own arguments, and writes the bytes that it would write alone. The kernel's last parameter must be `first_program`:
+where its own programs start in the joint launch.
+"""
+
+from typing import Any, NamedTuple
+
+from fp8func import tracing
+from fp8func.ops.launch import Launch, Pointer
+from fp8func.ops.tiles import Value, jit, tl
+from fp8func.tracing import Step, Storage, Symbol
+
+# That one joint launch may allocate. A launch that moves up needs its memory earlier, and a large one gains nothing.
+MOST_BYTES = 2**26
+_MOST_MEMBERS = 8  # each adds to the time that Triton takes to compile
+_ANY_NUMBER = 3  # Triton specializes on 1 and on multiples of 16, for every integer in a tuple
+
+
+@jit
+def _joint(kernels: Value, programs: Value, arguments: Value) -> None:
+    first = 0
+    for i in tl.static_range(len(programs)):
+        if (tl.program_id(0) >= first) & (tl.program_id(0) < first + programs[i]):
+            kernels[i](*arguments[i], first)
+        first += programs[i]
+
+
+class Member(NamedTuple):
+    launch: Launch
+    writes: list[Symbol]
+    new_bytes: Any  # in the matrices that no earlier step has used
+    takes_more_warps: bool  # it is as right and as quick with more than it asks for
+
+    @property
+    def warps(self) -> int:
+        return self.launch.options["num_warps"]
+
+
+def _nested_example(parameter: Any, example: Any) -> Any:
+    """What makes Triton treat a tuple's element as it would treat this parameter."""
+    if example is None or callable(example):
+        return example
+    if parameter.is_constexpr:
+        return tl.constexpr(example)
+    if parameter.do_not_specialize or parameter.do_not_specialize_on_alignment:
+        return Pointer(example.dtype, False) if isinstance(example, Pointer) else _ANY_NUMBER
+    return example
+
+
+class _Joint:
+    """A step that later launches may still join."""
+
+    def __init__(self, first: Member) -> None:
+        self.members = [first]
+
+    def takes(self, member: Member) -> bool:
+        members = [*self.members, member]
+        if member.launch.kernel is not members[0].launch.kernel or len(members) > _MOST_MEMBERS:
+            return False
+        warps = max(each.warps for each in members)
+        if not all(each.warps == warps or each.takes_more_warps for each in members):
+            return False
+        return sum(each.new_bytes for each in members) < MOST_BYTES
+
+    def close(self) -> Step:
+        launches = [member.launch for member in self.members]
+        if len(launches) == 1:
+            return launches[0].step()
+        kernel, parameters = launches[0].kernel, launches[0].kernel.params[:-1]
+        kernels, programs = (kernel,) * len(launches), tuple([each.programs for each in launches])
+        values = tuple([tuple(each.values[:-1]) for each in launches])
+        examples = tuple([tuple(map(_nested_example, parameters, each.examples)) for each in launches])
+        joint = Launch(
+            _joint,
+            sum(programs),
+            [kernels, programs, values],
+            [kernels, (_ANY_NUMBER,) * len(launches), examples],
+            launches[0].options | {"num_warps": max(member.warps for member in self.members)},
+        )
+        return joint.step(f"joint_{kernel.fn.__name__}")
+
+
+def _storages(tree: Any) -> set[Storage]:
+    return set(tracing.storages(tree))
+
+
+def _must_follow(member: Member, step: Step | _Joint) -> bool:
+    """Whether either writes what the other uses. Any step but a joint one may write any buffer that it is given."""
+    uses, writes = _storages(member.launch.values), _storages(member.writes)
+    if isinstance(step, _Joint):
+        return any(uses & _storages(each.writes) or writes & _storages(each.launch.values) for each in step.members)
+    # Of a plan's arguments, steps write only gradients, which no member reads without writing them.
+    shared = uses & _storages((step.arguments, step.results))
+    return any(storage.origin != "argument" or storage in writes for storage in shared)
+
+
+def launch_or_join(member: Member) -> None:
+    steps = member.launch.symbols()[0].trace.steps
+    start = len(steps)
+    while start and not _must_follow(member, steps[start - 1]):
+        start -= 1
+    for step in steps[start:]:
+        if isinstance(step, _Joint) and step.takes(member):
+            step.members.append(member)
+            return
+    steps.append(_Joint(member))
