@@ -121,7 +121,7 @@ def test_neither_the_normed_input_nor_the_activation_is_held():
     held = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: held.append(t) or t, lambda t: t):
         fp8func.swiglu_mlp(params["x"], params["gate_up"], params["down"], state[1:], norm_weight=params["norm"])
-    assert sorted(tuple(t.shape) for t in held if 512 in t.shape) == [(512, 1), (512, 64), (512, 192)]
+    assert sorted(tuple(t.shape) for t in held if 512 in t.shape) == [(512, 64), (512, 192)]
 
 
 @pytest.mark.parametrize(

@@ -59,4 +59,5 @@ def test_a_gpu_s_plans_train_as_the_reference_does():
         "gated_pass",
         "norm_rows",
         "gemm",
+        "product",  # torch's GEMM, for a bias in float32
     }

@@ -7,6 +7,7 @@ A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
 import collections
 import functools
 import itertools
+import re
 import sys
 from unittest import mock
 
@@ -230,7 +231,7 @@ def simulate_plans():
         "fill_by_reference",
         "product",
     )
-    print(*[name for name in steps if f" {name}(" in source])
+    print(*[name for name in steps if re.search(rf" {name}\d*\(", source)])
 
 
 if __name__ == "__main__":
