@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.fusion import probe
+from fp8func.fusion.attention import fast_attention
 from fp8func.fusion.mlp import MLP
-from fp8func.fusion.rotary import with_fast_rotary
 from fp8func.nn.handover import hand_over, origin
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection
@@ -103,5 +103,5 @@ class FusedBlock(Patch):
             args = tuple([noted if value is x else value for value in args])
             kwargs = {name: noted if value is x else value for name, value in kwargs.items()}
         if x.is_cuda and not compat.is_intercepted():
-            return with_fast_rotary(self.examined)(module, *args, **kwargs)
+            return fast_attention(self.examined)(module, *args, **kwargs)
         return self.examined(module, *args, **kwargs)

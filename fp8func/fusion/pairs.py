@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.fusion import dataflow
+from fp8func.fusion.attention import with_overrides
 from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.norm import FusedNorm
-from fp8func.fusion.rotary import calling_rotate
 from fp8func.fusion.view import View, inside_decorators, with_call
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import can_join, run_together
@@ -102,7 +102,7 @@ def _block_forward(pair: Pair) -> Any:
     for i, (name, layer) in enumerate(zip(pair.reader_names, pair.block.readers, strict=True)):
         overrides[name] = with_call(layer, functools.partial(_run_reader, layer, i))
     view = View(pair.block.module, overrides)
-    return inside_decorators(pair.block.examined, lambda inner: _on_view(view, calling_rotate(inner)))
+    return inside_decorators(pair.block.examined, lambda inner: _on_view(view, with_overrides(inner)))
 
 
 class FusedPairs(Patch):

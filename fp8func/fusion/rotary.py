@@ -1,7 +1,4 @@
-"""Rotary position embeddings in one kernel for queries and keys. Eager torch takes ten, and more in the backward pass.
-
-Attention calls them as a global function. So its own code runs with globals in which that one name is overridden.
-"""
+"""Rotary position embeddings in one kernel for queries and keys. Eager torch takes ten, and more going back."""
 
 import functools
 import types
@@ -13,7 +10,6 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.fusion import probe
-from fp8func.fusion.view import inside_decorators, rebuilt
 from fp8func.ops import rotary
 
 
@@ -35,33 +31,17 @@ def _is_rotary(function: Callable[..., Any]) -> bool:
     return False
 
 
-def _rotate(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _rotate(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    function = scope[name]
     is_usual = len(args) == 4 and not kwargs and compat.is_eager() and isinstance(args[0], Tensor)
     if is_usual and _is_rotary(function) and (rotated := rotary.rotate(*args)) is not None:
         return rotated
     return function(*args, **kwargs)
 
 
-class _Globals(dict[str, Any]):
-    """A module's globals, as they are at each lookup."""
-
-    def __init__(self, real: dict[str, Any], names: list[str]) -> None:
-        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
-        self.real = real
-        self.update({name: lambda *args, name=name, **kwargs: _rotate(real[name], *args, **kwargs) for name in names})
-
-    def __missing__(self, name: str) -> Any:
-        return self.real[name]
-
-
-def calling_rotate(forward: types.FunctionType) -> Callable[..., Any]:
-    """The same undecorated function, but that it calls `_rotate`."""
+def overrides(forward: types.FunctionType) -> dict[str, Any]:
+    """For each of the globals that this function names, and that is the usual rotary embedding: what to call."""
     scope = forward.__globals__
     names = [name for name in forward.__code__.co_names if "rot" in name.lower() or "rope" in name.lower()]
     names = [name for name in names if callable(scope.get(name)) and _is_rotary(scope[name])]
-    return rebuilt(forward, _Globals(scope, names), forward.__closure__) if names else forward
-
-
-@functools.cache
-def with_fast_rotary(forward: Any) -> Callable[..., Any]:
-    return inside_decorators(forward, calling_rotate) or forward
+    return {name: functools.partial(_rotate, scope, name) for name in names}

@@ -17,6 +17,8 @@ from fp8func.tracing.symbols import Address, Storage, Symbol, storages
 from fp8func.tracing.trace import Trace
 
 _LARGE_BYTES = 2**26  # with a temporary of this size, the GPU is busy for long enough to hide all the allocations
+_MOST_SHARED_BYTES = 2**29  # they are all held until the last one is used
+_MOST_SHARED = 48  # each one's address is a sum over those before it
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
 
 
@@ -323,11 +325,13 @@ def _temporaries(trace: Trace, results: Any) -> list[Storage]:
     used, returned = set(storages(leaves)), set(storages(results))
     buffers = [each for each in trace.buffers if each in used and each not in returned]
     small = [each for each in buffers if each.layout.dtype == torch.float32 and len(each.layout.shape) < 2]
+    if len(buffers) > _MOST_SHARED:  # as in a head with many chunks
+        return [each for each in small if not each.layout.shape]
     # A step that takes a tensor would need a view, which costs more than an allocation.
     as_tensors = set(storages([leaf for leaf in leaves if isinstance(leaf, Symbol)]))
     matrices = [each for each in buffers if each not in small and each not in as_tensors]
     sizes = [math.prod(each.layout.shape) * each.layout.dtype.itemsize for each in matrices]
-    if not all(size < _LARGE_BYTES for size in sizes):
+    if not (all(size < _LARGE_BYTES for size in sizes) and sum(sizes) < _MOST_SHARED_BYTES):
         matrices = []
     # Those of a fixed size come first, where their addresses need no arithmetic.
     return sorted(matrices, key=_varies) + sorted(small, key=_varies)

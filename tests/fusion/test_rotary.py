@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8func.fusion.rotary import with_fast_rotary
+from fp8func.fusion.attention import fast_attention
 from fp8func.ops import rotary
 from tests.fusion.models import batch, build, pair
 from tests.helpers import assert_identical
@@ -42,7 +42,7 @@ def test_the_kernel_gives_transformers_bits(dtype, batches, heads, length, width
 def test_attention_runs_its_own_code_with_only_the_usual_rotation_replaced(kind, fast):
     model = build(kind)
     expected, attention = model(**batch()).logits, model.model.layers[0].self_attn
-    attention.forward = with_fast_rotary(type(attention).forward).__get__(attention)
+    attention.forward = fast_attention(type(attention).forward).__get__(attention)
     rotate = mock.Mock(wraps=lambda q, k, *tables: (rotary.reference(q, *tables), rotary.reference(k, *tables)))
     with mock.patch.object(rotary, "rotate", rotate):
         assert_identical(model(**batch()).logits, expected)
@@ -53,7 +53,7 @@ def test_a_global_that_is_replaced_later_takes_effect(device, monkeypatch):
     from transformers.models.llama import modeling_llama
 
     attention = build("llama").to(device).model.layers[0].self_attn
-    forward, tables = with_fast_rotary(type(attention).forward), torch.randn(2, 1, 4, 16, device=device).unbind()
+    forward, tables = fast_attention(type(attention).forward), torch.randn(2, 1, 4, 16, device=device).unbind()
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", mock.Mock(side_effect=KeyError("replaced")))
     with pytest.raises(KeyError, match="replaced"):
         forward(attention, torch.randn(1, 4, 32, device=device), tables, None)

@@ -53,7 +53,8 @@ def test_each_kind_is_checked_once_whatever_its_sizes(device, untested, recipe):
         assert fault.call_count == count == len(verify.outcomes)
         step(device, recipe, torch.float16)
     assert fault.call_count == 2 * count and not any(verify.outcomes.values())
-    assert {key[0] for key in verify.outcomes} == {"GEMM", "cast" if device == "cuda" else "GEMM"}
+    on_gpu = {"cast", "joint cast", "GEMMs", "summed GEMMs"} if recipe == "delayed" else {"cast", "GEMM"}
+    assert {key[0] for key in verify.outcomes} == (on_gpu if device == "cuda" else {"GEMM"})
 
 
 def test_a_tested_gpu_and_the_cpu_check_nothing(device):
@@ -155,7 +156,7 @@ def test_compiled_code_is_checked_too():
     with pretending(nvidia(8, 9), "cuda"):
         compiled = torch.compile(lambda x: fp8func.linear(x, w, state)[0], fullgraph=True, mode="reduce-overhead")
         results = [compiled(x).clone() for _ in range(3)]
-        assert {key[0] for key in verify.outcomes} == {"cast", "GEMM"}
+        assert {key[0] for key in verify.outcomes} == {"cast", "joint cast", "GEMMs"}
         assert_identical(results, [fp8func.linear(x, w, state)[0]] * 3)
 
 

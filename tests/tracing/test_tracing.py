@@ -237,3 +237,12 @@ def test_the_cache_is_bounded(monkeypatch):
         for rows in [1, 2, 3, 4, 5, 1]:
             assert_identical(planned(options, x, rows), x[:rows])
         assert len(plans.cache) <= 4 and max(map(len, plans.cache.values())) == 3
+
+
+def test_a_plan_may_have_a_thousand_temporaries():
+    def count_up(options, x):
+        for _ in range(1000):
+            tracing.call(lambda x, out: torch.add(x, 1, out=out), x, x := tracing.empty("x", tracing.dense(x.shape), x))
+        return x
+
+    assert tracing.planned(count_up)(None, torch.zeros(3)).tolist() == [1000] * 3
