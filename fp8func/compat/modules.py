@@ -13,7 +13,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its forward method."""
     if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
         return True
-    return bool(_has_global_hooks())
+    return bool(_has_global_hooks()) or type(module).__call__ is not torch.nn.Module.__call__
 
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module

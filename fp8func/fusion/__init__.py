@@ -13,6 +13,7 @@ from fp8func.fusion.head import find_loss
 from fp8func.fusion.mlp import find_mlp
 from fp8func.fusion.norm import FusedNorm, find_norm
 from fp8func.fusion.pairs import find_pairs
+from fp8func.fusion.positions import find_positions
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import Patch, is_free, unfuse
@@ -38,7 +39,7 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
         norm.hands_over = bool(mlp or norm.readers) or any(isinstance(patches.get(c), FusedBlock) for c in children)
     if mlp or module in readers:
         return FusedBlock(module, readers.get(module, ()), mlp)
-    return find_pairs(module) if norms else None
+    return (find_pairs(module) if norms else None) or find_positions(module)
 
 
 def _walk(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> None:

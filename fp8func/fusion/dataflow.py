@@ -56,7 +56,11 @@ class Method:
     def _mentions(self, variable: str, nodes: list[Any]) -> list[ast.Name]:
         return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == variable]
 
-    def _ancestors(self, node: ast.AST) -> list[ast.AST]:
+    def _attribute(self, name: ast.Name) -> str | None:
+        """The `attribute` in `name.attribute`."""
+        return getattr(self.parents[name], "attr", None)
+
+    def _ancestors(self, node: ast.AST) -> list[Any]:
         """Up to its statement."""
         parent = self.parents[node]
         return [parent] if isinstance(parent, ast.stmt) else [parent, *self._ancestors(parent)]
@@ -66,9 +70,7 @@ class Method:
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
             return None
         selves = self._mentions(self.self_name, self.statements)
-        if [each for each in selves if getattr(self.parents[each], "attr", None) == node.func.attr] != [
-            node.func.value
-        ]:
+        if [each for each in selves if self._attribute(each) == node.func.attr] != [node.func.value]:
             return None
         *expressions, statement = self._ancestors(node)
         is_plain = all(isinstance(each, _PLAIN_EXPRESSIONS) for each in expressions)
@@ -95,6 +97,18 @@ class Method:
                 return None
             readers.add(child)
         return readers
+
+    def calls_only_children_before(self, readers: set[str], children: set[str]) -> bool:
+        """Whether, until the last of these readers has run, no other method or function gets hold of `self`."""
+        selves = self._mentions(self.self_name, self.statements)
+        last = max(self._ancestors(each)[-1].end_lineno for each in selves if self._attribute(each) in readers)
+        for each in selves:
+            parent = self.parents[each]
+            is_called = getattr(self.parents.get(parent), "func", None) is parent
+            name = self._attribute(each)
+            if each.lineno <= last and (name is None or (is_called and name not in children)):
+                return False
+        return True
 
     def _only_use(self, call: ast.Call) -> ast.AST | None:
         """The call itself; or, after `name = call`, that name's one use, if it is in the next statement."""
@@ -139,6 +153,14 @@ def _assigned(statement: ast.Assign) -> list[str]:
     """The variables in `a = ...` or `a, b = ...`."""
     targets = [part for each in statement.targets for part in (each.elts if isinstance(each, ast.Tuple) else [each])]
     return [target.id for target in targets if isinstance(target, ast.Name)]
+
+
+def has_only_known_decorators(function: Any) -> bool:
+    """These packages' decorators pass a method's input on without reading it."""
+    if not hasattr(function, "__wrapped__"):
+        return True
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    return package in ("transformers", "kernels") and has_only_known_decorators(function.__wrapped__)
 
 
 @functools.cache

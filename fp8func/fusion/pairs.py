@@ -126,22 +126,17 @@ class FusedPairs(Patch):
         return forward(module, *args, **kwargs)
 
 
-def _has_only_known_decorators(function: Any) -> bool:
-    """These packages' decorators pass a method's input on without reading it."""
-    if not hasattr(function, "__wrapped__"):
-        return True
-    package = function.__globals__.get("__name__", "").partition(".")[0]
-    return package in ("transformers", "kernels") and _has_only_known_decorators(function.__wrapped__)
-
-
 def _reader_names(block: FusedBlock) -> tuple[str, ...] | None:
     """None unless the block's input goes to its readers, and to nothing else."""
     method = dataflow.method_of(block.examined)
-    if method is None or not _has_only_known_decorators(block.examined):
+    if method is None or not dataflow.has_only_known_decorators(block.examined):
         return None
     by_layer = {layer: name for name, layer in block.module.named_children()}
     names = tuple([by_layer.get(reader, "") for reader in block.readers])
-    return names if names and method.sole_readers(block.first) == set(names) else None
+    if not names or method.sole_readers(block.first) != set(names):
+        return None
+    # The readers run before the block's own code, which must not be able to change them first.
+    return names if method.calls_only_children_before(set(names), set(by_layer.values())) else None
 
 
 def _pair(chain: dataflow.Chain, norm: Patch | None, block: Patch | None) -> Pair | None:

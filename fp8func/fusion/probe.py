@@ -47,6 +47,7 @@ class OnlySmooth(compat.DispatchMode):
 def attempt() -> Iterator[None]:
     """A trial on the CPU, which leaves no trace. Whatever it raises, the module just does not match."""
     with (
+        compat.without_dispatch_modes(),
         torch.random.fork_rng([]),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),

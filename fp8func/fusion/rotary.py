@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.fusion import probe
-from fp8func.ops import rotary
+from fp8func.ops.attention import rotary
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from typing import Any
 class View:
     """An object with some attributes overridden. All other reads, and all writes, reach the real one."""
 
-    def __init__(self, real: Any, overrides: dict[str, Any]) -> None:
-        vars(self).update({"fp8_real": real, "fp8_call": real} | overrides)
+    def __init__(self, viewed: Any, overrides: dict[str, Any]) -> None:
+        vars(self).update({"fp8_real": viewed, "fp8_call": viewed} | overrides)
 
     __class__ = property(lambda self: type(self.fp8_real))  # type: ignore[assignment]  # for isinstance and super()
 
@@ -19,8 +19,18 @@ class View:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.fp8_real, name, value)
 
+    def __eq__(self, other: object) -> bool:
+        return self.fp8_real == real(other)
+
+    def __hash__(self) -> int:
+        return hash(self.fp8_real)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fp8_call(*args, **kwargs)
+
+
+def real(value: Any) -> Any:
+    return value.fp8_real if type(value) is View else value
 
 
 def with_call(child: Any, function: Callable[..., Any]) -> View:
@@ -28,11 +38,26 @@ def with_call(child: Any, function: Callable[..., Any]) -> View:
     return View(child, {"fp8_call": function})
 
 
-def rebuilt(function: types.FunctionType, scope: dict[str, Any], closure: Any) -> Callable[..., Any]:
+def _rebuilt(function: types.FunctionType, scope: dict[str, Any], closure: Any) -> Callable[..., Any]:
     """The same code with other globals, or another closure."""
     twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
+
+
+class _Globals(dict[str, Any]):
+    """A Python module's globals, as they are at each lookup, but for some."""
+
+    def __init__(self, scope: dict[str, Any], overrides: dict[str, Any]) -> None:
+        super().__init__({name: value for name, value in scope.items() if name.startswith("__")} | overrides)
+        self.scope = scope
+
+    def __missing__(self, name: str) -> Any:
+        return self.scope[name]
+
+
+def with_globals(function: types.FunctionType, overrides: dict[str, Any]) -> Callable[..., Any]:
+    return _rebuilt(function, _Globals(function.__globals__, overrides), function.__closure__)
 
 
 def inside_decorators(function: Any, replace: Callable[[types.FunctionType], Any]) -> Any:
@@ -45,4 +70,4 @@ def inside_decorators(function: Any, replace: Callable[[types.FunctionType], Any
     if old not in cells or (new := inside_decorators(inner, replace)) is None:
         return None
     closure = tuple([types.CellType(new) if cell == old else cell for cell in cells])
-    return rebuilt(function, function.__globals__, closure)
+    return _rebuilt(function, function.__globals__, closure)

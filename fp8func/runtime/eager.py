@@ -34,16 +34,16 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
-        token, *shown = ctx.saved_tensors
-        pending, is_first = ctx.pending, ctx.is_first
+        saved, pending, is_first = ctx.saved_tensors, ctx.pending, ctx.is_first
         is_last = not compat.keeps_graph()
         ctx.pending, ctx.is_first = None if is_last else pending, False
         form, grads = pending.backward, cotangents[:-1]
+        shown = saved[form.first_shown :]
         # Zero-bubble pipelines ask for the inputs' gradients first, and for the weights' later.
         stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads, is_first)
         if stage is not form.stage or not _is_ordinary(cotangents):
             reports = (is_first or stage is form.stage) and not compat.in_transform()
-            return _general_backward(stage, pending, cotangents, token, shown, reports)
+            return _general_backward(stage, pending, cotangents, saved[0], shown, reports)
         amaxes = [probe.grad for probe in pending.probes]
         totals = weight_totals(ctx, form.weight_edges) if form.weight_edges else []
         run = passes.planned_backward if form.is_planned else passes.backward
@@ -74,7 +74,7 @@ def _is_ordinary(cotangents: Sequence[Tensor | None]) -> bool:
 
 
 def _general_backward(
-    stage: Stage[Any], pending: Pending, cotangents: Flat, token: Tensor, shown: list[Tensor], reports: bool
+    stage: Stage[Any], pending: Pending, cotangents: Flat, token: Tensor, shown: Sequence[Tensor], reports: bool
 ) -> Flat:
     saved, shape = pending.backward.saving.unpack(shown, pending.held), pending.shape
     gradients = general.gradients(stage, cotangents[:-1], cotangents[-1], token, saved, shape)

@@ -20,9 +20,10 @@ from fp8func.stages.stage import Grads, Stage
 class Backward:
     """What the backward passes of like calls have in common. It is the key of their plans."""
 
-    def __init__(self, stage: Stage[Any], call: Call, saving: Saving) -> None:
+    def __init__(self, stage: Stage[Any], call: Call, saving: Saving, is_token_shown: bool) -> None:
         self.stage = stage
         self.saving = saving
+        self.first_shown = 0 if is_token_shown else 1  # among the saved tensors, of which the token is the first
         self.is_planned = isinstance(call.x, tracing.Symbol)
         # By layer, the Function's edges to the weights whose gradient may be added inside the GEMM.
         self.weight_edges = weights_worth_adding(stage.options, call) if self.is_planned else {}
@@ -51,6 +52,11 @@ def _like_tokens(matrix: Tensor, like: Tensor) -> Tensor:
     return matrix if like.ndim == 2 else tracing.with_shape(matrix, (*like.shape[:-1], matrix.shape[1]))
 
 
+@tracing.step(lambda tensor: tracing.Buffer(tensor.shape, tensor.stride(), tensor.dtype))
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
 def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
     tokens = as_tokens(call.x)
     matrices, renewed, saved = stage.forward(call._replace(x=tokens))
@@ -58,9 +64,14 @@ def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
     if not stage.differentiable:
         return Forward(outputs, tuple(renewed))
     saving, shown, held = save(saved, call.x, tokens, renewed, has_hooks)
-    backward = Backward(stage, call, saving)
+    # A hook costs more than a launch, so there a tensor that is shown anyway serves as the token.
+    is_token_shown = has_hooks and bool(shown) and shown[0].dtype.is_floating_point
+    if is_token_shown:
+        token, shown = _detached(shown[0]), shown[1:]
+    else:
+        token = tracing.empty("token", tracing.dense((1,), outputs[0].dtype), outputs[0])
+    backward = Backward(stage, call, saving, is_token_shown)
     probes = tuple([call.layers[i].probe for i in backward.reporters])
-    token = tracing.empty("token", tracing.dense((1,), outputs[0].dtype), outputs[0])
     pending = Pending(backward, held, probes, tuple(outputs[0].shape))
     return Forward((*outputs, token), tuple(renewed), (token, *shown), pending)
 

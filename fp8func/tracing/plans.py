@@ -28,8 +28,11 @@ forget = cache.clear
 
 def find(key: Hashable, arguments: Any) -> tuple[Plan, tuple[Any, ...]] | None:
     """The plan that serves these arguments, and what its `run` takes."""
-    for plan in cache.get(key, ()):
+    plans = cache.get(key, [])
+    for plan in plans:
         if (bound := plan.match(arguments)) is not None:
+            if plan is not plans[0]:  # the next layer will want the same, and a refusal can cost as much as a match
+                cache[key] = [plan, *[other for other in plans if other is not plan]]
             return plan, bound
     return None
 

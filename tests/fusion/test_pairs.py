@@ -440,6 +440,39 @@ def test_a_block_may_read_the_layout_but_not_the_values(block):
     assert compare(Residual(block())) == (block in (ReadsTheLayout, LendsItsLayers))
 
 
+class ConstrainsItsWeights(Attention):
+    def constrain(self):
+        self.q.weight.data.clamp_(-0.01, 0.01)
+
+    def forward(self, x):
+        self.constrain()
+        return self.out(self.q(x) * self.k(x) + self.v(x))
+
+
+class HasItsOwnCall(Attention):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+@pytest.mark.parametrize("block", [ConstrainsItsWeights, HasItsOwnCall])
+def test_a_block_s_other_methods_run_in_their_turn(block):
+    assert compare(Residual(block())) == 0
+
+
+def test_a_block_finds_itself_in_a_table():
+    class LooksItselfUp(Attention):
+        def forward(self, x):
+            y = self.out(self.q(x) * self.k(x) + self.v(x))
+            return y * factors.get(self, 1)
+
+    def run(model, x):
+        factors[model.block] = 3
+        return train(model, x)
+
+    factors = {}
+    assert compare(Residual(LooksItselfUp()), run) == 1
+
+
 class Decorated(Residual):
     @adds_the_input
     def forward(self, x):

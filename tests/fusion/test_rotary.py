@@ -4,9 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8func.fusion.attention import fast_attention
-from fp8func.ops import rotary
+from fp8func.fusion.rotary import _is_rotary
+from fp8func.ops.attention import rotary
 from tests.fusion.models import batch, build, pair
 from tests.helpers import assert_identical
 
@@ -47,6 +49,18 @@ def test_attention_runs_its_own_code_with_only_the_usual_rotation_replaced(kind,
     with mock.patch.object(rotary, "rotate", rotate):
         assert_identical(model(**batch()).logits, expected)
         assert rotary.rotate.call_count == fast
+
+
+def test_a_dispatch_mode_does_not_see_the_probe():
+    """Selective checkpointing would hand the probe's tensors to the recomputation."""
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            raise RuntimeError
+
+    with Refusing():
+        assert _is_rotary.__wrapped__(apply_rotary_pos_emb)
 
 
 def test_a_global_that_is_replaced_later_takes_effect(device, monkeypatch):

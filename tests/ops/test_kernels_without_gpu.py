@@ -23,6 +23,7 @@ def test_every_kernel_compiles_for_sm_90(variants):
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
     assert run("compile", variants) == casts | {
         "_joint",
+        "_regroup",
         "_products",
         "_grouped",
         "_fill_slots",

@@ -18,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 import fp8func
 from fp8func import ops, tracing
-from fp8func.ops import Float8, exact, launch, rotary, support
+from fp8func.ops import Float8, exact, launch, support
+from fp8func.ops.attention import repeat, rotary
 from fp8func.ops.casts import launches, unquantized
 from fp8func.ops.casts.producers import rms_norm
 from fp8func.ops.gemm import cublaslt, scaled
@@ -49,6 +50,17 @@ from tests.ops.cases import (
 def rotate(*tensors):
     with mock.patch.object(support, "has_triton", lambda device: True):
         return rotary.rotate(*tensors)
+
+
+def repeated(width, repeats=3):
+    """Results and gradients by the kernel, and by torch. Small integers have exact sums."""
+    given = [torch.randint(9, (2, 37, heads, width)).float().transpose(1, 2) for heads in (2 * repeats, 2, 2)]
+    given = tuple(x.requires_grad_() for x in given)
+    targets = tuple(repeat.Target(2 * repeats, torch.float16, by_token) for by_token in (True, False, False))
+    grads = [torch.randint(9, given[0].shape).half() for _ in given]
+    with mock.patch.object(support, "has_triton", lambda device: True):
+        results = repeat.repeat_heads(given, targets), tuple(map(repeat.reference, given, targets))
+        return [(ys, torch.autograd.grad(ys, given, grads)) for ys in results]
 
 
 def multiply_together(form, fast, products, dtype):
@@ -92,6 +104,7 @@ def compile_all(variants):
         step_cases.by_kernels(*step_cases.operands(GUARDED, 16, "cpu"))
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         rotate(x, x[:, :1], table, table)
+        repeated(64)
         batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
         exact.scale_by_kernel(True, x, scale[0], x.clone())
         for run, _ in grouped_cases.routes("cpu"):
@@ -136,6 +149,7 @@ def interpret_all():
         grads = [torch.randn(x.shape) for x in leaves]
         results = rotate(*leaves, *tables), tuple(rotary.reference(x, *tables) for x in leaves)
         assert_identical(*((ys, torch.autograd.grad(ys, leaves, grads)) for ys in results))
+    assert_identical(*repeated(20))
     for rule, length in step_cases.CASES:
         operands = step_cases.operands(rule, length, "cpu")
         assert_identical(step_cases.by_reference(*operands), step_cases.by_kernels(*operands))

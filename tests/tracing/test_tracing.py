@@ -246,3 +246,14 @@ def test_a_plan_may_have_a_thousand_temporaries():
         return x
 
     assert tracing.planned(count_up)(None, torch.zeros(3)).tolist() == [1000] * 3
+
+
+def test_a_step_s_alias_of_a_small_buffer_holds_no_other_buffer():
+    alias = tracing.step(lambda x: tracing.dense(x.shape))(torch.Tensor.detach)
+
+    def small_and_large(options, x):
+        small, large = (tracing.empty("x", tracing.dense(shape), x) for shape in [(3,), (100, 100)])
+        tracing.call(lambda *addresses: None, small.data_ptr(), large.data_ptr())
+        return alias(small)
+
+    assert tracing.planned(small_and_large)(None, torch.zeros(3)).untyped_storage().nbytes() == 12

@@ -6,26 +6,20 @@ import torch
 from torch import Tensor
 
 from fp8func import compat, tracing
-from fp8func.ops import support
+from fp8func.ops.attention import heads
+from fp8func.ops.attention.heads import places, rows_of
 from fp8func.ops.launch import launch
 from fp8func.ops.spec import ceil_div, power_of_two_from
 from fp8func.ops.tiles import Value, jit, rounded, tl
 from fp8func.tracing import Buffer
 
 Pair = tuple[Tensor, Tensor]
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_ELEMENTS = 1024  # in each half of a tile
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is (batch, heads, length, width). The tables are (batch or 1, length, width)."""
     first, second = x.chunk(2, -1)
     return x * cos[:, None] + torch.cat((-second, first), -1) * sin[:, None]
-
-
-@jit
-def _places(strides: Value, batch: Value, head: Value, position: Value, c: Value) -> Value:
-    return (batch * strides[0] + head * strides[1] + position * strides[2])[:, None] + c[None, :] * strides[3]
 
 
 @jit
@@ -39,20 +33,18 @@ def _rotate_tile(
     cos: Value, sin: Value, table_strides: Value, batches: Value, length: Value,
     HEADS: tl.constexpr, HALF: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    r, c = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    batch = (r // HEADS // length).to(tl.int64)
-    head = (r % HEADS).to(tl.int64)
-    position = (r // HEADS % length).to(tl.int64)
+    batch, head, position = rows_of(tile, length, HEADS, ROWS)
+    c = tl.arange(0, COLUMNS)
     mask = (batch < batches)[:, None] & (c < HALF)[None, :]
-    table = _places(table_strides, batch, head, position, c)
-    first, second = _halves(x + _places(x_strides, batch, head, position, c), HALF * x_strides[3], mask)
+    table = places(table_strides, batch, head, position, c)
+    first, second = _halves(x + places(x_strides, batch, head, position, c), HALF * x_strides[3], mask)
     cos_first, cos_second = _halves(cos + table, HALF, mask)
     sin_first, sin_second = _halves(sin + table, HALF, mask)
     if BACKWARD:
         sin_first, sin_second = -sin_second, -sin_first
     low = rounded(first * cos_first, out) - rounded(second * sin_first, out)
     high = rounded(second * cos_second, out) + rounded(first * sin_second, out)
-    out += _places(out_strides, batch, head, position, c)
+    out += places(out_strides, batch, head, position, c)
     tl.store(out, low.to(out.dtype.element_ty), mask)
     tl.store(out + HALF * out_strides[3], high.to(out.dtype.element_ty), mask)
 
@@ -79,20 +71,12 @@ def _rotate(
 
 
 def _suits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if x.ndim != 4 or cos.ndim != 3 or x.dtype not in _DTYPES or not support.has_triton(x.device):
+    if not heads.suits_kernels(x) or cos.ndim != 3:
         return False
     batches, _, length, width = x.shape
     tables = cos.shape == sin.shape and cos.shape[1:] == (length, width) and cos.shape[0] in (1, batches)
     alike = cos.dtype == sin.dtype and cos.dtype in (x.dtype, torch.float32) and x.device == cos.device == sin.device
-    return tables and alike and width % 2 == 0 and width <= _ELEMENTS
-
-
-def _layout(shape: tuple[int, ...], dtype: torch.dtype, by_token: bool) -> Buffer:
-    """With a token's heads side by side, as a linear layer writes and reads them; or else contiguous."""
-    _, heads, length, width = shape
-    if by_token:
-        return Buffer(shape, (length * heads * width, width, heads * width, 1), dtype)
-    return tracing.dense(shape, dtype)
+    return tables and alike and width % 2 == 0
 
 
 def _launch_rotation(given: Pair, layouts: list[Buffer], cos: Tensor, sin: Tensor, backward: bool) -> Pair:
@@ -100,14 +84,14 @@ def _launch_rotation(given: Pair, layouts: list[Buffer], cos: Tensor, sin: Tenso
     batches, length, width = q.shape[0], q.shape[2], int(q.shape[3])
     q_out, k_out = (tracing.empty("rotated", layout, q) for layout in layouts)
     columns = power_of_two_from(width // 2)
-    q_tiles, k_tiles = (ceil_div(batches * int(x.shape[1]) * length, _ELEMENTS // columns) for x in given)
+    q_tiles, k_tiles = (ceil_div(batches * int(x.shape[1]) * length, heads.ELEMENTS // columns) for x in given)
     table_strides = (length * width if cos.shape[0] > 1 else 0, 0, width, 1)
     launch(
         _rotate, q_tiles + k_tiles, 4, q=q, q_strides=q.stride(), q_out=q_out, q_out_strides=q_out.stride(),
         k=k, k_strides=k.stride(), k_out=k_out, k_out_strides=k_out.stride(),
         cos=cos.contiguous(), sin=sin.contiguous(), table_strides=table_strides,
         batches=batches, length=length, q_tiles=q_tiles, Q_HEADS=q.shape[1], K_HEADS=k.shape[1], HALF=width // 2,
-        BACKWARD=backward, ROWS=_ELEMENTS // columns, COLUMNS=columns,
+        BACKWARD=backward, ROWS=heads.ELEMENTS // columns, COLUMNS=columns,
     )  # fmt: skip
     return q_out, k_out
 
@@ -121,21 +105,19 @@ class _Inputs(NamedTuple):
 
 @tracing.planned
 def _forward(_: None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Pair, _Inputs] | None:
-    if not all(isinstance(each, tracing.Symbol) for each in (q, k, cos, sin)):  # such as a tensor without memory
-        return None
-    if cos.requires_grad or sin.requires_grad:
+    if not all(isinstance(table, tracing.Symbol) and not table.requires_grad for table in (cos, sin)):
         return None
     if not (_suits(q, cos, sin) and _suits(k, cos, sin) and q.shape[0] == k.shape[0]):
         return None
-    inputs = _Inputs((q.dtype, k.dtype), (q.stride(1) <= q.stride(2), k.stride(1) <= k.stride(2)))
-    layouts = [_layout(x.shape, cos.dtype, by_token) for x, by_token in zip((q, k), inputs.by_token, strict=True)]
+    inputs = _Inputs((q.dtype, k.dtype), (heads.is_by_token(q), heads.is_by_token(k)))
+    layouts = [heads.layout(x.shape, cos.dtype, heads.is_by_token(x)) for x in (q, k)]
     return _launch_rotation((q, k), layouts, cos, sin, False), inputs
 
 
 @tracing.planned
 def _backward(inputs: _Inputs, grads: Pair, cos: Tensor, sin: Tensor) -> Pair:
     """Each gradient gets its input's layout, in which the layer before reads it without a copy."""
-    layouts = [_layout(grads[i].shape, inputs.dtypes[i], inputs.by_token[i]) for i in range(2)]
+    layouts = [heads.layout(grads[i].shape, inputs.dtypes[i], inputs.by_token[i]) for i in range(2)]
     return _launch_rotation(grads, layouts, cos, sin, True)
 
 
