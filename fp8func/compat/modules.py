@@ -9,11 +9,15 @@ from fp8func.compat.lookup import private
 _has_global_hooks = private("nn.modules.module:_has_any_global_hook", "a fused module")
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling a module does more than its forward method."""
-    if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
-        return True
-    return bool(_has_global_hooks()) or type(module).__call__ is not torch.nn.Module.__call__
+def has_hooks(*modules: torch.nn.Module) -> bool:
+    """Whether calling any of these modules does more than its forward method."""
+    usual = torch.nn.Module.__call__
+    for each in modules:
+        if each._forward_pre_hooks or each._forward_hooks or each._backward_pre_hooks or each._backward_hooks:
+            return True
+        if type(each).__call__ is not usual:
+            return True
+    return bool(_has_global_hooks())
 
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module

@@ -38,7 +38,7 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
 def _can_defer(head: Any) -> bool:
     if type(head) is nn.Linear:
         return is_untouched(head) and compat.has_memory(head.weight)
-    return can_join(head, head)
+    return can_join(head)
 
 
 class FusedLoss(Patch):

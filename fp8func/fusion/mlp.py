@@ -87,15 +87,13 @@ class MLP:
         self.settings = tuple(probe.Settings(each) for each in (module, *trial.between))
 
     def is_unchanged(self) -> bool:
-        plain = all(is_untouched(child) and type(child).forward is forward for child, forward in self.between)
-        return plain and all(settings.hold() for settings in self.settings)
+        for child, forward in self.between:
+            if type(child).forward is not forward or not is_untouched(child):
+                return False
+        return all(map(probe.Settings.hold, self.settings))
 
     def takes(self, x: Tensor) -> bool:
-        return (
-            x.ndim in self.ranks
-            and all(can_join(layer, self.layers[0]) for layer in self.layers)
-            and self.is_unchanged()
-        )
+        return x.ndim in self.ranks and can_join(*self.layers) and self.is_unchanged()
 
     def __call__(self, x: Tensor) -> Tensor:
         for child in self.before:

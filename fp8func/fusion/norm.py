@@ -81,7 +81,7 @@ class FusedNorm(Patch):
         suits = probe.is_tokens(x) and probe.is_tokens(weight) and weight.shape == x.shape[-1:]
         if not (suits and x.ndim in self.ranks and x.dtype == weight.dtype and self.settings.hold()):
             return None
-        return Formula(self.eps, self.offset).gain(weight)
+        return Formula(self.eps, True).gain(weight) if self.offset else weight
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = probe.only_input(args, kwargs)

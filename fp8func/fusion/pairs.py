@@ -46,10 +46,7 @@ class Pair(NamedTuple):
 
 def _are_readers_free(pair: Pair) -> bool:
     children, readers = compat.children(pair.block.module), pair.block.readers
-    for name, reader in zip(pair.reader_names, readers, strict=True):
-        if children.get(name) is not reader or not can_join(reader, readers[0]):
-            return False
-    return True
+    return tuple(map(children.get, pair.reader_names)) == readers and can_join(*readers)
 
 
 def _start(parent: nn.Module, pair: Pair, x: Any) -> Call | None:
@@ -59,9 +56,9 @@ def _start(parent: nn.Module, pair: Pair, x: Any) -> Call | None:
     children, norm, block = compat.children(parent), pair.norm, pair.block
     if children.get(pair.norm_name) is not norm.module or children.get(pair.block_name) is not block.module:
         return None
-    if not (norm.is_called_directly() and block.is_called_directly()) or (gain := norm.gain_for(x)) is None:
+    if not (norm.is_in_place() and block.is_in_place()) or compat.has_hooks(norm.module, block.module):
         return None
-    if not (x.requires_grad or gain.requires_grad):
+    if (gain := norm.gain_for(x)) is None or not (x.requires_grad or gain.requires_grad):
         return None
     is_ready = _are_readers_free(pair) if block.mlp is None else block.mlp.takes(x)
     return Call(x, (), gain, norm.eps) if is_ready else None

@@ -6,6 +6,7 @@ Values alone could miss a clamp or a branch that only rare ones reach, so the op
 import contextlib
 import copy
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -148,11 +149,8 @@ class Settings:
     def hold(self) -> bool:
         """This runs on every call, so it has no generators."""
         module, children = self.module, compat.children(self.module)
-        if len(children) != len(self.children):
+        if len(children) != len(self.children) or not all(map(operator.is_, children.values(), self.children)):
             return False
-        for child, examined in zip(children.values(), self.children, strict=True):
-            if child is not examined:
-                return False
         for outer, name, value in self.nested:
             if getattr(getattr(module, outer, None), name, None) != value:
                 return False

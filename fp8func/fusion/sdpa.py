@@ -98,11 +98,13 @@ def _attend(function: Callable[..., Any], module: Any, /, *args: Any, **kwargs: 
     query, key, value, mask = args
     autocast = None if query.dtype is torch.float64 else checks.autocast_dtype(query)
     dtype = autocast or query.dtype
-    additive = _shared(mask, dtype, module)
+    # For cuDNN, torch's additive mask has another value, which shows in a query that sees no key at all.
+    may_be_cudnn = mask.is_cuda and torch.backends.cuda.cudnn_sdp_enabled()
+    given = mask if may_be_cudnn else _shared(mask, dtype, module)
     is_valid = autocast is not None or query.dtype is key.dtype is value.dtype
     if is_valid and (repeated := _repeated(module, query, key, value, mask, dtype)) is not None:
-        return function(View(module, {"num_key_value_groups": 1}), *repeated, additive, **kwargs)
-    return function(module, query, key, value, additive, **kwargs)
+        return function(View(module, {"num_key_value_groups": 1}), *repeated, given, **kwargs)
+    return function(module, query, key, value, given, **kwargs)
 
 
 def _get_interface(scope: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:

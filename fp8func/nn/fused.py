@@ -25,7 +25,7 @@ def _fuses(norm: Any, *linears: Any) -> bool:
     """Whether skipping the children's own calls loses nothing: no hook, adapter, subclass or sharding."""
     if norm is not None and not (type(norm) is nn.RMSNorm and norm.weight is not None and is_untouched(norm)):
         return False
-    return all(can_join(linear, linears[0]) for linear in linears)
+    return can_join(*linears)
 
 
 def _run(x: Tensor, norm: Any, *linears: Any) -> Tensor:

@@ -38,12 +38,12 @@ class Patch:
             vars(self.module)["forward"] = types.MethodType(_method(self.examined), self.module)
         vars(self.module)[compat.REPLICATE] = functools.partial(_replica, self.module)
 
-    def is_called_directly(self) -> bool:
-        """Whether calling the module runs this patch, and nothing before it."""
+    def is_in_place(self) -> bool:
+        """Whether calling the module runs this patch, and nothing before it but hooks."""
         module = self.module
         method = getattr(module.__dict__.get("forward"), "__func__", None)
         is_ours = method is _method(self.examined) and type(module).forward is self.examined
-        return is_ours and not (compat.has_hooks(module) or compat.is_compiled(module))
+        return is_ours and not compat.is_compiled(module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""

@@ -49,19 +49,23 @@ class Projection(nn.Module):
         return self.fp8_alone(input)
 
 
-def is_untouched(module: nn.Module) -> bool:
-    """Whether calling a module runs its class's forward method alone, on a weight that is not sharded."""
-    if compat.has_hooks(module) or "forward" in module.__dict__:
-        return False
-    weight = compat.own_tensors(module)[0].get("weight")
-    return weight is None or type(weight) is nn.Parameter or not hasattr(weight, "placements")
+def is_untouched(*modules: nn.Module) -> bool:
+    """Whether calling each module runs its class's forward method alone, on a weight that is not sharded."""
+    for module in modules:
+        weight = compat.own_tensors(module)[0].get("weight")
+        if "forward" in module.__dict__ or (type(weight) is not nn.Parameter and hasattr(weight, "placements")):
+            return False
+    return not compat.has_hooks(*modules)
 
 
-def can_join(layer: Any, first: Any) -> bool:
-    """Whether a layer can run in one call with `first`, without being called itself, and nothing is lost."""
-    if not (isinstance(layer, Projection) and type(layer).forward is Projection.forward and is_untouched(layer)):
-        return False
-    return (layer.fp8_slot is None) == (first.fp8_slot is None)
+def can_join(*layers: Any) -> bool:
+    """Whether these layers can run in one call, without being called themselves, and nothing is lost."""
+    for layer in layers:
+        if not isinstance(layer, Projection) or type(layer).forward is not Projection.forward:
+            return False
+        if (layer.fp8_slot is None) != (layers[0].fp8_slot is None):
+            return False
+    return is_untouched(*layers)
 
 
 def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
@@ -69,7 +73,7 @@ def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
     if note is None:
         return None
     if note.outputs is None:
-        group = [reader for reader in note.readers if can_join(reader, layer)]
+        group = [reader for reader in note.readers if can_join(layer, reader)]
         if not any([reader is layer for reader in group]):
             return None
         note.outputs = list(zip(group, run_together(group, note.call), strict=True))

@@ -50,9 +50,10 @@ def _is_shown(tensor: Any, role: str, has_hooks: bool) -> bool:
     return not (has_hooks and _is_parameter(tensor))  # a hook costs more than a launch, and cannot free a parameter
 
 
-def _statistics(saved: Any, renewed: Any) -> dict[int, Symbol]:
+def _statistics(saved: Any, renewed: Any, has_hooks: bool) -> dict[int, Symbol]:
     """By id, the scalars that a plan makes for the backward pass alone."""
-    alone = [leaf for leaf, role in _leaves(saved) if role == "part"] + [leaf for leaf, _ in _leaves(renewed)]
+    shown = [leaf for leaf, role in _leaves(saved) if role == "part" and has_hooks]
+    alone = shown + [leaf for leaf, _ in _leaves(renewed)]
     scalars = (leaf for leaf, _ in _leaves(saved) if isinstance(leaf, Symbol) and not leaf.ndim)
     return {id(leaf): leaf for leaf in scalars if leaf.storage.origin == "buffer" and leaf not in alone}
 
@@ -65,7 +66,7 @@ def save(saved: Any, x: Tensor, tokens: Tensor, renewed: Any, has_hooks: bool) -
     """How to unpack `saved`; the tensors to show; and those to hold. `tokens` is `x` as a matrix."""
     known: list[Any] = []
     places: dict[int, Place] = {}
-    if scalars := _statistics(saved, renewed):  # in one allocation
+    if scalars := _statistics(saved, renewed, has_hooks):  # in one allocation
         symbols = list(scalars.values())
         known.append(symbols[0].trace.gather("statistics", [symbol.storage for symbol in symbols]))
         places = {key: Place(0, functools.partial(_scalar_in, row)) for row, key in enumerate(scalars)}

@@ -1,5 +1,6 @@
 """The high-precision steps of a head's cross-entropy, in plain torch. `chunks.py` puts them in order."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -66,9 +67,9 @@ def write_losses(
     sums: Sequence[Tensor], counted: Tensor, losses: Tensor, smoothing: float, floor: float
 ) -> tuple[Tensor, Tensor]:
     """From each slice's `softmax_sums`. It returns each token's log-sum-exp, and its target's logit."""
-    stacked = torch.stack(list(sums), 1)
-    lse, picked = stacked[0].logsumexp(0), stacked[1].sum(0)
-    expected = (1 - smoothing) * picked + floor * stacked[2].sum(0) if floor else picked
+    slices_lse, slices_picked, slices_total = zip(*map(Tensor.unbind, sums), strict=True)
+    lse, picked = functools.reduce(torch.logaddexp, slices_lse), functools.reduce(torch.add, slices_picked)
+    expected = (1 - smoothing) * picked + floor * functools.reduce(torch.add, slices_total) if floor else picked
     torch.sub(lse, expected, out=losses).masked_fill_(~counted, 0.0)
     return lse, picked
 

@@ -1,11 +1,11 @@
-"""Writes a trace as two Python functions.
+"""Writes a trace as three Python functions.
 
 `match` takes a call's arguments. It returns None unless the plan serves them, and otherwise the arguments of `run`.
+`derive` does the arithmetic on sizes for both. A model's layers have the same sizes, so it remembers its last answer.
 `run` allocates, takes the steps, frees each buffer after its last step, and returns the results.
 """
 
-import collections
-import math
+import functools
 from typing import Any
 
 import torch
@@ -13,140 +13,36 @@ import torch
 from fp8func import compat
 from fp8func.tracing import trees
 from fp8func.tracing.sizes import Condition, Size
-from fp8func.tracing.symbols import Address, Storage, Symbol, storages
+from fp8func.tracing.symbols import ALIGNMENT, Address, Storage, Symbol, storages
 from fp8func.tracing.trace import Trace
+from fp8func.tracing.workspace import temporaries
+from fp8func.tracing.writer import Writer, sizes_in, tuple_of, variables_in
 
-_LARGE_BYTES = 2**26  # with a temporary of this size, the GPU is busy for long enough to hide all the allocations
-_MOST_SHARED_BYTES = 2**29  # they are all held until the last one is used
-_MOST_SHARED = 48  # each one's address is a sum over those before it
-_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
-
-
-def _sizes(tree: Any) -> list[Size]:
-    """The expressions that a plan must evaluate for these values."""
-    leaves = [leaf.in_root if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree)]
-    return [leaf for leaf in leaves if isinstance(leaf, Size) and leaf.operands and not leaf.is_constant()]
+_REMEMBERED = functools.lru_cache(maxsize=1)
 
 
-def _variables(tree: Any) -> list[Size]:
-    """The variables and addresses in these expressions."""
-    sizes = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Size)]
-    return [variable for size in sizes for variable in (_variables(size.operands) if size.operands else [size])]
+def _has_address(tree: Any) -> bool:
+    return any(isinstance(variable, Address) for variable in variables_in(tree))
 
 
-def _has_names(tree: Any) -> bool:
-    return hasattr(tree, "_fields") or (trees.is_branch(tree) and any(map(_has_names, trees.children(tree))))
-
-
-def _tuple(parts: list[str]) -> str:
-    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
-
-
-class _Writer:
-    """The lines of one function, and the text of the values in them."""
-
-    def __init__(self, trace: Trace, constants: dict[str, Any]) -> None:
-        self.trace = trace
-        self.constants = constants  # the globals of both functions
-        self.lines: list[str] = []
-        self.used: dict[str, None] = {}  # the names of arguments, their addresses and their sizes
-        self.computed: dict[Any, str] = {}  # the names of the sizes that earlier lines have worked out
-        self.uses: collections.Counter[Any] = collections.Counter()  # of each size, by its key
-
-    def constant(self, value: Any, name: str = "") -> str:
-        if type(value) in (type(None), bool, int) or (type(value) is float and math.isfinite(value)):
-            return repr(value)
-        if type(value) is str and len(value) < 40:
-            return repr(value)
-        for known, each in self.constants.items():
-            if each is value:
-                return known
-        name = name or (str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else "")
-        name = name or getattr(value, "__name__", "") or type(value).__name__.lower() + "_"
-        self.constants[name := self.trace.name(name if name.isidentifier() else "constant")] = value
-        return name
-
-    def use(self, name: str) -> str:
-        self.used[name] = None
-        return name
-
-    def work_out(self, tree: Any) -> None:
-        """Give a name to each size in here that the plan needs more than once."""
-        for size in _sizes(tree):
-            if size.key not in self.computed:
-                self.work_out(size.operands)
-                if self.uses[size.key] > 1:
-                    text, name = self.expression(size), self.trace.name("n")
-                    self.lines.append(f"{name} = {text}")
-                    self.computed[size.key] = name
-
-    def count_uses(self, tree: Any) -> None:
-        for size in _sizes(tree):
-            self.uses[size.key] += 1
-            if self.uses[size.key] == 1:
-                self.count_uses(size.operands)
-
-    def expression(self, size: Any, precedence: int = 0) -> str:
-        if not isinstance(size, Size) or size.is_constant():
-            return repr(size)
-        if isinstance(size, Address):
-            offset = self.expression(size.in_root)
-            start = self.use(f"{size.symbol.storage.root.name}_at")
-            return start if offset == "0" else f"({start} + {offset})"
-        if not size.operands:
-            return self.use(size.name)
-        if size.key in self.computed:
-            return self.computed[size.key]
-        left, right = size.operands
-        if (own := _PRECEDENCE.get(size.name)) is None:
-            return f"{size.name}({self.expression(left)}, {self.expression(right)})"
-        text = f"{self.expression(left, own)} {size.name} {self.expression(right, own + 1)}"
-        return f"({text})" if own < precedence else text
-
-    def tensor(self, symbol: Symbol) -> str:
-        storage = symbol.storage
-        text = self.use(storage.root.name)
-        if symbol.dtype != storage.layout.dtype:
-            text = f"{text}.view({self.constant(symbol.dtype)})"
-        if (
-            storage.parent is None
-            and symbol.shape is storage.layout.shape
-            and symbol.stride() is storage.layout.strides
-        ):
-            return text
-        layout = f"{self.value(symbol.shape)}, {self.value(symbol.stride())}"
-        if (offset := self.value(storage.offset + symbol.offset)) != "0":
-            layout += f", {text}.storage_offset() + {offset}"
-        return f"{text}.as_strided({layout})"
-
-    def value(self, tree: Any) -> str:
-        if isinstance(tree, Size):
-            return self.expression(tree)
-        if isinstance(tree, Symbol):
-            return self.tensor(tree)
-        is_traced = any(isinstance(leaf, Size | Symbol) for leaf in trees.leaves(tree))
-        if not trees.is_branch(tree) or (isinstance(tree, tuple) and not is_traced and _has_names(tree)):
-            return self.constant(tree)
-        parts = [self.value(child) for child in trees.children(tree)]
-        if isinstance(tree, dict):
-            return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(tree, parts, strict=True)) + "}"
-        if isinstance(tree, list):
-            return f"[{', '.join(parts)}]"
-        return _tuple(parts) if type(tree) is tuple else f"{self.constant(type(tree))}({', '.join(parts)})"
-
-
-class _Run(_Writer):
-    def __init__(self, trace: Trace, constants: dict[str, Any]) -> None:
+class _Run(Writer):
+    def __init__(self, trace: Trace, constants: dict[str, Any], derive: Writer) -> None:
         super().__init__(trace, constants)
+        self.derive = derive
+        self.derived: dict[str, None] = {}  # the names of the sizes that it gets from there
         self.alive: dict[Storage, None] = {}  # the buffers and results that exist by now
         self.addressed: set[Storage] = set()
 
+    def expression(self, size: Any, precedence: int = 0) -> str:
+        if isinstance(size, Address) or not sizes_in(size) or _has_address(size):
+            return super().expression(size, precedence)
+        self.derived[name := self.derive.name_of(size)] = None
+        return name
+
     def prepare(self, tree: Any) -> None:
-        """Work out the sizes that are new here, allocate the buffers that are, and read their addresses."""
-        self.work_out(tree)
+        """Allocate the buffers that are new here, and read their addresses."""
         for storage in storages(tree):
             if storage.origin == "buffer" and storage not in self.alive:
-                self.work_out(storage.layout)
                 self.lines.append(f"{storage.name} = empty({', '.join(map(self.value, storage.layout))})")
                 self.alive[storage] = None
         for storage in storages([leaf for leaf in trees.leaves(tree) if isinstance(leaf, Address)]):
@@ -158,7 +54,7 @@ class _Run(_Writer):
         steps, returned = self.trace.steps, set(storages(results))
         last_step = {storage: i for i, step in enumerate(steps) for storage in storages(step.arguments)}
         own_layouts = [storage.layout for storage in self.trace.buffers if storage.parent is None]
-        self.count_uses(([step.arguments for step in steps], results, own_layouts))
+        self.derive.count_uses(([step.arguments for step in steps], results, own_layouts))
         for i, step in enumerate(steps):
             self.prepare(step.arguments)
             line = f"{self.constant(step.function, step.name)}({', '.join(map(self.value, step.arguments))})"
@@ -176,21 +72,20 @@ class _Run(_Writer):
 def _pattern(tree: Any) -> str:
     """The left side of an assignment."""
     if trees.is_branch(tree):
-        return _tuple([_pattern(child) for child in tree]) if tree else "()"
+        return tuple_of([_pattern(child) for child in tree]) if tree else "()"
     return "_" if tree is None else tree.storage.name
 
 
-class _Match(_Writer):
+class _Match(Writer):
     def __init__(self, trace: Trace, constants: dict[str, Any]) -> None:
         super().__init__(trace, constants)
         self.tests: list[str] = []
         self.arguments: list[Storage] = []
-        self.names: set[str] = set()  # all that this function can hand to `run`
 
     def unpack(self, tree: Any) -> str:
         """The pattern that names these arguments' leaves. It notes what each must be."""
         if trees.is_branch(tree):
-            return _tuple([self.unpack(child) for child in tree]) if tree else "()"
+            return tuple_of([self.unpack(child) for child in tree]) if tree else "()"
         if isinstance(tree, Symbol):
             self.arguments.append(tree.storage)
             return tree.storage.name
@@ -201,20 +96,16 @@ class _Match(_Writer):
         self.tests.append(f"{name} {'is' if tree is None or type(tree) is bool else '=='} {self.constant(tree)}")
         return name
 
-    def require(self, tests: list[str]) -> None:
-        if tests:
-            self.lines += [f"if not ({' and '.join(dict.fromkeys(tests))}):", "    return None"]
-
     def sizes(self, text: str, sizes: tuple[Size, ...]) -> list[str]:
         """Tests for the sizes that are pinned. The others get their names."""
         if all(size.pinned for size in sizes):
             return [f"{text} == {sizes}"]
-        self.lines.append(f"{_tuple([size.name for size in sizes])} = {text}")
+        self.lines.append(f"{tuple_of([size.name for size in sizes])} = {text}")
         return [f"{size.name} == {size.value}" for size in sizes if size.pinned]
 
     def fixed_tests(self, read: set[Storage]) -> list[Storage]:
         """One test for the tensors whose layout never changes, such as weights and scales. It returns those."""
-        by_id = {id(storage.example): storage for storage in self.arguments if storage.address and not _varies(storage)}
+        by_id = {id(storage.example): storage for storage in self.arguments if storage.address and not storage.varies()}
         fixed = list(by_id.values())
         test = compat.layout_test([storage.example for storage in fixed]) if fixed else None  # type: ignore[misc]
         if test is None:
@@ -243,30 +134,42 @@ class _Match(_Writer):
             tests += [f"{name}.is_contiguous()"] if is_dense else self.sizes(f"{name}.stride()", strides)
         self.require(tests)
 
-    def write(self, arguments: Any, read: set[Storage], used: dict[str, None]) -> list[str]:
-        """It returns the names that `run` takes."""
+    def address_tests(self, conditions: list[Condition]) -> None:
+        """Nearly all say that an argument is aligned, which is one test for them all."""
+        starts = [_aligned_start(condition) for condition in conditions]
+        if names := [f"{storage.name}_at" for storage in dict.fromkeys(starts) if storage is not None]:
+            self.require([f"({' | '.join(names)}) % {ALIGNMENT} == 0"])
+        self.require_conditions([each for each, start in zip(conditions, starts, strict=True) if start is None])
+
+    def write(self, arguments: Any, read: set[Storage], conditions: list[Condition]) -> None:
+        """All but the tests of sizes. The `conditions` are those on addresses."""
         self.lines.append(f"{self.unpack(arguments)} = arguments")
         self.require(self.tests)
-        conditions = _open_conditions(self.trace)
-        sides = [(each.left, each.right) for each in conditions]
-        read = read | set(storages(_variables(sides)))
+        read = read | set(storages(variables_in([(each.left, each.right) for each in conditions])))
         fixed = self.fixed_tests(read)
         for storage in self.arguments:
             if storage not in fixed:
                 self.tensor_tests(storage, storage in read)
-        self.count_uses(sides)
-        self.work_out(sides)
-        self.require([f"{self.expression(left)} {how} {self.expression(right)}" for left, how, right in conditions])
+        self.address_tests(conditions)
+
+    def parameters(self, used: dict[str, None]) -> list[str]:
+        """Those of these names that it can hand on."""
         known = {name for each in self.arguments for name in (each.name, f"{each.name}_at")}
         known |= {variable.name for variable in self.trace.variables}
-        parameters = [name for name in used if name in known]
-        self.lines.append(f"return {_tuple(parameters)}")
-        return parameters
+        return [name for name in used if name in known]
 
 
-def _varies(storage: Storage) -> bool:
-    sizes = (*storage.layout.shape, *storage.layout.strides)
-    return any(isinstance(size, Size) and not size.is_constant() for size in sizes)
+def _aligned_start(condition: Condition) -> Storage | None:
+    """The argument, if this condition says just that it starts at an aligned address."""
+    left, relation, right = condition
+    if left.name != "%" or relation != "==" or isinstance(right, Size) or right:
+        return None
+    address, divisor = left.operands
+    if not isinstance(address, Address) or isinstance(divisor, Size) or divisor != ALIGNMENT:
+        return None
+    offset = address.in_root
+    multiple = offset.multiple if isinstance(offset, Size) else offset
+    return None if multiple % ALIGNMENT else address.symbol.storage
 
 
 def _open_conditions(trace: Trace) -> list[Condition]:
@@ -302,37 +205,38 @@ def _on_its_gpu(run: _Run, parameters: str) -> list[str]:
     return lines
 
 
+def _function(name: str, parameters: list[str], lines: list[str]) -> str:
+    return "\n".join([f"def {name}({', '.join(parameters)}):", *_indented(lines), ""])
+
+
 def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, dict[str, Any]]:
-    """The source, and its globals. Unless the plan `runs`, there is only `match`."""
-    constants = {"empty": _allocator(trace.device), "has_memory": compat.has_memory}
-    run, match = _Run(trace, constants), _Match(trace, constants)
+    """The source, and its globals. Unless the plan `runs`, there is no `run`."""
+    constants = {"empty": _allocator(trace.device), "has_memory": compat.has_memory, "remembered": _REMEMBERED}
+    derive, match = Writer(trace, constants), _Match(trace, constants)
+    run = _Run(trace, constants, derive)
     if runs:
-        trace.gather("workspace", _temporaries(trace, results))
+        trace.gather("workspace", temporaries(trace, results))
+    conditions = _open_conditions(trace)
+    on_sizes = [each for each in conditions if not _has_address((each.left, each.right))]
+    derive.count_uses([(each.left, each.right) for each in on_sizes])
+    derive.require_conditions(on_sizes)
+    if runs:
         run.write(results)
+    derived = tuple_of(list(run.derived))
+    derive.lines.append(f"return {derived}")
+
     read = {storage for step in trace.steps for storage in storages(step.arguments)}
-    parameters = ", ".join(match.write(arguments, read, run.used))
+    match.write(arguments, read, [each for each in conditions if _has_address((each.left, each.right))])
+    parameters = [*match.parameters(run.used), "derived"]
+    match.require([f"(derived := derive({', '.join(derive.used)})) is not None"])
+    match.lines.append(f"return {tuple_of(parameters)}")
     # A tuple of another length cannot be unpacked, and a tensor without memory has no address.
     refusal = ["except (TypeError, ValueError, RuntimeError):", "    return None"]
-    lines = ["def match(arguments):", *_indented(["try:", *_indented(match.lines), *refusal])]
+    functions = [
+        _function("match", ["arguments"], ["try:", *_indented(match.lines), *refusal]),
+        "@remembered\n" + _function("derive", list(derive.used), derive.lines),
+    ]
     if runs:
-        lines = [f"def run({parameters}):", *_indented(_on_its_gpu(run, parameters) + run.lines), "", "", *lines]
-    return "\n".join(lines) + "\n", constants
-
-
-def _temporaries(trace: Trace, results: Any) -> list[Storage]:
-    """The buffers that share one allocation. If a matrix is large, each has its own, and can be freed early."""
-    leaves = [leaf for step in trace.steps for leaf in trees.leaves(step.arguments)]
-    used, returned = set(storages(leaves)), set(storages(results))
-    # A step that takes a tensor would need a view, which costs more than an allocation, and might keep that view.
-    as_tensors = set(storages([leaf for leaf in leaves if isinstance(leaf, Symbol)]))
-    buffers = [each for each in trace.buffers if each in used and each not in returned]
-    by_address = [each for each in buffers if each not in as_tensors]
-    small = [each for each in by_address if each.layout.dtype == torch.float32 and len(each.layout.shape) < 2]
-    if len(buffers) > _MOST_SHARED:  # as in a head with many chunks
-        return [each for each in small if not each.layout.shape]
-    matrices = [each for each in by_address if each not in small]
-    sizes = [math.prod(each.layout.shape) * each.layout.dtype.itemsize for each in matrices]
-    if not (all(size < _LARGE_BYTES for size in sizes) and sum(sizes) < _MOST_SHARED_BYTES):
-        matrices = []
-    # Those of a fixed size come first, where their addresses need no arithmetic.
-    return sorted(matrices, key=_varies) + sorted(small, key=_varies)
+        start = [*_on_its_gpu(run, ", ".join(parameters)), f"{derived} = derived"]
+        functions.insert(0, _function("run", parameters, start + run.lines))
+    return "\n\n".join(functions), constants

@@ -51,6 +51,11 @@ class Storage:
     def root(self) -> "Storage":
         return self.parent or self
 
+    def varies(self) -> bool:
+        """Whether its layout may differ between the calls that the plan serves."""
+        sizes = (*self.layout.shape, *self.layout.strides)
+        return any(isinstance(size, Size) and not size.is_constant() for size in sizes)
+
 
 class Address(Size):
     """A symbol's `data_ptr()`."""

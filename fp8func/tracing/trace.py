@@ -32,7 +32,8 @@ class Trace:
         self.variables: list[Size] = []
         self.device: Any = None  # the first tensor's
         self.is_reusable = True  # whether later calls may use this trace's plan
-        self._names = {"arguments", "stream", "empty", "has_memory", "min", "max", "type", "int", "run", "match"}
+        self._names = {"arguments", "stream", "empty", "has_memory", "min", "max", "type", "int"}
+        self._names |= {"run", "match", "derive", "derived", "remembered"}
 
     def name(self, wanted: str) -> str:
         """A name that nothing else in the plan has."""

@@ -1,6 +1,5 @@
 """The arguments that `fuse` prepares for attention must give the bits that transformers gets by itself."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -11,6 +10,14 @@ from fp8func.fusion import sdpa
 from fp8func.ops.attention import repeat
 from tests.fusion.models import batch, build, pair, results
 from tests.helpers import assert_identical
+
+OTHER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@pytest.fixture(autouse=True)
+def without_cudnn():
+    with sdpa_kernel(OTHER_BACKENDS):
+        yield
 
 
 def fused(device, kind="llama", **options):
@@ -43,9 +50,9 @@ def test_a_step(device, precision, checkpointed, has_cudnn):
     if checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     call = torch.autocast(device, torch.bfloat16, precision == "autocast")(model)
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with contextlib.nullcontext() if has_cudnn else sdpa_kernel(others):
-        assert compare(lambda: results(model, padded(device), call)) == 1 + checkpointed
+    with sdpa_kernel([*OTHER_BACKENDS, *[SDPBackend.CUDNN_ATTENTION] * has_cudnn]):
+        conversions = compare(lambda: results(model, padded(device), call))
+    assert conversions == (0 if has_cudnn and device == "cuda" else 1 + checkpointed)
 
 
 def test_each_kind_of_layer_keeps_its_own_mask(device):
