@@ -24,15 +24,12 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
-    # In multiply-adds, for one GEMM, for two, and for more. Beyond it, cuBLAS saves the GPU more than its calls cost.
-    most_work: tuple[int, int, int]
+    most_work: int  # in multiply-adds. Beyond it, cuBLAS saves the GPU more than its calls cost the host.
+    most_alone: int  # the same for one GEMM by itself, which spares only one call
 
 
-# By `fast_accum`. Two are a gate and up, the largest GEMMs of a block: while those are small, the host is the limit.
-TILINGS = {
-    True: Tiling(128, 256, 8, 3, (2**35, 3 * 2**35, 3 * 2**35)),
-    False: Tiling(128, 128, 8, 3, (2**33, 2**36, 2**34)),
-}
+# By `fast_accum`.
+TILINGS = {True: Tiling(128, 256, 8, 3, 3 * 2**35, 2**35), False: Tiling(128, 128, 8, 3, 2**34, 2**33)}
 _IMPRECISE = 128  # without `fast_accum`, a sum moves to float32 after this many values, as cuBLAS's does
 _SHALLOW = 1024  # up to this depth, a few tiles are done as soon as cuBLAS's smaller ones
 
@@ -96,7 +93,7 @@ def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -
         return False
     gpu, tiling = support.properties(outs[0].get_device()), TILINGS[spec.fast_accum]
     work = sum(rows * columns * depth for rows, columns, depth in (each.extent for each in products))
-    if gpu.major != 9 or work > tiling.most_work[min(len(products), 3) - 1]:
+    if gpu.major != 9 or work > (tiling.most_work if products[1:] else tiling.most_alone):
         return False
     fills_gpu = sum(_tiles(tiling, out) for out in outs) >= gpu.multi_processor_count * 2 // 3
     return fills_gpu or products[0].extent.depth <= _SHALLOW
