@@ -105,8 +105,8 @@ def mlp(
 ) -> tuple[Tensor, States]:
     """An optional RMSNorm, a projection, an activation and a projection, fused with the casts.
 
-    `activation` is "silu", "gelu", "gelu_tanh" or "relu2". `w_in` is one weight, or `(gate, up)` for
-    `activation(gate) * up`. `state` and `bias` have one entry for each weight, in order.
+    `activation` is "silu", "gelu", "gelu_tanh", "quick_gelu", "relu" or "relu2". `w_in` is one weight, or
+    `(gate, up)` for `activation(gate) * up`. `state` and `bias` have one entry for each weight, in order.
     """
     if activation not in activations.NAMES:
         raise ValueError(f"activation must be one of {', '.join(activations.NAMES)}, got {activation!r}")

@@ -179,6 +179,8 @@ FUNCTIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: (x.float() * torch.sigmoid(1.702 * x.float())).to(x.dtype),
+    "relu": F.relu,
     "relu2": lambda x: F.relu(x) ** 2,
 }
 
@@ -311,7 +313,7 @@ def test_bad_tuples():
         (lambda: fp8func.linear(p["x"], (p["gate"], p["down"]), state[:2]), "in_features"),
         (
             lambda: fp8func.mlp(p["x"], p["gate"], p["down"], state[:2], activation="tanh"),
-            "gelu, gelu_tanh, relu2, silu",
+            "gelu, gelu_tanh, quick_gelu, relu, relu2, silu",
         ),
         (lambda: fp8func.mlp(p["x"], (p["gate"], p["up"][:8]), p["down"], state, activation="silu"), "needs 96 rows"),
     ]:
