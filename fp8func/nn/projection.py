@@ -89,7 +89,8 @@ def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:
     No backward pass will bring their amaxes. Evaluation, which is `no_grad` in `eval` mode, must record nothing.
     """
     grad, flags = torch.is_grad_enabled(), []
-    flows = grad and (getattr(call.x, "requires_grad", True) or (call.gain is not None and call.gain.requires_grad))
+    norm_trains = any([vector is not None and vector.requires_grad for vector in (call.gain, call.shift)])
+    flows = grad and (getattr(call.x, "requires_grad", True) or norm_trains)
     trained = False
     for module, layer in zip(modules, call.layers, strict=True):
         trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)

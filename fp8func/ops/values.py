@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
     x: Tensor
     gain: Tensor | None = None  # a norm's weight
-    rstd: Tensor | None = None  # a norm's 1 / RMS, once it is known
+    moments: Tensor | None = None  # what a norm measures of each row, once that is known
     up: Tensor | None = None  # what an activation is multiplied by
     grad: Tensor | None = None  # an activation's cotangent
     hidden_scale: Tensor | None = None  # the scale that the activation got in the forward pass
@@ -53,6 +53,7 @@ class Source(NamedTuple):
     weight: Tensor | None = None  # also what multiplies each row of an expert's activation
     sums: Tensor | None = None  # only inside a kernel: where a producer writes its sums along rows
     picks: Tensor | None = None  # for each row of the matrix, the row of `x` that it is; -1 for zeros
+    shift: Tensor | None = None  # a norm's bias
 
     @property
     def shape(self) -> tuple[int, ...]:

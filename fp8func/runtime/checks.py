@@ -148,9 +148,27 @@ def eps(value: float | None, x: Tensor) -> float:
     return float(value)
 
 
+def _norm(value: Call) -> None:
+    x = value.x
+    if value.norm not in ("", "layer", "rms"):
+        raise ValueError(f"norm must be 'layer', 'rms' or '', got {value.norm!r}")
+    if value.shift is not None and value.norm != "layer":
+        raise ValueError("only a LayerNorm has a bias; pass norm='layer'")
+    if value.norm and not (value.route is None and value.loss is None):
+        raise NotImplementedError("neither experts nor a loss take a norm; apply it first")
+    for name, vector in (("norm_weight", value.gain), ("the norm's bias", value.shift)):
+        if vector is None or value.route is not None:
+            continue
+        floating(name, vector)
+        if vector.ndim != 1 or vector.shape[0] != x.shape[-1]:
+            raise ValueError(f"{name} must have shape ({x.shape[-1]},), got {tuple(vector.shape)}")
+        if vector.device != x.device:
+            raise ValueError(f"the input is on device {x.device} but {name} is on {vector.device}; move one")
+
+
 def call(value: Call) -> torch.dtype:
     """The outputs' dtype."""
-    x, layers, gain = value.x, value.layers, value.gain
+    x, layers = value.x, value.layers
     floating("the input", x)
     for each in layers:
         (weight if value.route is None else stack)(each.weight)
@@ -160,12 +178,7 @@ def call(value: Call) -> torch.dtype:
     first = layers[:-1] if value.activation else layers
     for each in first:
         dtype = layer(x.shape, x.dtype, x, each)
-    if gain is not None and value.route is None:
-        floating("norm_weight", gain)
-        if gain.ndim != 1 or gain.shape[0] != x.shape[-1]:
-            raise ValueError(f"norm_weight must have shape ({x.shape[-1]},), got {tuple(gain.shape)}")
-        if gain.device != x.device:
-            raise ValueError(f"the input is on device {x.device} but norm_weight is on {gain.device}; move one")
+    _norm(value)
     if value.activation:
         hidden = layers[-1].weight.shape[-1]
         for rows in [each.weight.shape[-2] for each in first]:

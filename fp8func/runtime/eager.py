@@ -61,7 +61,7 @@ def run_eager(
     if not stage.differentiable:
         return run(*arguments)[:2]
     box: list[Any] = [run, arguments]
-    inputs = [box, call.x, call.gain]
+    inputs = [box, call.x, call.gain, call.shift]
     for layer in call.layers:
         inputs += (layer.weight, layer.bias, None if layer.module else layer.probe)
     return _apply(*inputs)[:-1], box[1]
@@ -79,7 +79,7 @@ def _general_backward(
     saved, shape = pending.backward.saving.unpack(shown, pending.held), pending.shape
     gradients = general.gradients(stage, cotangents[:-1], cotangents[-1], token, saved, shape)
     if gradients is None:
-        return (None,) * (3 + 3 * len(stage.options.layers))
+        return (None,) * (1 + general.flat_length(len(stage.options.layers)))
     if gradients.x is not None and len(shape) != 2:
         gradients = gradients._replace(x=gradients.x.view(*shape[:-1], gradients.x.shape[1]))
     return passes.report(pending.backward, gradients, [probe.grad if reports else None for probe in pending.probes])
@@ -93,7 +93,7 @@ def _narrowed(ctx: Any, stage: Stage[Any], grads: Sequence[Tensor | None], is_fi
         layer._replace(grad_weight=bool(each.weight), grad_bias=bool(each.bias))
         for layer, each in zip(stage.options.layers, wanted.layers, strict=True)
     )
-    options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain))
+    options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain or wanted.shift))
     if options == stage.options or not options.differentiable:
         return stage
     # A pass for the weights alone may ask about layers whose outputs it gives no gradient for.

@@ -18,20 +18,26 @@ from fp8func import compat, ops
 from fp8func.runtime.options import second_order_refusal
 from fp8func.runtime.packing import Packed, places_in
 from fp8func.stages import higher_order
-from fp8func.stages.call import Call, Gradients, Renewed, Trainable, as_tokens
+from fp8func.stages.call import Call, Gradients, Layer, Renewed, Trainable, as_tokens
 from fp8func.stages.stage import Stage
 
 Flat = tuple[Tensor | None, ...]
 
 
-def flatten(x: Tensor | None, gain: Tensor | None, layers: Sequence[Any]) -> Flat:
+def flatten(values: Call | Gradients) -> Flat:
     """A call's tensors that can have gradients, or those gradients, in the order that the Functions take them."""
-    return x, gain, *[tensor for layer in layers for tensor in (layer.weight, layer.bias, layer.probe)]
+    layers: Sequence[Layer | Trainable] = values.layers
+    of_layers = [tensor for layer in layers for tensor in (layer.weight, layer.bias, layer.probe)]
+    return values.x, values.gain, values.shift, *of_layers
+
+
+def flat_length(layers: int) -> int:
+    return 3 + 3 * layers
 
 
 def unflatten(flat: Sequence[Any]) -> Gradients:
-    x, gain, *rest = flat
-    return Gradients(x, gain, [Trainable(*rest[i : i + 3]) for i in range(0, len(rest), 3)])
+    x, gain, shift, *rest = flat
+    return Gradients(x, gain, [Trainable(*rest[i : i + 3]) for i in range(0, len(rest), 3)], shift=shift)
 
 
 def gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, saved: Any, shape: Any) -> Gradients | None:
@@ -96,13 +102,13 @@ class _Forward(torch.autograd.Function):
         work, tensors = ctx.work, ctx.saved_tensors
         saved = work.saved.unpack(tensors)
         result = gradients(work.stage, grads[: work.count], refusal, tensors[ctx.inputs], saved, ctx.shape)
-        flat = () if result is None else flatten(*result[:3])
+        flat = () if result is None else flatten(result)
         return None, *flat, *[None] * (ctx.inputs - len(flat))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Flat:  # type: ignore[override]
         work, tensors = ctx.work, ctx.saved_tensors
-        dots = unflatten(tangents[: len(flatten(None, None, [Trainable()]))])
+        dots = unflatten(tangents[: flat_length(1)])
         y_dot = higher_order.output_tangent(work.stage, work.saved.unpack(tensors), dots)
         return _zeros((None, y_dot), tensors[ctx.inputs :])
 
@@ -115,7 +121,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(stage: Stage[Any], packed: Packed, *tensors: Tensor | None) -> Flat:
         result = stage.backward(*packed.unpack(tensors))
-        return *flatten(*result[:3]), result.scale
+        return *flatten(result), result.scale
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Flat) -> None:
@@ -153,7 +159,7 @@ class _Backward(torch.autograd.Function):
             raise RuntimeError(ctx.refusal)
         operands, places = _Backward._operands(ctx)
         tangents = higher_order.tangents(operands, *(dots[place] for place in places))
-        return _zeros(flatten(*tangents[:3]), ctx.saved_tensors[ctx.count :])
+        return _zeros(flatten(tangents), ctx.saved_tensors[ctx.count :])
 
 
 def run_general(stage: Stage[Any], call: Call) -> tuple[Sequence[Tensor], list[Renewed]]:
@@ -164,13 +170,11 @@ def run_general(stage: Stage[Any], call: Call) -> tuple[Sequence[Tensor], list[R
             "derivatives in reverse mode, as torch.func.hessian does, with higher_order=True"
         )
     shape, call = call.x.shape[:-1], call._replace(x=as_tokens(call.x))
-    work = _Work(stage, Packed(call, flatten(call.x, call.gain, call.layers)))
+    work = _Work(stage, Packed(call, flatten(call)))
     tensors = work.call.take()
     if torch.compiler.is_exporting():
         outputs, renewed, _ = stage.forward(work.call.unpack([None if t is None else t.detach() for t in tensors]))
-        outputs = [
-            ops.forward_only(y, [t for t in flatten(call.x, call.gain, call.layers) if t is not None]) for y in outputs
-        ]
+        outputs = [ops.forward_only(y, [t for t in flatten(call) if t is not None]) for y in outputs]
     else:
         made = _Forward.apply(work, *tensors)
         outputs = made[1 : 1 + work.count]

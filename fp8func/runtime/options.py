@@ -20,7 +20,7 @@ from fp8func.stages.stage import Stage
 def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool) -> Options:
     """The options for what is being differentiated right now."""
     training, partitioned = torch.is_grad_enabled(), compiling and not compat.in_transform()
-    grad_input = earlier = training and (compat.is_tracked(call.x) or compat.is_tracked(call.gain))
+    grad_input = earlier = training and any(map(compat.is_tracked, (call.x, call.gain, call.shift)))
     layers = []
     for layer in call.layers:
         weight, bias = (training and compat.is_tracked(tensor) for tensor in (layer.weight, layer.bias))
@@ -32,7 +32,6 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
             LayerOptions(layer.recipe, layer.weight.dtype, precast, layer.module, recast, weight, bias, probed)
         )
     exact = bool(compat.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
-    producer, eps = ("plain", 0.0) if call.gain is None or call.route else ("rms_norm", call.eps)
     routing = "" if call.route is None else "shared" if call.route.is_shared(call.x) else "copies"
     return Options(
         tuple(layers),
@@ -40,8 +39,8 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         dtype,
         autocast,
         grad_input,
-        producer,
-        eps,
+        call.producer,
+        0.0 if call.producer == "plain" else call.eps,
         call.activation,
         call.merged,
         partitioned,
@@ -79,7 +78,7 @@ def has_stage(call: Call, options: Options) -> bool:
     if call.route is not None and (compat.in_vmap() or compat.forward_mode_depth()):
         raise NotImplementedError("float8 experts support neither vmap nor forward mode; use linear for each")
     first = call.layers[:-1] if call.activation else call.layers
-    if call.gain is None and not call.activation and len(first) == 1:
+    if options.producer == "plain" and not call.activation and len(first) == 1:
         return True
     if options.exact or compat.in_vmap() or call.x.dtype == torch.float64 or len({own.module for own in first}) > 1:
         return False
@@ -87,7 +86,7 @@ def has_stage(call: Call, options: Options) -> bool:
         return False
     # An output that depends on nothing trained must not require grad, and its layer's backward pass would not run.
     trains = {options._replace(layers=(own,)).differentiable for own in options.layers[: len(first)]}
-    if trains != {options.differentiable} or (options.producer == "rms_norm" and call.x.shape[-1] > LONGEST_ROW):
+    if trains != {options.differentiable} or (options.producer != "plain" and call.x.shape[-1] > LONGEST_ROW):
         return False
     return not (call.merged and call.layers[-1].weight.shape[-1] % 16)
 

@@ -103,7 +103,7 @@ def report(form: Backward, gradients: Gradients, amaxes: Grads) -> Flat:
         if total is not None and layers[i].probe is not None:
             tracing.call(_add_amaxes, total, layers[i].probe)
         layers[i] = layers[i]._replace(probe=None)
-    return None, *flatten(gradients.x, gradients.gain, layers)
+    return None, *flatten(gradients._replace(layers=layers))
 
 
 def _add_amaxes(total: torch.Tensor, amaxes: torch.Tensor) -> None:

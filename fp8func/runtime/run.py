@@ -11,6 +11,7 @@ from torch import Tensor
 from fp8func import compat, tracing
 from fp8func.compat import patches
 from fp8func.ops import Source, required
+from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.casts.producers.activated import activate, split
 from fp8func.ops.casts.producers.softmax import capped
 from fp8func.runtime import checks, compiled, eager, general, literals, passes
@@ -77,8 +78,8 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
     """The plan must serve only calls that pass the same checks, and get the same options."""
-    tracing.pin((call.layers, call.loss, call.x.shape[-1], None if call.route else call.gain))
-    tracing.pin_requires_grad(general.flatten(call.x, call.gain, call.layers))
+    tracing.pin((call.layers, call.loss, call.x.shape[-1], None if call.route else call.gain, call.shift))
+    tracing.pin_requires_grad(general.flatten(call))
     if call.route is not None:
         call.route.is_shared(call.x)
     return passes.forward(stage, call, compat.has_saved_tensor_hooks())
@@ -97,8 +98,8 @@ def _run_eager(stage: Stage[Any], call: Call) -> Outcome:
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:
     """What a call means, given how `one` plain layer runs."""
     x, layers = call.x, call.layers
-    if call.gain is not None and call.route is None:
-        x = F.rms_norm(x, x.shape[-1:], call.gain, call.eps).to(x.dtype)
+    if (norm := PRODUCERS[call.producer].unfused) is not None:
+        x = norm(call.source(), call.eps)
     results = [one(x, layer) for layer in (layers[:-1] if call.activation else layers)]
     outputs, renewed = [y for y, _ in results], [each for _, each in results]
     if call.loss is not None:

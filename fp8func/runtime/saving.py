@@ -24,12 +24,12 @@ class Saving(NamedTuple):
 
 
 def _leaves(tree: Any, role: str = "") -> Iterator[tuple[Any, str]]:
-    """Each tensor or place, with its role: a "part" of a `Float8` or a `Route`, a norm's "rstd", or none."""
+    """Each tensor or place, with its role: a "part" of a `Float8` or a `Route`, a norm's "moments", or none."""
     if isinstance(tree, Place | Symbol | Tensor):
         yield tree, role
     elif isinstance(tree, Source):
-        yield from _leaves(tuple(tree._replace(rstd=None)))
-        yield from _leaves(tree.rstd, "rstd")
+        yield from _leaves(tuple(tree._replace(moments=None)))
+        yield from _leaves(tree.moments, "moments")
     elif trees.is_branch(tree):
         for child in tree:
             yield from _leaves(child, "part" if isinstance(tree, Float8 | Route) else "")
@@ -45,7 +45,7 @@ def _is_shown(tensor: Any, role: str, has_hooks: bool) -> bool:
     """Checkpointing may run a stage's plan once and its parts the other time, so both must get the same answers."""
     if role == "part":  # a checkpoint may recompute these with another scale or order, so it needs them all
         return has_hooks
-    if role == "rstd" or not tensor.ndim:  # these are small, and nothing but an update of the state writes to them
+    if role == "moments" or not tensor.ndim:  # these are small, and nothing but an update of the state writes to them
         return False
     return not (has_hooks and _is_parameter(tensor))  # a hook costs more than a launch, and cannot free a parameter
 

@@ -20,7 +20,7 @@ LEAST_BYTES = 2**24
 
 def weights_worth_adding(options: Options, call: Call) -> dict[int, int]:
     """By layer, the place of its weight among the tensors that the eager Function takes."""
-    edges, edge = {}, 1 + (call.gain is not None)
+    edges, edge = {}, 1 + (call.gain is not None) + (call.shift is not None)
     for i, layer in enumerate(call.layers):
         size = math.prod(layer.weight.shape) * layer.weight.dtype.itemsize
         if options.layers[i].grad_weight and not options.routing and size >= LEAST_BYTES:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8func.ops import Operand, Route, Scales
+from fp8func.ops import Operand, Route, Scales, Source
 
 
 def as_tokens(x: Tensor) -> Tensor:
@@ -82,8 +82,11 @@ class Loss(NamedTuple):
 
 
 class Call(NamedTuple):
-    """An RMSNorm if there is a `gain`, and then layers. With an activation, the last layer reads the others:
-    `activation(first)`, or `activation(first) * second`.
+    """Perhaps a norm, and then layers. With an activation, the last layer reads the others: `activation(first)`, or
+    `activation(first) * second`.
+
+    `norm` is "layer" for a LayerNorm, with an optional `gain` and `shift`; or "rms" for an RMSNorm, with an optional
+    `gain`. A `gain` alone also means an RMSNorm. A norm is over the last axis, and its result has the dtype of `x`.
 
     With a `loss`, the output is the cross-entropy of the one layer's logits and `target`, as a column.
 
@@ -100,6 +103,19 @@ class Call(NamedTuple):
     target: Tensor | None = None
     loss: Loss | None = None
     route: Route | None = None
+    norm: str = ""
+    shift: Tensor | None = None
+
+    @property
+    def producer(self) -> str:
+        """What computes the matrix that the first layers read."""
+        if self.norm:
+            return f"{self.norm}_norm"
+        return "plain" if self.gain is None or self.route is not None else "rms_norm"
+
+    def source(self, picks: Tensor | None = None) -> Source:
+        """What the producer computes that from."""
+        return Source(self.x, self.gain, picks=picks, shift=self.shift)
 
 
 class Renewed(NamedTuple):
@@ -114,6 +130,7 @@ class Gradients(NamedTuple):
     gain: Tensor | None
     layers: list[Trainable]
     scale: Tensor | None = None  # the one that grad_output got, for second derivatives
+    shift: Tensor | None = None
 
 
 class LayerOptions(NamedTuple):
@@ -134,7 +151,7 @@ class Options(NamedTuple):
     x_dtype: torch.dtype
     dtype: torch.dtype  # of the outputs
     autocast: bool
-    grad_input: bool  # for the input or the gain
+    grad_input: bool  # for the input, or a norm's gain or shift
     producer: str
     eps: float
     activation: str

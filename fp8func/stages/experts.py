@@ -87,11 +87,11 @@ class Experts(Stage[SavedExperts]):
         stage, picks = self._inner(route), route.picks(weights is not None)
         totals = [Trainable(probe=total.probe) for total in totals]  # the grouped GEMM cannot add
         if weights is None:
-            grad_x, sums, layers, _ = stage.products(grads, inner, totals, picks)
+            grad_x, sums, layers, *_ = stage.products(grads, inner, totals, picks)
         else:
             hidden, factors = _weighted(inner.down.x, weights, route, self.least_factor)
             inner = inner._replace(down=inner.down._replace(x=hidden))
-            grad_x, sums, layers, _ = stage.products(grads, inner, totals, picks, factors)
+            grad_x, sums, layers, *_ = stage.products(grads, inner, totals, picks, factors)
         if grad_x is not None:
             grad_x = sum_rows(grad_x, route.slots_for(self.options.routing == "shared"), None, None, grad_x.dtype)
         if sums is None:

@@ -62,7 +62,7 @@ class Linear(Stage[SavedLinear]):
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
         weights = cast_weights(self.layers, call.layers)
-        return self.project(Source(call.x, call.gain, picks=picks), call.layers, weights)
+        return self.project(call.source(picks), call.layers, weights)
 
     def project(
         self, source: Source, layers: Sequence[Layer], weights: Sequence[Operand]
@@ -108,8 +108,8 @@ class Linear(Stage[SavedLinear]):
         backward = PRODUCERS[self.options.producer].backward
         if backward is None or gradients.x is None:
             return gradients
-        grad_x, grad_gain = backward(gradients.x, required(saved.x.source), self.input.spec.emulate)
-        return gradients._replace(x=grad_x, gain=grad_gain)
+        grad_x, grad_gain, grad_shift = backward(gradients.x, required(saved.x.source), self.input.spec.emulate)
+        return gradients._replace(x=grad_x, gain=grad_gain, shift=grad_shift)
 
     def backward_flops(self, tokens: int, saved: SavedLinear) -> int:
         gemms = [self.options.grad_input + layer.grad_weight for layer in self.options.layers]

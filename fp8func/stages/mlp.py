@@ -57,8 +57,7 @@ class MLP(Stage[SavedMLP]):
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedMLP]:
         *first_weights, last_weight = cast_weights(self.up.layers + self.down.layers, call.layers)
-        source = Source(call.x, call.gain, picks=picks)
-        inner, first_renewed, up = self.up.project(source, call.layers[:-1], first_weights)
+        inner, first_renewed, up = self.up.project(call.source(picks), call.layers[:-1], first_weights)
         del first_weights  # as large as the weights, for experts
         hidden = Source(inner[0], up=inner[1] if inner[1:] else None)
         outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:], [last_weight])

@@ -83,7 +83,7 @@ class ForwardOperand:
             return run_cast(self.operators, cast_call(spec, source, scales))
         # A tile of blocks holds no whole row, so the prologue's by-product takes a pass of its own.
         measure = spec._replace(rule=Rule("dynamic", spec.rule.format), rows=False, report="")
-        source = source._replace(rstd=self.operators.cast(measure, source).byproduct)
+        source = source._replace(moments=self.operators.cast(measure, source).byproduct)
         return run_cast(self.operators, cast_call(spec._replace(producer=self.again), source, scales))
 
     def to_save(self, cast: Operand) -> Operand:
@@ -93,7 +93,7 @@ class ForwardOperand:
         rows = cast.rows if self.precast and (self.options.exact or lacks_columns) else None
         source = cast.source if self.needs_source or (lacks_columns and rows is None) else None
         if source is not None and cast.byproduct is not None:
-            source = source._replace(rstd=cast.byproduct)
+            source = source._replace(moments=cast.byproduct)
         return Operand(rows, columns, cast.scale, cast.seen, source=source)
 
     def columns(self, saved: Operand, grad: Operand) -> Float8:

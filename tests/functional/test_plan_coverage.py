@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8func
 from fp8func import Recipe, tracing
-from fp8func.ops.casts.producers import rms_norm
+from fp8func.ops.casts.producers import norm
 from fp8func.runtime import general
 from fp8func.stages.experts import Experts
 from fp8func.stages.head import Head
@@ -77,7 +77,7 @@ def test_every_recipe(device, recipe):
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 def test_autocast(device, recipe, monkeypatch):
     # The dispatched path has no kernel for the norm's backward pass, and float32 would show the order of its sums.
-    monkeypatch.setattr(rms_norm, "gradients_by_kernel", lambda _, source: rms_norm._gradients(source))
+    monkeypatch.setattr(norm, "gradients_by_kernel", lambda _, source: norm.gradients_by_formula(source))
     model = block(device, recipe, torch.float32)
     assert_planned(
         stepping(torch.autocast(device, torch.bfloat16)(model), [*model.parameters()], device, torch.float32)

@@ -3,12 +3,15 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 
 from fp8func import ops, scaling, tracing, tree
 from fp8func.ops import Amaxes, CastCall, CastSpec, Extent, Float8, Product, Scales, Source, activations
 from fp8func.ops.casts import gated, launches, reference
+from fp8func.ops.casts.producers import norm
 from fp8func.ops.spec import round_up
 from fp8func.recipe import ROW, Rule
+from tests.helpers import assert_identical, error
 
 GUARDED = Rule("delayed", "e4m3", margin=1, power_of_two=True, guard=True)
 GRADIENT = GUARDED._replace(format="e5m2")
@@ -47,6 +50,13 @@ PRODUCERS = {
     "rms_norm": CastSpec(GUARDED, True, False, "state", producer="rms_norm", eps=1e-6),
     "rms_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="rms_norm", eps=1e-6),
     "rms_norm_again": CastSpec(GIVEN, False, True, producer="rms_norm_again"),
+    "layer_norm": CastSpec(GUARDED, True, False, "amax", producer="layer_norm", eps=1e-6),
+    "layer_norm-dynamic": CastSpec(DYNAMIC, True, False, producer="layer_norm", eps=1e-6),
+    "layer_norm-rowwise": CastSpec(ROWWISE, True, False, producer="layer_norm", eps=1e-6),
+    "layer_norm-measure": CastSpec(DYNAMIC, producer="layer_norm", eps=1e-6),
+    "layer_norm_again": CastSpec(GIVEN, False, True, producer="layer_norm_again"),
+    "layer_norm_again-rowwise": CastSpec(ROWWISE, False, True, producer="layer_norm_again"),
+    "layer_norm_again-lines": CastSpec(LINES, True, False, producer="layer_norm_again"),
     "swiglu": CastSpec(GUARDED, True, False, "state", producer="merged", activation="silu"),
     "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="merged_grad", activation="silu", hidden="e4m3"),
     "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="merged_grad", activation="silu", hidden="e4m3"),
@@ -104,10 +114,12 @@ def arguments(x, spec, prediction=2.0):
         scales["history"] = torch.rand(*batch, 300, **options)
     if spec.report == "probes":
         earlier = Amaxes(*torch.rand(2, *batch, **options))
-    if spec.producer.startswith("rms_norm"):
+    if "norm" in spec.producer:
         source["gain"] = torch.randn(columns, dtype=x.dtype, **options)
-    if spec.producer == "rms_norm_again":
-        source["rstd"] = torch.rand(rows, 1, **options)
+    if spec.producer.startswith("layer_norm"):
+        source["shift"] = torch.randn(columns, dtype=x.dtype, **options)
+    if spec.producer.endswith("_again"):
+        source["moments"] = torch.rand(rows, 1 + ("shift" in source), **options)
     if spec.producer.startswith("activated") and spec.activation != "gelu":
         source["up"] = torch.randn_like(x)
     if spec.producer.endswith("_grad"):
@@ -210,13 +222,64 @@ def one_by_one(spec, products, is_summed):
     return outs
 
 
-def norm_case(rows, columns, dtype, gain_dtype, device):
+# Each norm, with the parameters that it has.
+NORMS = ["rms gain", "rms", "layer gain shift", "layer gain", "layer shift", "layer"]
+
+
+def torch_norm(kind, x, gain, shift, eps):
+    if kind.startswith("layer"):
+        return F.layer_norm(x, x.shape[-1:], gain, shift, eps)
+    return F.rms_norm(x, x.shape[-1:], gain, eps)
+
+
+def norm_source(kind, rows, columns, dtype, gain_dtype, device):
+    """The rows' means differ, and are not small."""
+    x = torch.randn(rows, columns, device=device) * 3 + torch.randn(rows, 1, device=device) * 3
+    names = kind.split()[1:]
+    return Source(x.to(dtype), **{name: torch.randn(columns, dtype=gain_dtype, device=device) for name in names})
+
+
+def assert_norm_cast(kind, source):
+    """The cast is torch's norm in float8; and the cast that is made again from its moments has the same bytes."""
+    name = kind.split()[0] + "_norm"
+    exact = [None if tensor is None else tensor.double().cpu() for tensor in (source.x, source.gain, source.shift)]
+    normed = torch_norm(kind, *exact, 0.1).to(source.x.dtype)
+    rows, columns = normed.shape
+    for prediction in PREDICTIONS.values():
+        scales = arguments(normed.to(source.x.device), SPECS["guarded-rows"], prediction)[1]
+        first = launches.cast(PRODUCERS[name]._replace(eps=0.1, report="amax"), source, scales, Amaxes())
+        given = source._replace(moments=first["byproduct"]), Scales(None, first["scale"]), Amaxes()
+        assert_identical(launches.cast(PRODUCERS[name + "_again"], *given)["data_t"], first["data"].T)
+        expected = (normed.float() / first["scale"].cpu()).to(torch.float8_e4m3fn).float()
+        data = first["data"].cpu().float()
+        # A sum's last bit may move the odd value by one float8 step.
+        assert (data[:rows, :columns] != expected).float().mean() < 1e-3
+        assert error(data[:rows, :columns], expected) < 1e-2
+        assert not (data[rows:].any() or data[:, columns:].any())
+
+
+def norm_case(kind, rows, columns, dtype, gain_dtype, device):
     """What a norm's backward pass is given, and autograd's gradients for that in float64."""
-    x, grad = (torch.randn(2, rows, columns, device=device) * 3).to(dtype)
-    gain = torch.randn(columns, dtype=gain_dtype, device=device)
-    exact = x.double().requires_grad_(), gain.double().requires_grad_()
-    expected = torch.autograd.grad(torch.rms_norm(exact[0], (columns,), exact[1], 0.1), exact, grad.double())
-    return Source(x, gain, (x.float().square().mean(1, keepdim=True) + 0.1).rsqrt(), grad=grad), expected
+    source = norm_source(kind, rows, columns, dtype, gain_dtype, device)
+    grad = (torch.randn(rows, columns, device=device) * 3 + 1).to(dtype)
+    exact = [None if each is None else each.double().requires_grad_() for each in (source.x, source.gain, source.shift)]
+    torch_norm(kind, *exact, 0.1).backward(grad.double())
+    x = source.x.double()
+    if kind.startswith("layer"):
+        moments = torch.stack([(x.var(1, correction=0) + 0.1).rsqrt(), x.mean(1)], 1)
+    else:
+        moments = (x.square().mean(1, keepdim=True) + 0.1).rsqrt()
+    return source._replace(moments=moments.float(), grad=grad), [None if each is None else each.grad for each in exact]
+
+
+def assert_norm_gradients(source, expected, least_error):
+    inputs = source.x, source.gain, source.shift
+    for got, like, wanted in zip(norm.gradients_by_kernel(None, source), inputs, expected, strict=True):
+        if like is None:
+            assert got is None
+        else:
+            assert got.dtype == like.dtype
+            assert error(got, wanted) < max(least_error, torch.finfo(got.dtype).eps)
 
 
 def on_cpu(tensors):

@@ -7,18 +7,20 @@ import torch
 
 from fp8func import ops
 from fp8func.ops import activations
-from fp8func.ops.casts.producers import rms_norm
 from fp8func.ops.routing import routes as routing
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
 from tests.ops.cases import (
     DYNAMIC,
     JOINED,
+    NORMS,
     PREDICTIONS,
     PRODUCERS,
     ROWWISE,
     SPECS,
     arguments,
+    assert_norm_cast,
+    assert_norm_gradients,
     by_gated_kernel,
     by_kernel,
     by_reference,
@@ -28,6 +30,7 @@ from tests.ops.cases import (
     junk_arguments,
     like_products,
     norm_case,
+    norm_source,
     on_cpu,
     one_by_one,
 )
@@ -117,7 +120,8 @@ def test_producers_match_the_reference(name, dtype):
     """
     spec = PRODUCERS[name]
     for prediction in PREDICTIONS.values() if spec.rule.kind == "delayed" else [2.0]:
-        args = arguments(torch.randn(203, 2 * 2000, device="cuda", dtype=dtype), spec, prediction)
+        x = torch.randn(203, 2 * 2000, device="cuda", dtype=dtype)
+        args = arguments(x + 1 if "layer_norm" in name else x, spec, prediction)  # a mean near 0 has few digits
         results = by_kernel(spec, args)
         for key, expected in by_reference(spec, args).items():
             got = results[key]
@@ -173,10 +177,21 @@ def test_gemms_in_one_launch_match_the_reference(form, fast, dtype):
 @pytest.mark.parametrize("columns", [1, 33, 64, 2048, 5120, 32768])
 def test_a_norm_s_gradients_match_autograd(columns, dtype, gain_dtype):
     for rows in (1, 37, 2500):
-        source, expected = norm_case(rows, columns, dtype, gain_dtype, "cuda")
-        for got, like, wanted in zip(rms_norm.gradients_by_kernel(None, source), source, expected, strict=False):
-            assert got.dtype == like.dtype
-            assert error(got, wanted) < max(1e-4, torch.finfo(got.dtype).eps)
+        assert_norm_gradients(*norm_case("rms gain", rows, columns, dtype, gain_dtype, "cuda"), 1e-4)
+
+
+@pytest.mark.parametrize("dtype, gain_dtype", [*zip(DTYPES, DTYPES, strict=True), (torch.bfloat16, torch.float32)])
+@pytest.mark.parametrize("columns", [33, 1280, 5120, 32768])
+def test_a_layer_norm_s_gradients_match_autograd(columns, dtype, gain_dtype):
+    for rows in (1, 37, 2500):
+        assert_norm_gradients(*norm_case("layer gain shift", rows, columns, dtype, gain_dtype, "cuda"), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", NORMS)
+def test_each_norm_matches_torch_s(kind, dtype):
+    assert_norm_cast(kind, norm_source(kind, 1029, 1280, dtype, torch.float32, "cuda"))
+    assert_norm_gradients(*norm_case(kind, 1029, 1280, dtype, torch.float32, "cuda"), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33), (3, 130, 272)])

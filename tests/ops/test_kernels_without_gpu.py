@@ -38,7 +38,7 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_rotate",
         "_gated_pass",
         "_norm_rows",
-        "_norm_gain",
+        "_add_parts",
         "_softmax_sums",
         "_produce",
     }

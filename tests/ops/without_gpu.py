@@ -21,7 +21,7 @@ from fp8func import ops, tracing
 from fp8func.ops import Float8, exact, launch, support
 from fp8func.ops.attention import repeat, rotary
 from fp8func.ops.casts import launches, unquantized
-from fp8func.ops.casts.producers import rms_norm
+from fp8func.ops.casts.producers import norm
 from fp8func.ops.gemm import cublaslt, scaled
 from fp8func.ops.gemm.batched import batched_matmul
 from tests.fusion.models import Block
@@ -30,10 +30,13 @@ from tests.ops import grouped_cases, simulated, step_cases
 from tests.ops.cases import (
     GUARDED,
     JOINED,
+    NORMS,
     PREDICTIONS,
     PRODUCERS,
     SPECS,
     arguments,
+    assert_norm_cast,
+    assert_norm_gradients,
     by_gated_kernel,
     by_kernel,
     by_reference,
@@ -43,6 +46,7 @@ from tests.ops.cases import (
     junk_arguments,
     like_products,
     norm_case,
+    norm_source,
     one_by_one,
 )
 
@@ -100,7 +104,8 @@ def compile_all(variants):
             joined_and_by_reference(joined_calls(name, [torch.randn(256, n) for n in (4096, 128)]))
         for form, fast in [("output", True), ("grad_input", False), ("grad_weight", False)]:
             multiply_together(form, fast, like_products(form, 300, torch.bfloat16, "cpu"), "bfloat16")
-        rms_norm.gradients_by_kernel(None, norm_case(64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
+        for kind in NORMS:
+            norm.gradients_by_kernel(None, norm_case(kind, 64, 2048, torch.bfloat16, torch.float32, "cpu")[0])
         step_cases.by_kernels(*step_cases.operands(GUARDED, 16, "cpu"))
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         rotate(x, x[:, :1], table, table)
@@ -163,8 +168,9 @@ def interpret_all():
         products = like_products(form, 150, torch.float32, "cpu")
         expected = one_by_one(ops.GemmSpec((0, 0), (0, 0), "float32", False, True), products, form == "grad_input")
         assert max(map(error, multiply_together(form, False, products, "float32"), expected)) < 1e-5
-    source, expected = norm_case(430, 300, torch.float32, torch.float32, "cpu")
-    assert max(map(error, rms_norm.gradients_by_kernel(None, source), expected)) < 1e-6
+    for kind in NORMS:
+        assert_norm_cast(kind, norm_source(kind, 70, 300, torch.float32, torch.float32, "cpu"))
+        assert_norm_gradients(*norm_case(kind, 430, 300, torch.float32, torch.float32, "cpu"), 1e-6)
     interpret_experts()
 
 

@@ -22,16 +22,15 @@ _TOLERANCE = 0.04
 
 
 def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, ...]) -> tuple[Source, Scales, Amaxes]:
-    x, line, one = (
-        verify.sample(*batch, ROWS, COLUMNS * PRODUCERS[spec.producer].reads),
-        verify.sample(ROWS),
-        torch.ones(batch),
-    )
-    weight = verify.sample(2 * GROUP_ROWS) if spec.producer == "gathered" else line
+    producer, one = PRODUCERS[spec.producer], torch.ones(batch)
+    x = verify.sample(*batch, ROWS, COLUMNS * producer.reads)
+    weight = verify.sample(2 * GROUP_ROWS if spec.producer == "gathered" else ROWS)
+    moments = verify.sample(producer.moments, ROWS).abs().T.contiguous()
     source = Source(
-        x, gain=verify.sample(COLUMNS), rstd=line.abs()[:, None], up=verify.sample(*x.shape, seed=1),
+        x, gain=verify.sample(COLUMNS), moments=moments, up=verify.sample(*x.shape, seed=1),
         grad=verify.sample(ROWS, COLUMNS, seed=2), hidden_scale=one / 8, centre=verify.sample(COLUMNS), weight=weight,
         target=torch.arange(ROWS), lse=x.logsumexp(-1), picks=torch.arange(2 * GROUP_ROWS) % (ROWS + 1) - 1,
+        shift=verify.sample(COLUMNS, seed=3),
     )  # fmt: skip
     scale = scaling.scale_of(scaling.block_amax(x, TENSOR), spec.rule)
     every: Any = (*source, *Scales(torch.zeros(*batch, 4), scale, one), *Amaxes(one, 3 * one, torch.zeros(3, BUCKETS)))

@@ -1,13 +1,13 @@
 """Producers, by the names that specs give them. `base.Producer` says what one is."""
 
-from fp8func.ops.casts.producers import activated, centred, gathered, plain, rms_norm, softmax
+from fp8func.ops.casts.producers import activated, centred, gathered, layer_norm, plain, rms_norm, softmax
 from fp8func.ops.spec import CastSpec, layout
 from fp8func.tracing import Buffer
 
 PRODUCERS = {
     "plain": plain.PLAIN,
-    "rms_norm": rms_norm.FIRST,
-    "rms_norm_again": rms_norm.AGAIN,
+    **rms_norm.PRODUCERS,
+    **layer_norm.PRODUCERS,
     "activated": activated.FORWARD,
     "activated_grad": activated.BACKWARD,
     "merged": activated.MERGED,

@@ -10,6 +10,8 @@ from fp8func.ops.tiles import Tile
 from fp8func.ops.values import Source
 from fp8func.tracing import Buffer
 
+NormGradients = tuple[Tensor, Tensor | None, Tensor | None]  # of `x`, the gain and the shift
+
 
 class Producer(NamedTuple):
     """Computes the matrix that a cast quantizes, rounding wherever unfused operators would store a value."""
@@ -24,6 +26,8 @@ class Producer(NamedTuple):
     byproduct: Callable[[tuple[int, ...], CastSpec], Buffer | None] = lambda shape, spec: None
     # The reference and the buffer of sums along rows, which the Triton function writes to `source.sums`.
     sums: tuple[Callable[[Source, CastSpec], Tensor], Callable[[tuple[int, ...]], Buffer]] | None = None
-    again: str = ""  # if its by-product takes whole rows to compute: the producer that is given that instead
-    # `(grad, source, emulate)` gives the gradients of `x` and the gain. None if the matrix's gradient is all there is.
-    backward: Callable[[Tensor, Source, bool], tuple[Tensor, Tensor]] | None = None
+    # The rest is for norms, whose by-product is some moments of each row.
+    moments: int = 0  # how many
+    again: str = ""  # the producer that is given them, and so needs no tile of whole rows
+    backward: Callable[[Tensor, Source, bool], NormGradients] | None = None  # `(grad, source, emulate)`
+    unfused: Callable[[Source, float], Tensor] | None = None  # `(source, eps)`: the matrix, by torch's own operator
