@@ -15,7 +15,6 @@ from fp8func.compat.autograd import (
     note_post_hooks,
     refuse_saved_tensor_hooks,
     saved_tensor_hook,
-    watched_versions,
     will_accumulate,
     will_run,
 )
@@ -33,7 +32,15 @@ from fp8func.compat.launching import (
     zero_all_,
 )
 from fp8func.compat.lookup import Missing, private
-from fp8func.compat.modules import REPLICATE, children, has_hooks, is_compiled, own_tensors, set_members
+from fp8func.compat.modules import (
+    REPLICATE,
+    children,
+    has_hooks,
+    is_compiled,
+    only_forward_hooks,
+    own_tensors,
+    set_members,
+)
 from fp8func.compat.tensors import (
     PLAIN_TYPES,
     has_memory,

@@ -16,16 +16,6 @@ def eager_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def watched_versions(y: Tensor, x: Tensor, gain: Tensor | None) -> tuple[int, ...] | None:
-    """Counters that writes in place advance. None if a tensor has none, or anything waits for the gradient of `y`."""
-    if y.retains_grad or y._backward_hooks:
-        return None
-    try:
-        return y._version, x._version, 0 if gain is None else gain._version
-    except RuntimeError:  # an inference tensor
-        return None
-
-
 _is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor", FUNC)
 _unwrapped = private("_C._functorch.get_unwrapped", FUNC)
 

@@ -20,6 +20,14 @@ def has_hooks(*modules: torch.nn.Module) -> bool:
     return bool(_has_global_hooks())
 
 
+def only_forward_hooks(module: torch.nn.Module) -> list[Any] | None:
+    """The hooks that run after a module's forward method; None if calling it does anything else too."""
+    others = module._forward_pre_hooks or module._backward_pre_hooks or module._backward_hooks
+    if others or type(module).__call__ is not torch.nn.Module.__call__ or _has_global_hooks():
+        return None
+    return list(module._forward_hooks.values())
+
+
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 
 

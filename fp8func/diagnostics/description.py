@@ -1,4 +1,4 @@
-"""What a model's layers run as, and why anything is off. It is read from the model, which does not run."""
+"""What a model's layers ran as in its last step, and why anything is off. The model does not run here."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from fp8func import scaling
 from fp8func.diagnostics import tables
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
-from fp8func.fusion.status import fusion_status
+from fp8func.fusion.status import Status, fusion_status
 from fp8func.nn.convert import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import Float8Experts, is_experts, weight_names
 from fp8func.nn.inference import InferenceLayer
@@ -85,7 +85,8 @@ def _weights(module: nn.Module, layers: tuple[Any, ...]) -> int:
     return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
 
 
-def _row(name: str, module: nn.Module, obstacle: str | None, fused: bool, fusion_note: str) -> Row:
+def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> Row:
+    fused, fusion_note, is_bypassed = status
     grouped = isinstance(module, Float8Experts)
     layers: Any = module.fp8_stacks if grouped else (module,) * isinstance(module, Projection)
     row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
@@ -93,9 +94,12 @@ def _row(name: str, module: nn.Module, obstacle: str | None, fused: bool, fusion
     if layers:
         recipe, device = layers[0].recipe, next(itertools.chain(module.parameters(), module.buffers())).device
         emulated = support.why_emulated(recipe, device, grouped=grouped)
-        float8 = len(recipe.high_precision) < 3
+        float8 = len(recipe.high_precision) < 3 and not is_bypassed
         row |= {"recipe": label_of(recipe), "float8": float8, "native": float8 and not emulated}
-        notes = [f"emulated: {emulated}" if emulated else "", "" if float8 else "its recipe has no float8 GEMM"]
+        notes = [
+            f"emulated: {emulated}" if emulated else "",
+            "" if float8 or is_bypassed else "its recipe has no float8 GEMM",
+        ]
         if not emulated and any(parameter.dtype == torch.float32 for parameter in module.parameters()):
             notes.append(support.why_emulated(recipe, device, True, grouped) or "")
         notes += [_state_note(layer) for layer in layers if float8]
@@ -112,7 +116,7 @@ def describe(model: nn.Module) -> Description:
     obstacles |= {module: reason for _, module, reason in candidates(model, experts=True)}  # type: ignore[misc]
     status = fusion_status(model)
     rows = [
-        _row(name, module, obstacles[module], *status.get(module, (False, "")))
+        _row(name, module, obstacles[module], status.get(module, Status(False, "")))
         for name, module in model.named_modules()
         if module in obstacles
     ]

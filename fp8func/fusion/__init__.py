@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from torch import nn
 
-from fp8func.fusion.block import FusedBlock, find_readers, overwritten, projection_in
+from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import find_loss
 from fp8func.fusion.mlp import find_mlp
 from fp8func.fusion.norm import FusedNorm, find_norm
 from fp8func.fusion.pairs import find_pairs
 from fp8func.fusion.positions import find_positions
+from fp8func.fusion.readers import find_readers, overwritten
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import Patch, is_free, unfuse
@@ -23,7 +24,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Patch | None:
-    """A module's patch. Its children have theirs, and its norms learn here who reads them."""
+    """A module's patch. Its children have theirs."""
     children = list(module.children())
     if not children:
         return find_norm(module)
@@ -32,14 +33,10 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
         unfuse(child)
     if (head := find_loss(module)) is not None:
         return head if loss else None
-    layers = [child for child in children if projection_in(child) is not None]
-    readers, mlp = find_readers(module) if len(layers) + len(norms) > 1 else {}, find_mlp(module)
-    for norm in norms:
-        norm.readers = readers.get(norm.module, ())
-        norm.hands_over = bool(mlp or norm.readers) or any(isinstance(patches.get(c), FusedBlock) for c in children)
-    if mlp or module in readers:
-        return FusedBlock(module, readers.get(module, ()), mlp)
-    return (find_pairs(module) if norms else None) or find_positions(module)
+    readers, mlp = find_readers(module), find_mlp(module)
+    if mlp or readers:
+        return FusedBlock(module, readers, mlp)
+    return find_pairs(module) or find_positions(module)
 
 
 def _walk(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> None:

@@ -45,6 +45,13 @@ class Chain(NamedTuple):
     is_only_argument: bool
 
 
+class Uses(NamedTuple):
+    """Children that are each called once on a variable, where nothing else sees its values."""
+
+    readers: tuple[str, ...]
+    statements: list[ast.stmt]  # from where the variable gets its value, to the last of those calls
+
+
 class Method:
     """A method's body."""
 
@@ -86,27 +93,42 @@ class Method:
             uses += self._mentions(variable, [statement])
         return uses
 
-    def sole_readers(self, parameter: str) -> set[str] | None:
-        """The children that are called on this parameter alone; None if anything else sees its values."""
-        readers = set()
-        for use in self._uses(parameter, 0):
+    def _readers(self, variable: str, start: int) -> Uses | None:
+        readers, end = [], start
+        for use in self._uses(variable, start):
             parent: Any = self.parents[use]
             if isinstance(parent, ast.Attribute) and parent.attr in LAYOUT:
                 continue
             if (child := self._child_called(parent)) is None or parent.args != [use] or parent.keywords:
                 return None
-            readers.add(child)
-        return readers
+            readers.append(child)
+            end = self.statements.index(self._ancestors(use)[-1]) + 1
+        return Uses(tuple(readers), self.statements[start:end]) if readers else None
 
-    def calls_only_children_before(self, readers: set[str], children: set[str]) -> bool:
-        """Whether, until the last of these readers has run, no other method or function gets hold of `self`."""
-        selves = self._mentions(self.self_name, self.statements)
-        last = max(self._ancestors(each)[-1].end_lineno for each in selves if self._attribute(each) in readers)
-        for each in selves:
-            parent = self.parents[each]
+    def uses_of(self, parameter: str) -> Uses | None:
+        return self._readers(parameter, 0)
+
+    def _call_of(self, child: str) -> Any:
+        """`self.child(x)`, if no other attribute or global has that name."""
+        nodes = [node for statement in self.statements for node in ast.walk(statement)]
+        named = [node for node in nodes if child in (getattr(node, "attr", None), getattr(node, "id", None))]
+        call: Any = self.parents[named[0]] if len(named) == 1 else None
+        is_plain = self._child_called(call) == child and len(call.args) == 1 and not call.keywords
+        return call if is_plain and not isinstance(call.args[0], ast.Starred) else None
+
+    def uses_of_result(self, child: str) -> Uses | None:
+        """After `variable = self.child(x)`."""
+        statement = self.parents.get(self._call_of(child))
+        if not (isinstance(statement, ast.Assign) and [type(each) for each in statement.targets] == [ast.Name]):
+            return None
+        return self._readers(_assigned(statement)[0], self.statements.index(statement) + 1)
+
+    def calls_only(self, uses: Uses, children: set[str]) -> bool:
+        """Whether, until the last reader has run, no other method or function gets hold of `self`."""
+        for each in self._mentions(self.self_name, uses.statements):
+            parent, name = self.parents[each], self._attribute(each)
             is_called = getattr(self.parents.get(parent), "func", None) is parent
-            name = self._attribute(each)
-            if each.lineno <= last and (name is None or (is_called and name not in children)):
+            if name is None or (is_called and name not in children):
                 return False
         return True
 
@@ -121,8 +143,8 @@ class Method:
         uses = self._uses(target.id, following)
         return uses[0] if len(uses) == 1 and self._ancestors(uses[0])[-1] is self.statements[following] else None
 
-    def _chain_from(self, call: ast.Call, maker: str) -> Chain | None:
-        if len(call.args) != 1 or call.keywords or (use := self._only_use(call)) is None:
+    def chain_from(self, maker: str) -> Chain | None:
+        if (call := self._call_of(maker)) is None or (use := self._only_use(call)) is None:
             return None
         keyword: Any = self.parents[use] if isinstance(self.parents[use], ast.keyword) else None
         receiver: Any = self.parents[keyword or use]
@@ -131,18 +153,10 @@ class Method:
         if not (keyword.arg if keyword else receiver.args[0] is use):
             return None
         around = self._ancestors(use)
-        if any(isinstance(node, ast.Call) and node not in (use, *around) for node in ast.walk(around[-1])):
+        calls = [node for node in ast.walk(around[-1]) if isinstance(node, ast.Call)]
+        if any(node not in around and node not in ast.walk(use) for node in calls):
             return None
         return Chain(maker, reader, keyword and keyword.arg, len(receiver.args) + len(receiver.keywords) == 1)
-
-    def chains(self) -> list[Chain]:
-        """None at all if the method hands `self` to other code, which could call a maker too."""
-        selves = self._mentions(self.self_name, self.statements)
-        if not all(isinstance(self.parents[each], ast.Attribute) for each in selves):
-            return []
-        calls: list[Any] = [self.parents[self.parents[each]] for each in selves]
-        chains = [self._chain_from(call, maker) for call in calls if (maker := self._child_called(call))]
-        return [chain for chain in chains if chain is not None]
 
 
 def _is_read(name: ast.Name) -> bool:

@@ -46,6 +46,10 @@ class FusedLoss(Patch):
         super().__init__(module)
         self.head, self.labels, self.position = head, labels, position
 
+    @property
+    def layers(self) -> tuple[nn.Module, ...]:
+        return (getattr(self.module, self.head),)
+
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get(self.labels)
         head = getattr(module, self.head)

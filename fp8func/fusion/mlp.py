@@ -1,4 +1,4 @@
-"""Modules that are an MLP: one or two projections, an activation, and another projection."""
+"""Modules that are an MLP: one or two projections, an activation, and another projection. They may be nested."""
 
 import itertools
 from typing import Any
@@ -6,103 +6,115 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8func import compat
 from fp8func.fusion import probe
-from fp8func.nn.handover import origin
-from fp8func.nn.projection import Projection, can_join, is_untouched, run_together
+from fp8func.fusion.norm import FusedNorm
+from fp8func.fusion.operators import Operators, require
+from fp8func.fusion.recorder import Recorder, Settings
+from fp8func.nn.obstacles import CHANGED, UNEXAMINED, Obstacle, disturbance, hook_on
+from fp8func.nn.projection import Projection, run_together, why_apart
 from fp8func.ops import Source, activations
 from fp8func.ops.casts.producers.activated import activate, split
 from fp8func.stages.call import Call
 
 
+def _layers_in(module: nn.Module) -> list[Projection]:
+    return [each for each in module.modules() if isinstance(each, Projection)]
+
+
 class _Trial:
     """One run of a module whose layers give set values. Its other children are sorted by what they are called on."""
 
-    def __init__(
-        self, module: nn.Module, layers: list[Projection], rank: int, dtype: torch.dtype, training: bool
-    ) -> None:
-        self.training, self.dtype, self.rank, self.count = training, dtype, rank, (count := len(layers))
+    def __init__(self, module: nn.Module, recorder: Recorder, case: probe.Case, operators: Operators) -> None:
+        self.recorder, self.case, self.operators = recorder, case, operators
+        self.count = len(layers := _layers_in(module))
         self.before: list[nn.Module] = []
         self.layers: list[Any] = []
-        self.between: list[nn.Module] = []
+        self.between: list[nn.Module] = []  # those whose own code is part of the fused call
         self.after: list[nn.Module] = []
         self.given: list[Tensor] = []  # by the layers
         self.latest = self._fresh(layers[0].fp8_features[1])  # the one tensor that may go on outside the activation
-        with probe.autocast_flags(training), probe.OnlySmooth():  # to notice a module that sets its own precision
-            self.autocast = probe.autocast_state()
-            output = probe.stand_in(module, training, self._calls)(self.latest)
+        recorder.training, recorder.call_child = case.training, self._call
+        with operators:
+            output = recorder.forward(module)(self.latest)
         self._take(output)
-        probe.require(len(set(self.layers)) == len(self.layers) == count and self.hidden.dtype == dtype)
+        require(len(set(self.layers)) == len(self.layers) == self.count and self.hidden.dtype == case.dtype)
         self.calls = (*self.before, None, *self.layers, *self.between, None, *self.after)
 
     def _fresh(self, width: int) -> Tensor:
-        with compat.without_dispatch_modes():
-            values = probe.sample(*probe.leading(self.rank, 1 + 256 // width), width, seed=len(self.given))
-            values = values.to(self.dtype)
-            self.unchanged = values.clone()
-        return values
+        values = probe.sample(*probe.leading(self.case.rank, 1 + 256 // width), width, seed=len(self.given))
+        self.unchanged = values.to(self.case.dtype)
+        return self.unchanged.clone()
 
     def _take(self, x: Tensor) -> None:
-        with compat.without_dispatch_modes():
-            probe.require(x is self.latest and torch.equal(x, self.unchanged))
+        require(x is self.latest and torch.equal(x, self.unchanged))
 
-    def _calls(self, child: nn.Module) -> Any:
-        return lambda x: self._project(child, x) if isinstance(child, Projection) else self._other(child, x)
+    def _call(self, child: nn.Module, x: Tensor) -> Tensor:
+        is_outside = len(self.layers) in (0, self.count) and not _layers_in(child)
+        if isinstance(child, Projection) or is_outside:
+            with self.operators.paused():
+                return self._project(child, x) if isinstance(child, Projection) else self._outside(child, x)
+        require(disturbance(child) is None)
+        self.between.append(child)
+        return self.recorder.forward(child)(x)
 
     def _project(self, layer: Projection, x: Tensor) -> Tensor:
-        probe.require(torch.is_grad_enabled() and probe.autocast_state() == self.autocast)
         self.layers.append(layer)
         if len(self.layers) == self.count:
             self.hidden, self.latest = x, self._fresh(layer.fp8_features[0])
             return self.latest
         self._take(x)
-        with compat.without_dispatch_modes():
-            values = probe.sample(*probe.leading(self.rank, 16), layer.fp8_features[0], seed=1 + len(self.given))
-            self.given.append(values.to(self.dtype).requires_grad_())
-            return self.given[-1].clone()
+        values = probe.sample(*probe.leading(self.case.rank, 16), layer.fp8_features[0], seed=1 + len(self.given))
+        self.given.append(values.to(self.case.dtype).requires_grad_())
+        return self.given[-1].clone()
 
-    def _other(self, child: nn.Module, x: Tensor) -> Tensor:
-        if not self.layers or len(self.layers) == self.count:
-            self._take(x)
-            probe.require(torch.is_grad_enabled() and probe.autocast_state() == self.autocast)
-            (self.after if self.layers else self.before).append(child)
-            self.latest = self._fresh(x.shape[-1])
-            return self.latest
-        probe.require(x is not self.latest and not probe.has_tensors(child) and is_untouched(child))
-        self.between.append(child)
-        return probe.stand_in(child, self.training, self._calls)(x)
+    def _outside(self, child: nn.Module, x: Tensor) -> Tensor:
+        self._take(x)
+        (self.after if self.layers else self.before).append(child)
+        self.latest = self._fresh(x.shape[-1])
+        return self.latest
 
 
 class MLP:
     """The children before the first layer and after the last are called as ever. The rest run as one fused call."""
 
     def __init__(
-        self, module: nn.Module, trial: _Trial, order: tuple[int, ...], activation: str, ranks: tuple[int, ...]
+        self, trial: _Trial, order: tuple[int, ...], activation: str, ranks: tuple[int, ...], settings: Settings
     ) -> None:
         self.before, self.after, self.activation = tuple(trial.before), tuple(trial.after), activation
         self.layers = (*[trial.layers[i] for i in order], trial.layers[-1])
         self.merged = len(order) == 1 and trial.given[0].shape != trial.hidden.shape
         self.between = tuple((child, type(child).forward) for child in trial.between)
-        self.ranks = ranks
-        self.settings = tuple(probe.Settings(each) for each in (module, *trial.between))
+        self.ranks, self.settings = ranks, (settings,)
 
-    def is_unchanged(self) -> bool:
+    def obstacle(self, module: nn.Module, x: Tensor) -> Obstacle | None:
+        if x.ndim not in self.ranks:
+            return Obstacle(UNEXAMINED, module)
+        for settings in self.settings:
+            if not settings.hold():
+                return Obstacle(CHANGED, module)
         for child, forward in self.between:
-            if type(child).forward is not forward or not is_untouched(child):
-                return False
-        return all(map(probe.Settings.hold, self.settings))
-
-    def takes(self, x: Tensor) -> bool:
-        return x.ndim in self.ranks and can_join(*self.layers) and self.is_unchanged()
+            if type(child).forward is not forward:
+                return Obstacle(CHANGED, child)
+            if (obstacle := disturbance(child)) is not None:
+                return obstacle
+        return why_apart(*self.layers)
 
     def __call__(self, x: Tensor) -> Tensor:
-        for child in self.before:
+        """A norm just before the first layer joins the call."""
+        for child in self.before[:-1]:
             x = child(x)
-        return self.run_from(origin(x))
+        if not self.before:
+            return self.run_from(Call(x, ()))
+        last = self.before[-1]
+        norm = last.__dict__.get("fp8_patch")
+        start = None
+        if isinstance(norm, FusedNorm) and norm.is_in_place() and hook_on(last) is None:
+            start = norm.start(x)
+        return self.run_from(start if isinstance(start, Call) else Call(last(x), ()))
 
     def run_from(self, start: Call) -> Tensor:
         """All but the children before the first layer. `start` has the input, and perhaps a norm."""
-        (x,) = run_together(self.layers, Call(start.x, (), start.gain, start.eps, self.activation, self.merged))
+        (x,) = run_together(self.layers, start._replace(activation=self.activation, merged=self.merged))
         for child in self.after:
             x = child(x)
         return x
@@ -117,19 +129,23 @@ def _explains(trial: _Trial, order: tuple[int, ...], activation: str) -> bool:
 
 
 def find_mlp(module: nn.Module) -> MLP | None:
-    layers = [child for child in module.children() if isinstance(child, Projection)]
-    if len(layers) not in (2, 3) or probe.has_tensors(module, recurse=False):
+    if (count := len(_layers_in(module))) not in (2, 3):
         return None
     with probe.attempt():
-        trials = [_Trial(module, layers, 3, *way) for way in itertools.product(probe.DTYPES, (True, False))]
-        (calls,) = {trial.calls for trial in trials}
-        orders = itertools.permutations(range(len(layers) - 1))
-        ways = itertools.product(orders, activations.NAMES)
-        way = next(way for way in ways if all(_explains(trial, *way) for trial in trials[:2]))
+        recorder = Recorder()
 
-        def matches(rank: int) -> bool:
-            trial = trials[0] if rank == 3 else _Trial(module, layers, rank, torch.float32, True)
-            return trial.calls == calls and _explains(trial, *way)
+        def run(case: probe.Case, operators: Operators) -> _Trial:
+            return _Trial(module, recorder, case, operators)
 
-        return MLP(module, trials[0], *way, probe.matching_ranks(matches))
+        trials, asks_rank = probe.trials(3, run)
+        ways = itertools.product(itertools.permutations(range(count - 1)), activations.NAMES)
+        way = next(way for way in ways if _explains(trials[0], *way))
+
+        def matches(others: list[_Trial]) -> bool:
+            exact = [trial for trial in others if trial.case.dtype == torch.float32]
+            return all(trial.calls == trials[0].calls for trial in others) and all(_explains(t, *way) for t in exact)
+
+        require(matches(trials))
+        ranks = probe.matching_ranks(run, matches, asks_rank)
+        return MLP(trials[0], *way, ranks, recorder.settings())
     return None

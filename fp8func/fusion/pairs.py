@@ -1,105 +1,130 @@
-"""A norm and the block after it as one call, where nothing but that block's first layers reads the norm's output.
+"""A norm and the layers after it as one call, where the source shows that nothing else reads the norm's output.
 
-That output is then never computed. The parent's own forward method runs on a view, in which the norm returns a
-`_Skipped`, and the block runs the fused call. This spares the host a kernel and several module calls.
+That output is then never computed, so nobody can keep it, write to it or ask for its gradient. The parent runs its own
+forward method, in which only the norm's name is changed: to that of a `Pair`, which returns a `Skipped`.
 """
 
 import functools
+import itertools
+import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.fusion import dataflow
-from fp8func.fusion.attention import with_overrides
-from fp8func.fusion.block import FusedBlock
+from fp8func.fusion import dataflow, probe
+from fp8func.fusion.block import FusedBlock, why_not_shared
+from fp8func.fusion.mlp import MLP
 from fp8func.fusion.norm import FusedNorm
-from fp8func.fusion.view import View, inside_decorators, with_call
-from fp8func.nn.patch import Patch
-from fp8func.nn.projection import can_join, run_together
+from fp8func.fusion.readers import parameters_of, projection_in
+from fp8func.fusion.view import inside_decorators, with_names
+from fp8func.nn.handover import Skipped, hand_over
+from fp8func.nn.obstacles import CHANGED, Obstacle, hook_on, hook_on_input
+from fp8func.nn.patch import Patch, Reporter
+from fp8func.nn.projection import Projection, run_together, why_apart
 from fp8func.stages.call import Call
 
-
-class _Skipped:
-    """Stands for a norm's output. It has that tensor's layout, and no values."""
-
-    def __init__(self, start: Call) -> None:
-        self.start = start  # the fused call, without its layers
-        self.shape = start.x.shape
-        self.outputs: list[Tensor | None] = []  # of the block's readers, until each takes its own
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in dataflow.LAYOUT:
-            raise AttributeError(name)
-        return getattr(self.start.x, name)
+_PREFIX = "fp8_call_"  # of the parent's attribute that holds a pair
+_INDIRECT = "{} is compiled by itself, or its forward method was replaced"
 
 
-class Pair(NamedTuple):
-    norm_name: str
-    norm: FusedNorm
-    block_name: str
-    block: FusedBlock
-    reader_names: tuple[str, ...]  # of `block.readers`; empty if the block is an MLP
+class Readers:
+    """A module's children that are called on one tensor. Each is a float8 layer, or an adapter around one."""
+
+    def __init__(self, module: nn.Module, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.layers: tuple[Any, ...] = tuple([projection_in(compat.children(module)[name]) for name in names])
+
+    def obstacle(self, module: nn.Module, x: Tensor) -> Obstacle | None:
+        """An adapter reads the tensor's values."""
+        children = compat.children(module)
+        for name, layer in zip(self.names, self.layers, strict=True):
+            if children.get(name) is not layer:
+                return Obstacle("an adapter or another module stands in the place of a layer in {}", module)
+        return why_apart(*self.layers)
 
 
-def _are_readers_free(pair: Pair) -> bool:
-    children, readers = compat.children(pair.block.module), pair.block.readers
-    return tuple(map(children.get, pair.reader_names)) == readers and can_join(*readers)
+class Block:
+    """The child that gets a norm's output, and whose own code is known to give it only to float8 layers."""
+
+    def __init__(self, parent: nn.Module, name: str) -> None:
+        self.name, self.module = name, compat.children(parent)[name]
+        self.examined, self.patch = type(self.module).forward, vars(self.module).get("fp8_patch")
+
+    def obstacle(self, parent: nn.Module) -> Obstacle | None:
+        """What could see its input before that code does."""
+        module, patch = self.module, self.module.__dict__.get("fp8_patch")
+        if compat.children(parent).get(self.name) is not self.module:
+            return Obstacle(CHANGED, parent)
+        if type(module).forward is not self.examined or patch is not self.patch:
+            return Obstacle(CHANGED, module)
+        if patch is None:
+            is_direct = "forward" not in module.__dict__ and not compat.is_compiled(module)
+        else:
+            is_direct = patch.is_in_place()
+        return hook_on_input(module) if is_direct else Obstacle(_INDIRECT, module)
 
 
-def _start(parent: nn.Module, pair: Pair, x: Any) -> Call | None:
-    """The fused call without its layers; None if the norm and the block must each be called."""
-    if not torch.is_grad_enabled() or compat.is_traced():
-        return None
-    children, norm, block = compat.children(parent), pair.norm, pair.block
-    if children.get(pair.norm_name) is not norm.module or children.get(pair.block_name) is not block.module:
-        return None
-    if not (norm.is_in_place() and block.is_in_place()) or compat.has_hooks(norm.module, block.module):
-        return None
-    if (gain := norm.gain_for(x)) is None or not (x.requires_grad or gain.requires_grad):
-        return None
-    is_ready = _are_readers_free(pair) if block.mlp is None else block.mlp.takes(x)
-    return Call(x, (), gain, norm.eps) if is_ready else None
+class Pair(Reporter):
+    """Stands for a norm at one place in its parent's code. Without a block, the readers are the parent's own."""
+
+    def __init__(self, parent: nn.Module, norm_name: str, block: Block | None, readers: Readers | MLP) -> None:
+        self.parent, self.norm_name, self.block, self.readers = parent, norm_name, block, readers
+        self.norm: FusedNorm = vars(compat.children(parent)[norm_name])["fp8_patch"]
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return self.readers.layers
+
+    def _start(self, x: Any) -> Call | Obstacle:
+        norm, block = self.norm, self.block
+        if compat.children(self.parent).get(self.norm_name) is not norm.module:
+            return Obstacle(CHANGED, self.parent)
+        obstacle = hook_on(norm.module) if norm.is_in_place() else Obstacle(_INDIRECT, norm.module)
+        if obstacle is None and block is not None:
+            obstacle = block.obstacle(self.parent)
+        start = norm.start(x) if obstacle is None else obstacle
+        if isinstance(start, Obstacle):
+            return start
+        obstacle = self.readers.obstacle(self.parent if block is None else block.module, x)
+        return start if obstacle is None else obstacle
+
+    def _apart(self, x: Any) -> Any:
+        """The norm's output. The parent's own layers may still share it."""
+        y, layers = getattr(self.parent, self.norm_name)(x), self.readers.layers
+        can_share = self.block is None and len(layers) > 1 and probe.is_tokens(y)
+        return hand_over(y, layers) if can_share and why_not_shared(self.parent, layers) is None else y
+
+    def __call__(self, x: Any) -> Any:
+        start = self._start(x)
+        if isinstance(start, Obstacle):
+            self.report(start)
+            return self._apart(x)
+        self.report(None)
+        if isinstance(self.readers, MLP):  # its patch runs it
+            return Skipped(start, [])
+        layers = self.readers.layers
+        return Skipped(start, list(zip(layers, run_together(layers, start), strict=True)))
 
 
-def _run_norm(parent: nn.Module, pair: Pair, x: Any) -> Any:
-    start = _start(parent, pair, x)
-    return getattr(parent, pair.norm_name)(x) if start is None else _Skipped(start)
+def _in_sequence(self: nn.Module, input: Any) -> Any:
+    """`nn.Sequential.forward`, with pairs in the place of their norms."""
+    for name, child in compat.children(self).items():
+        input = self.__dict__.get(_PREFIX + name, child)(input)
+    return input
 
 
-def _run_reader(layer: nn.Module, i: int, input: Any) -> Any:
-    if type(input) is not _Skipped:  # the block has handed itself to other code
-        return layer(input)
-    output, input.outputs[i] = input.outputs[i], None
-    return output
+@functools.cache
+def _calling_pairs(forward: Any, norms: tuple[str, ...]) -> Callable[..., Any]:
+    """All modules of a class share the result, so that they compile once."""
+    if forward is nn.Sequential.forward:
+        return _in_sequence
 
+    def renamed(inner: types.FunctionType) -> Callable[..., Any]:
+        return with_names(inner, {name: _PREFIX + name for name in norms})
 
-def _run_block(parent: nn.Module, pair: Pair, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    block = pair.block
-    normed = kwargs[block.first] if block.first in kwargs else args[0]
-    if type(normed) is not _Skipped:
-        return getattr(parent, pair.block_name)(*args, **kwargs)
-    if block.mlp is not None:
-        return block.mlp.run_from(normed.start)
-    normed.outputs += run_together(block.readers, normed.start)
-    return forward(block.module, *args, **kwargs)
-
-
-def _on_view(view: View, function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _, /, *args, **kwargs: function(view, *args, **kwargs)
-
-
-def _block_forward(pair: Pair) -> Any:
-    """The block's own forward method, in which the readers take their outputs from a `_Skipped`."""
-    if pair.block.mlp is not None:
-        return None
-    overrides = {}
-    for i, (name, layer) in enumerate(zip(pair.reader_names, pair.block.readers, strict=True)):
-        overrides[name] = with_call(layer, functools.partial(_run_reader, layer, i))
-    view = View(pair.block.module, overrides)
-    return inside_decorators(pair.block.examined, lambda inner: _on_view(view, with_overrides(inner)))
+    return inside_decorators(forward, renamed)
 
 
 class FusedPairs(Patch):
@@ -107,53 +132,59 @@ class FusedPairs(Patch):
         super().__init__(module)
         self.pairs = pairs
 
-    @functools.cached_property
-    def forward(self) -> Callable[..., Any]:
-        overrides = {}
-        for pair in self.pairs:
-            overrides[pair.norm_name] = functools.partial(_run_norm, self.module, pair)
-            overrides[pair.block_name] = functools.partial(_run_block, self.module, pair, _block_forward(pair))
-        return inside_decorators(self.examined, functools.partial(_on_view, View(self.module, overrides)))
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | {_PREFIX + pair.norm_name: pair for pair in self.pairs}
+
+    def install(self) -> None:
+        super().install()
+        self.forward = _calling_pairs(self.examined, tuple([pair.norm_name for pair in self.pairs]))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "forward"}
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = self.examined if torch.compiler.is_compiling() else self.forward
-        return forward(module, *args, **kwargs)
+        return self.forward(module, *args, **kwargs)
 
 
-def _reader_names(block: FusedBlock) -> tuple[str, ...] | None:
-    """None unless the block's input goes to its readers, and to nothing else."""
-    method = dataflow.method_of(block.examined)
-    if method is None or not dataflow.has_only_known_decorators(block.examined):
+def _readers(module: nn.Module, method: dataflow.Method, uses: dataflow.Uses | None) -> Readers | None:
+    """They run before the module's code between the norm and them, which must not be able to change them first."""
+    children = compat.children(module)
+    if uses is None or not all(projection_in(children.get(name)) for name in uses.readers):
         return None
-    by_layer = {layer: name for name, layer in block.module.named_children()}
-    names = tuple([by_layer.get(reader, "") for reader in block.readers])
-    if not names or method.sole_readers(block.first) != set(names):
-        return None
-    # The readers run before the block's own code, which must not be able to change them first.
-    return names if method.calls_only_children_before(set(names), set(by_layer.values())) else None
+    is_distinct = len({id(children[name]) for name in uses.readers}) == len(uses.readers)
+    return Readers(module, uses.readers) if is_distinct and method.calls_only(uses, set(children)) else None
 
 
-def _pair(chain: dataflow.Chain, norm: Patch | None, block: Patch | None) -> Pair | None:
-    if not (isinstance(norm, FusedNorm) and isinstance(block, FusedBlock) and chain.keyword in (None, block.first)):
+def _from_chain(parent: nn.Module, chain: dataflow.Chain) -> Pair | None:
+    child = compat.children(parent).get(chain.reader)
+    if child is None or not (parameters := parameters_of(child)) or chain.keyword not in (None, parameters[0].name):
         return None
-    names: tuple[str, ...] | None
-    if block.mlp is not None:
-        names = () if chain.is_only_argument and not block.mlp.before else None
-    else:
-        names = _reader_names(block)
-    return None if names is None else Pair(chain.maker, norm, chain.reader, block, names)
+    if projection_in(child) is not None:
+        return Pair(parent, chain.maker, None, Readers(parent, (chain.reader,))) if chain.is_only_argument else None
+    block = Block(parent, chain.reader)
+    if isinstance(block.patch, FusedBlock) and (mlp := block.patch.mlp) is not None:
+        return Pair(parent, chain.maker, block, mlp) if chain.is_only_argument and not mlp.before else None
+    method = dataflow.method_of(block.examined) if dataflow.has_only_known_decorators(block.examined) else None
+    readers = None if method is None else _readers(child, method, method.uses_of(parameters[0].name))
+    return None if readers is None else Pair(parent, chain.maker, block, readers)
+
+
+def _pair(parent: nn.Module, norm: str) -> Pair | None:
+    if type(parent).forward is nn.Sequential.forward:
+        following = dict(itertools.pairwise(compat.children(parent))).get(norm)
+        return None if following is None else _from_chain(parent, dataflow.Chain(norm, following, None, True))
+    if (method := dataflow.method_of(type(parent).forward)) is None:
+        return None
+    if (readers := _readers(parent, method, method.uses_of_result(norm))) is not None:
+        return Pair(parent, norm, None, readers)
+    chain = method.chain_from(norm)
+    return None if chain is None else _from_chain(parent, chain)
 
 
 def find_pairs(module: nn.Module) -> FusedPairs | None:
     """The module's children must have their patches."""
-    patches = {name: vars(child).get("fp8_patch") for name, child in module.named_children()}
-    if not any(isinstance(patch, FusedBlock) for patch in patches.values()):
+    norms = [name for name, child in module.named_children() if isinstance(vars(child).get("fp8_patch"), FusedNorm)]
+    if not norms or not any(isinstance(each, Projection) for each in module.modules()):
         return None
-    method = dataflow.method_of(type(module).forward)
-    chains = [] if method is None else method.chains()
-    found = [_pair(chain, patches.get(chain.maker), patches.get(chain.reader)) for chain in chains]
-    pairs = [pair for pair in found if pair is not None]
+    pairs = [pair for norm in norms if (pair := _pair(module, norm)) is not None]
     return FusedPairs(module, pairs) if pairs else None

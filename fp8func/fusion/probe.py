@@ -1,47 +1,33 @@
-"""Find out what a module computes, by running its own forward method on a stand-in.
+"""Find out what a module computes, by running its own forward method on trial inputs.
 
-Values alone could miss a clamp or a branch that only rare ones reach, so the operators are watched too.
+`recorder.py` and `operators.py` make sure that what holds for these holds for every input.
 """
 
 import contextlib
-import copy
-import inspect
-import operator
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8func import compat
+from fp8func.fusion.operators import DTYPES, Operators, require
+from fp8func.fusion.recorder import Settings as Settings  # pickles from 0a3256e look for it here
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 RANKS = (2, 3, 4)  # of the inputs that are tried; a module may treat an image's axes in its own way
-# Those that neither draw random numbers, nor compare values, nor hand them to Python.
-_SMOOTH = {
-    "add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "erf", "tanh", "sigmoid",
-    "silu", "gelu", "relu", "mean", "sum", "linalg_vector_norm", "fused_rms_norm", "to_copy", "clone", "cat", "alias",
-    "detach", "view", "unsafe_view", "unsqueeze", "expand", "slice", "split", "split_with_sizes",
-}  # fmt: skip
-_NO_SETTINGS = ("training", "forward")
 
 
-class Mismatch(Exception):
-    """The module is not what it was taken for."""
+class Case(NamedTuple):
+    """All about a call that a module's code can find out, beside its settings."""
+
+    rank: int
+    dtype: torch.dtype
+    training: bool
 
 
-def require(condition: Any) -> None:
-    if not condition:
-        raise Mismatch
-
-
-class OnlySmooth(compat.DispatchMode):
-    """Raises at any other operator."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        require(func.overloadpacket.__name__.strip("_") in _SMOOTH)
-        return func(*args, **kwargs or {})
+Trial = TypeVar("Trial")
 
 
 @contextlib.contextmanager
@@ -60,26 +46,24 @@ def attempt() -> Iterator[None]:
         yield
 
 
-def autocast_state() -> tuple[Any, ...]:
-    return tuple((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda"))
+def trials(rank: int, run: Callable[[Case, Operators], Trial], is_enough: bool = False) -> tuple[list[Trial], bool]:
+    """Runs that must all do the same arithmetic, the first in float32; and whether the code asked for the rank."""
+    cases = [Case(rank, *rest) for rest in itertools.product(DTYPES, (True, False))]
+    watches = [Operators() for _ in cases[: 1 if is_enough else None]]
+    done = [run(case, operators) for case, operators in zip(cases, watches, strict=False)]
+    require(all(operators.log == watches[0].log for operators in watches))
+    return done, any(operators.has_told_rank for operators in watches)
 
 
-@contextlib.contextmanager
-def autocast_flags(enabled: bool) -> Iterator[None]:
-    """`torch.autocast` would leave a GPU's flag off where there is none."""
-    with contextlib.ExitStack() as stack:
-        for kind in ("cpu", "cuda"):
-            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
-            torch.set_autocast_enabled(kind, enabled)
-        yield
-
-
-def matching_ranks(matches: Callable[[int], bool]) -> tuple[int, ...]:
-    ranks = []
-    for rank in RANKS:
+def matching_ranks(
+    run: Callable[[Case, Operators], Trial], matches: Callable[[list[Trial]], bool], asks_rank: bool
+) -> tuple[int, ...]:
+    """Rank 3 is known to match. Code that does not ask for the rank may still count axes from the front."""
+    ranks = [3]
+    for rank in set(RANKS) - {3}:
         with attempt():
-            ranks += [rank] * matches(rank)
-    return tuple(ranks)
+            ranks += [rank] * matches(trials(rank, run, not asks_rank)[0])
+    return tuple(sorted(ranks))
 
 
 def leading(rank: int, tokens: int) -> tuple[int, ...]:
@@ -105,59 +89,6 @@ def same_gradients(actual: Tensor, expected: Tensor, inputs: Sequence[Tensor]) -
     cotangent = sample(*actual.shape, seed=9, each=0)
     grads = [torch.autograd.grad(y, inputs, cotangent, retain_graph=True) for y in (actual, expected)]
     return all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(*grads, strict=True))
-
-
-class Stub(nn.Module):
-    """A child with another's attributes, and a function for its forward method."""
-
-    def __init__(self, child: nn.Module, function: Callable[..., Any]) -> None:
-        super().__init__()
-        vars(self).update(fp8_child=child, forward=function)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.fp8_child, name)
-
-
-def stand_in(module: nn.Module, training: bool, calls: Callable[[nn.Module], Callable[..., Any]], **own: Any) -> Any:
-    """The class's forward method, bound to a copy of the module whose children run `calls(child)`."""
-    twin = object.__new__(type(module))
-    vars(twin).update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()})
-    children = {name: child and Stub(child, calls(child)) for name, child in compat.children(module).items()}
-    compat.set_members(twin, children, compat.own_tensors(module)[0] | own)
-    twin.training = training
-    return type(module).forward.__get__(twin)  # type: ignore[attr-defined]
-
-
-def has_tensors(module: nn.Module, recurse: bool = True) -> bool:
-    return bool([*module.parameters(recurse), *module.buffers(recurse)])
-
-
-class Settings:
-    """A module's children and plain attributes, as they were when it was examined."""
-
-    def __init__(self, module: nn.Module) -> None:
-        plain = bool | int | float | str | None
-        self.module, self.children = module, tuple(compat.children(module).values())
-        named = getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
-        own = {k: v for k, v in vars(module).items() if (k[0] != "_" or k in named) and k not in _NO_SETTINGS}
-        self.values = tuple((name, value) for name, value in own.items() if isinstance(value, plain) or callable(value))
-        # Of an object such as a configuration, only what the forward method names.
-        inner = ((outer, name) for outer in own if outer in named for name in named if hasattr(own[outer], name))
-        found = ((outer, name, getattr(own[outer], name)) for outer, name in inner)
-        self.nested = tuple(each for each in found if isinstance(each[-1], plain))
-
-    def hold(self) -> bool:
-        """This runs on every call, so it has no generators."""
-        module, children = self.module, compat.children(self.module)
-        if len(children) != len(self.children) or not all(map(operator.is_, children.values(), self.children)):
-            return False
-        for outer, name, value in self.nested:
-            if getattr(getattr(module, outer, None), name, None) != value:
-                return False
-        for name, value in self.values:  # noqa: SIM110
-            if getattr(module, name, None) != value:
-                return False
-        return True
 
 
 def is_tokens(x: Any) -> bool:

@@ -1,117 +1,91 @@
-"""Which layers would run fused if the model were called now, and what stops the others."""
+"""Which layers ran fused in the last step, and what stopped the others. It only gathers what the calls recorded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fp8func import compat
-from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import FusedLoss
-from fp8func.fusion.norm import FusedNorm
+from fp8func.fusion.pairs import FusedPairs, Pair
+from fp8func.nn import idle, record
 from fp8func.nn.experts import Float8Experts, fused_activation
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
-from fp8func.nn.patch import is_overridden
-from fp8func.nn.projection import Projection
-from fp8func.recipe import resolve
-from fp8func.runtime.options import can_share
+from fp8func.nn.obstacles import Obstacle
+from fp8func.nn.patch import Reporter
+from fp8func.nn.projection import COMPOSED, FUSED, Projection
+
+_NO_STAGE = "its group fits no one stage, as with different recipes, high_precision or higher_order"
 
 
 class Status(NamedTuple):
     fused: bool
     reason: str  # why not; or, if it is fused, what still runs apart
+    is_bypassed: bool = False  # another library computed in its place
 
 
-_FUSED = Status(True, "")
-_CHANGED = "its module has changed since fuse, as when an adapter is added"
+def _reporters(model: nn.Module) -> Iterator[Reporter]:
+    """Children's come before their parent's."""
+    for module in reversed(list(model.modules())):
+        if (patch := vars(module).get("fp8_patch")) is not None:
+            yield from patch.pairs if isinstance(patch, FusedPairs) else [patch]
 
 
-def _disturbance(modules: Sequence[nn.Module], names: dict[nn.Module, str]) -> str:
-    """Sharding is no reason here: FSDP2 undoes it for each call, and tensor parallelism has hooks."""
-    if compat.has_hooks(nn.Identity()):
-        return "a global hook is on every module"
-    for module in modules:
-        if compat.has_hooks(module):
-            return f"a hook is on {names.get(module, 'it')}"
-        if "forward" in vars(module) and "fp8_patch" not in vars(module):
-            return f"the forward method of {names.get(module, 'it')} was replaced"
-    return ""
+def _layers(module: Any) -> tuple[Any, ...]:
+    return module.fp8_stacks if isinstance(module, Float8Experts) else (module,) * isinstance(module, Projection)
 
 
-def _misfit(layers: Sequence[Any], readers: Sequence[Any]) -> str:
-    """Why these layers cannot be one stage. The `readers` among them share the input."""
-    if not all(isinstance(layer, Projection) and type(layer).forward is Projection.forward for layer in layers):
-        return "one of its group is not a plain float8 layer"
-    return _recipe_misfit(layers, len(readers))
+class _Survey:
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {module: name or "the model" for name, module in model.named_modules()}
+        self.was_fused = any("fp8_patch" in vars(module) for module in self.names)
+        layers = [module for module in self.names if isinstance(module, Projection)]
+        self.has_run = any(map(idle.has_run, layers))
+        self.takers = idle.takers(model, [layer for layer in layers if not idle.has_run(layer)] * self.has_run)
+        self.reporters: dict[nn.Module, list[Reporter]] = {}
+        for reporter in _reporters(model):
+            for layer in reporter.layers:
+                self.reporters.setdefault(getattr(layer, "base_layer", layer), []).append(reporter)
+        own = [module for module in self.names if isinstance(module, RMSNormLinear | SwiGLUMLP)]
+        self.in_own_modules = {child for module in own for child in module.children()}
 
+    def text(self, reason: Obstacle | str) -> str:
+        return reason if isinstance(reason, str) else reason.reason.format(self.names.get(reason.module, "a module"))
 
-def _recipe_misfit(layers: Sequence[Any], readers: int) -> str:
-    recipes = [resolve(layer.recipe.key) for layer in layers]
-    if any(recipe.higher_order for recipe in recipes) or not can_share(recipes, readers):
-        return "its group's recipes differ, or have high_precision or higher_order"
-    return ""
+    def is_found(self, module: nn.Module) -> bool:
+        if isinstance(module, Float8Experts):
+            return bool(fused_activation(module))
+        return module in self.reporters or module in self.in_own_modules
 
+    def why_alone(self, module: nn.Module) -> str:
+        if reasons := [each.reason for each in self.reporters.get(module, ()) if each.reason]:
+            return self.text(reasons[0])
+        if isinstance(module, Float8Experts):
+            return "they have biases or an activation of their own"
+        if self.is_found(module):
+            return "it was called apart from its group, or on another input"
+        return "fuse found nothing to join it with" if self.was_fused else "call fuse"
 
-def _readers(readers: Sequence[Any], least: int, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, str]]:
-    """Each reader that is free joins the others, if `least` of them are."""
-    reasons = {layer: _disturbance([layer], names) for layer in readers}
-    free = [layer for layer in readers if not reasons[layer]]
-    shared = _misfit(free, free) if len(free) >= least else next(filter(None, reasons.values()), None)
-    return ((layer, reasons[layer] or shared) for layer in readers if shared is not None)  # type: ignore[misc]
+    def of_layer(self, module: nn.Module) -> Status:
+        layer = _layers(module)[0]
+        how = idle.has_run(layer)
+        if layer in self.takers:
+            return Status(False, f"another library has replaced the forward method of {self.takers[layer]}", True)
+        if not how and self.has_run and not record.has_gaps:
+            return Status(False, "it did not run in the last step")
+        if how == COMPOSED:
+            return Status(False, _NO_STAGE)
+        if not (how == FUSED if how else self.is_found(module)):
+            return Status(False, self.why_alone(module))
+        pairs = [each for each in self.reporters.get(module, ()) if isinstance(each, Pair) and each.reason]
+        return Status(True, f"{self.text(pairs[0].reason)}, so no norm is fused with it" if pairs else "")
 
-
-def _reasons(module: Any, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, str]]:
-    """For each layer that this module would fuse: why it does not, or ""."""
-    patch = vars(module).get("fp8_patch")
-    stale = _CHANGED if patch is not None and type(module).forward is not patch.examined else ""
-    if patch is not None and not is_overridden(module):
-        stale = "its module's forward method was reset; call fuse again"
-    if isinstance(module, Float8Experts):
-        own = "" if fused_activation(module) else "they have biases or an activation of their own"
-        odd = "their hidden size is not a multiple of 16" * bool(module.fp8_stacks[1].fp8_own().weight.shape[-1] % 16)
-        yield module, own or odd or _recipe_misfit(module.fp8_stacks, 0)
-    elif isinstance(module, RMSNormLinear | SwiGLUMLP):
-        layers = [module.linear] if isinstance(module, RMSNormLinear) else [module.gate_up, module.down]
-        reason = _disturbance(list(module.children()), names) or _misfit(layers, ())
-        yield from ((layer, reason) for layer in layers)
-    elif isinstance(patch, FusedLoss):
-        head = getattr(module, patch.head)
-        plain = type(head) is nn.Linear or type(head).forward is Projection.forward
-        yield getattr(head, "base_layer", head), stale or ("" if plain else _CHANGED) or _disturbance([head], names)
-    elif isinstance(patch, FusedNorm):
-        own = stale or _disturbance([module], names) or ("" if patch.settings.hold() else _CHANGED)
-        yield from ((layer, own or reason) for layer, reason in _readers(patch.readers, 1, names))
-    elif isinstance(patch, FusedBlock):
-        if (mlp := patch.mlp) is not None:
-            reason = _disturbance([*mlp.layers, *(child for child, _ in mlp.between)], names)
-            reason = stale or reason or ("" if mlp.is_unchanged() else _CHANGED) or _misfit(mlp.layers, mlp.layers[:-1])
-            yield from ((layer, reason) for layer in mlp.layers)
-            if reason:  # its first layers may still share their input, but most of the gain is gone
-                return
-        yield from ((layer, stale or reason) for layer, reason in _readers(patch.readers, 2, names))
-
-
-def _parted_norms(module: nn.Module, names: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, str]]:
-    """A hook may look at what a norm gives a block, so the block's first layers read that instead of computing it."""
-    patches = [vars(child).get("fp8_patch") for child in module.children()]
-    norms = [patch.module for patch in patches if isinstance(patch, FusedNorm) and patch.hands_over]
-    for block in patches if norms else ():
-        if isinstance(block, FusedBlock):
-            hooked = [names[each] for each in (block.module, *norms) if compat.has_hooks(each)]
-            for layer in block.readers if hooked else ():
-                yield layer, f"a hook is on {hooked[0]}, so no norm is fused across it"
+    def of_plain_head(self, patch: FusedLoss) -> Status:
+        return Status(not patch.reason, self.text(patch.reason or ""))
 
 
 def fusion_status(model: nn.Module) -> dict[nn.Module, Status]:
-    """For each float8 layer, module of float8 experts, and head whose loss is fused."""
-    names = {module: name or "the model" for name, module in model.named_modules()}
-    was_fused = any("fp8_patch" in vars(module) for module in names)
-    unmatched = Status(False, "fuse found nothing to join it with" if was_fused else "call fuse")
-    status: dict[nn.Module, Status] = {module: unmatched for module in names if isinstance(module, Projection)}
-    for module in names:
-        for layer, reason in _reasons(module, names):
-            if status.get(layer) != _FUSED:
-                status[layer] = Status(not reason, reason)
-    for module in names:
-        status |= {layer: Status(True, note) for layer, note in _parted_norms(module, names) if status[layer].fused}
-    return status
+    """For each float8 layer, module of float8 experts and head. Before any call, it tells what `fuse` has found."""
+    survey = _Survey(model)
+    heads = {layer: each for layer, (each, *_) in survey.reporters.items() if isinstance(each, FusedLoss)}
+    status = {layer: survey.of_plain_head(patch) for layer, patch in heads.items()}
+    return status | {module: survey.of_layer(module) for module in survey.names if _layers(module)}

@@ -60,6 +60,13 @@ def with_globals(function: types.FunctionType, overrides: dict[str, Any]) -> Cal
     return _rebuilt(function, _Globals(function.__globals__, overrides), function.__closure__)
 
 
+def with_names(function: types.FunctionType, names: dict[str, str]) -> Callable[..., Any]:
+    """The same code, with other names for some of the attributes and globals that it reads."""
+    twin: Any = _rebuilt(function, function.__globals__, function.__closure__)
+    twin.__code__ = twin.__code__.replace(co_names=tuple([names.get(name, name) for name in twin.__code__.co_names]))
+    return twin
+
+
 def inside_decorators(function: Any, replace: Callable[[types.FunctionType], Any]) -> Any:
     """The function's decorators around `replace(undecorated)`; None if they cannot be taken off."""
     if not isinstance(function, types.FunctionType):

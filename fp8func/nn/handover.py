@@ -1,8 +1,4 @@
-"""A note that rides on a tensor, and tells the layers that read it how it was made and which others will read it.
-
-`fuse` leaves such notes, only on tensors that it has just made. They change no result, and a layer that finds none,
-or a stale one, computes from the tensor itself.
-"""
+"""How layers that read one input get their outputs from one call, though their module calls them one by one."""
 
 from typing import Any
 
@@ -13,56 +9,81 @@ from fp8func import compat
 from fp8func.runtime import checks
 from fp8func.stages.call import Call
 
+Outputs = list[tuple[nn.Module, Tensor]]  # those that their layers have yet to collect
+
+
+def collect(outputs: Outputs, layer: nn.Module) -> Any:
+    """None if the layer has none there."""
+    for i, (reader, output) in enumerate(outputs):
+        if reader is layer:
+            del outputs[i]
+            return output
+    return None
+
 
 class Handover:
-    def __init__(self, call: Call, readers: tuple[Any, ...]) -> None:
-        self.call = call  # without layers: the tensor's values, or the norm that gives them
+    """A note on a tensor that names its readers. The first runs them all, on that very tensor."""
+
+    def __init__(self, readers: tuple[Any, ...]) -> None:
         self.readers = readers
-        self.outputs: list[tuple[nn.Module, Tensor]] | None = None  # those that their layers have yet to collect
+        self.outputs: Outputs | None = None
 
 
-def _circumstances(y: Tensor, x: Tensor, gain: Tensor | None) -> Any:
+class Skipped:
+    """Stands for a norm's output that is never computed. It goes only to code that is known to read no values."""
+
+    def __init__(self, start: Call, outputs: Outputs) -> None:
+        self.start = start  # the fused call, without its layers
+        self.outputs = outputs
+        self.shape = start.x.shape
+
+    ndim = property(lambda self: self.start.x.ndim)
+    dtype = property(lambda self: self.start.x.dtype)
+    device = property(lambda self: self.start.x.device)
+
+    def size(self, *args: Any, **kwargs: Any) -> Any:
+        return self.start.x.size(*args, **kwargs)
+
+    def dim(self) -> int:
+        return self.start.x.ndim
+
+
+def _circumstances(x: Tensor) -> Any:
     """What must not change between a note and its use. A checkpointed region is replayed without outer notes."""
-    versions = compat.watched_versions(y, x, gain)
-    return versions and (versions, torch.is_grad_enabled(), checks.autocast_dtype(y), compat.saved_tensor_hook())
+    if x.is_inference():  # it has no version
+        return None
+    return compat.versions([x]), torch.is_grad_enabled(), checks.autocast_dtype(x), compat.saved_tensor_hook()
 
 
-def _is_fresh(y: Tensor, x: Tensor, gain: Tensor | None) -> bool:
-    stamp = getattr(y, "fp8_stamp", None)
-    return stamp is not None and stamp == _circumstances(y, x, gain)
+def _is_fresh(x: Tensor) -> bool:
+    stamp = getattr(x, "fp8_stamp", None)
+    return stamp is not None and stamp == _circumstances(x)
 
 
 # Dynamo can read none of the circumstances. It runs these two on its fake tensors, and can read their results' sizes.
 @torch.compiler.allow_in_graph
-def _stamp_in_graph(y: Any, x: Tensor, gain: Tensor | None) -> Tensor:
-    y.fp8_stamp = _circumstances(y, x, gain)
+def _stamp_in_graph(x: Any) -> Tensor:
+    x.fp8_stamp = _circumstances(x)
     return torch.empty(0)
 
 
 @torch.compiler.allow_in_graph
-def _check_in_graph(y: Tensor, x: Tensor, gain: Tensor | None) -> Tensor:
-    return torch.empty(int(_is_fresh(y, x, gain)))
+def _check_in_graph(x: Tensor) -> Tensor:
+    return torch.empty(int(_is_fresh(x)))
 
 
-def hand_over(y: Any, call: Call, readers: tuple[Any, ...] = ()) -> Tensor:
-    """`y`, with a note that it is what `call` would give its first layers."""
+def hand_over(x: Tensor, readers: tuple[Any, ...]) -> Any:
+    """A new alias of `x`, with a note that these layers will read it."""
+    alias: Any = x.view_as(x)
     if torch.compiler.is_compiling():
-        _stamp_in_graph(y, call.x, call.gain)
+        _stamp_in_graph(alias)
     else:
-        y.fp8_stamp = _circumstances(y, call.x, call.gain)
-    y.fp8_handover = Handover(call, readers)
-    return y
+        alias.fp8_stamp = _circumstances(alias)
+    alias.fp8_handover = Handover(readers)
+    return alias
 
 
-def handover_of(y: Tensor) -> Handover | None:
-    if (note := getattr(y, "fp8_handover", None)) is None:
-        return None
-    if torch.compiler.is_compiling():
-        return note if _check_in_graph(y, note.call.x, note.call.gain).shape[0] else None
-    return note if _is_fresh(y, note.call.x, note.call.gain) else None
-
-
-def origin(y: Tensor) -> Call:
-    """The start of a call that reads `y`."""
-    note = handover_of(y)
-    return Call(y, ()) if note is None else note.call
+def handover_of(x: Any) -> Handover | None:
+    """The note on a tensor that has one, unless it is stale."""
+    is_fresh = _check_in_graph(x).shape[0] if torch.compiler.is_compiling() else _is_fresh(x)
+    return x.fp8_handover if is_fresh else None

@@ -9,41 +9,66 @@ from typing import Any
 from torch import nn
 
 from fp8func import compat
+from fp8func.nn.record import record
 
 
 @functools.cache
 def _method(original: Callable[..., Any]) -> Callable[..., Any]:
     """It has the original's signature. With anything but a plain method, Dynamo would compile each layer anew."""
 
-    @functools.wraps(original, ("__doc__", "__qualname__"), ())
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         patch = getattr(self, "fp8_patch", None)  # gone after `revert`, though another library may have wrapped this
         if patch is None or type(self).forward is not patch.examined:
             return type(self).forward(self, *args, **kwargs)
         return patch.run(self, args, kwargs)
 
+    # With `__wrapped__`, accelerate's `unwrap_model` would take this off along with its own wrapper.
+    vars(forward).update(__signature__=inspect.signature(original))
+    forward.__doc__, forward.__qualname__ = original.__doc__, original.__qualname__
     return forward
 
 
-class Patch:
+_CODE = _method(nn.Identity.forward).__code__
+
+
+def _is_ours(forward: Any) -> bool:
+    """torch 2.11's Dynamo gets other comparisons of methods wrong."""
+    return getattr(forward, "__code__", None) is _CODE
+
+
+class Reporter:
+    """Something that decides on each call whether layers run fused."""
+
+    reason: Any = None  # why they did not, in the last call
+
+    @property
+    def layers(self) -> tuple[nn.Module, ...]:
+        return ()
+
+    def report(self, reason: Any) -> None:
+        record((self,), "reason", reason)
+
+
+class Patch(Reporter):
     def __init__(self, module: nn.Module) -> None:
         self.module, self.examined = module, type(module).forward
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def attributes(self) -> dict[str, Any]:
+        """What the module gets, beside a forward method."""
+        return {"fp8_patch": self, compat.REPLICATE: functools.partial(_replica, self.module)}
+
     def install(self) -> None:
-        vars(self.module)["fp8_patch"] = self
+        vars(self.module).update(self.attributes())
         if not is_overridden(self.module):
             vars(self.module)["forward"] = types.MethodType(_method(self.examined), self.module)
-        vars(self.module)[compat.REPLICATE] = functools.partial(_replica, self.module)
 
     def is_in_place(self) -> bool:
         """Whether calling the module runs this patch, and nothing before it but hooks."""
         module = self.module
-        method = getattr(module.__dict__.get("forward"), "__func__", None)
-        is_ours = method is _method(self.examined) and type(module).forward is self.examined
-        return is_ours and not compat.is_compiled(module)
+        return _is_ours(module.forward) and type(module).forward is self.examined and not compat.is_compiled(module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""
@@ -64,14 +89,21 @@ def is_overridden(module: nn.Module) -> bool:
     return "forward" in vars(module) and getattr(module.forward, "__func__", None) not in usual
 
 
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something else has taken the place of the class's forward method, and does not just wrap it."""
+    inner = inspect.unwrap(module.forward)
+    return not (_is_ours(inner) or getattr(inner, "__func__", inner) is inspect.unwrap(type(module).forward))
+
+
 def is_free(module: nn.Module) -> bool:
     """Whether a patch would be called, and would stand for the class's forward method alone."""
     return not is_overridden(module) or "fp8_patch" in vars(module)
 
 
 def unfuse(module: nn.Module) -> None:
-    patch = vars(module).pop("fp8_patch", None)
-    if patch is not None:
-        del vars(module)[compat.REPLICATE]
-    if patch is not None and getattr(module.forward, "__func__", None) is _method(patch.examined):
+    if (patch := vars(module).get("fp8_patch")) is None:
+        return
+    for name in patch.attributes():
+        del vars(module)[name]
+    if _is_ours(module.forward):
         del vars(module)["forward"]

@@ -8,11 +8,15 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.functional.linear import apply, layer_of
-from fp8func.nn.handover import Handover, handover_of
+from fp8func.nn.handover import Skipped, collect, handover_of
+from fp8func.nn.obstacles import Obstacle, disturbance
+from fp8func.nn.record import record
 from fp8func.ops import required
 from fp8func.recipe import Recipe
-from fp8func.runtime.run import run, run_planned
+from fp8func.runtime.run import is_one_stage, run, run_planned
 from fp8func.stages.call import Call, Layer
+
+ALONE, FUSED, COMPOSED = "alone", "fused", "composed"  # the last is a fused call that had to run as plain layers
 
 
 class Projection(nn.Module):
@@ -21,6 +25,9 @@ class Projection(nn.Module):
     recipe: Recipe
     fp8_transposed = False  # the weight is (in, out), as in transformers' Conv1D
     fp8_slot: Any = None
+    # How its last call ran, in this step and in the one before; "" if there was none.
+    fp8_ran = fp8_ran_before = ""
+    fp8_was_warned_of = False
 
     @property
     def fp8_features(self) -> tuple[int, int]:
@@ -44,43 +51,38 @@ class Projection(nn.Module):
         return run_together((self,), Call(x, ()))[0]
 
     def forward(self, input: Tensor) -> Tensor:
-        if hasattr(input, "fp8_handover") and (output := _shared_output(self, handover_of(input))) is not None:
+        if type(input) is Skipped:
+            return collect(input.outputs, self)
+        if hasattr(input, "fp8_handover") and (output := _shared_output(self, input)) is not None:
             return output
         return self.fp8_alone(input)
 
 
 def is_untouched(*modules: nn.Module) -> bool:
-    """Whether calling each module runs its class's forward method alone, on a weight that is not sharded."""
-    for module in modules:
-        weight = compat.own_tensors(module)[0].get("weight")
-        if "forward" in module.__dict__ or (type(weight) is not nn.Parameter and hasattr(weight, "placements")):
-            return False
-    return not compat.has_hooks(*modules)
+    return disturbance(*modules) is None
+
+
+def why_apart(*layers: Any) -> Obstacle | None:
+    """None if these layers can run in one call, without being called themselves, and nothing is lost."""
+    for layer in layers:
+        if not isinstance(layer, Projection) or type(layer).forward is not Projection.forward:
+            return Obstacle("{} is not a plain float8 layer", layer)
+        if (layer.fp8_slot is None) != (layers[0].fp8_slot is None):
+            return Obstacle("functional_call has a state for only some of the layers beside {}", layer)
+    return disturbance(*layers)
 
 
 def can_join(*layers: Any) -> bool:
-    """Whether these layers can run in one call, without being called themselves, and nothing is lost."""
-    for layer in layers:
-        if not isinstance(layer, Projection) or type(layer).forward is not Projection.forward:
-            return False
-        if (layer.fp8_slot is None) != (layers[0].fp8_slot is None):
-            return False
-    return is_untouched(*layers)
+    return why_apart(*layers) is None
 
 
-def _shared_output(layer: Projection, note: Handover | None) -> Tensor | None:
+def _shared_output(layer: Projection, x: Any) -> Tensor | None:
     """The first of a tensor's readers runs them all, and each collects its own output."""
-    if note is None:
+    if (note := handover_of(x)) is None:
         return None
-    if note.outputs is None:
-        group = [reader for reader in note.readers if can_join(layer, reader)]
-        if not any([reader is layer for reader in group]):
-            return None
-        note.outputs = list(zip(group, run_together(group, note.call), strict=True))
-    for i, (reader, _) in enumerate(note.outputs):
-        if reader is layer:
-            return note.outputs.pop(i)[1]
-    return None
+    if note.outputs is None and any([reader is layer for reader in note.readers]):
+        note.outputs = list(zip(note.readers, run_together(note.readers, Call(x, ())), strict=True))
+    return collect(note.outputs or [], layer)
 
 
 def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:
@@ -105,6 +107,13 @@ def _recording(modules: Sequence[Projection], flags: list[bool], call: Call) -> 
     return call._replace(layers=tuple(layers))
 
 
+def _record_call(modules: Sequence[Projection], call: Call, was_planned: bool) -> None:
+    if len(modules) == 1 and call.gain is None and not call.norm and call.loss is None:
+        record(modules, "fp8_ran", ALONE)
+    else:
+        record(modules, "fp8_ran", FUSED if was_planned or is_one_stage(call) else COMPOSED)
+
+
 def run_together(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
     """The outputs of a call with these modules as its layers."""
     return run_modules(modules, Call(call.x, tuple([module.fp8_own() for module in modules]), *call[2:]))
@@ -118,10 +127,12 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         outputs, states = apply(call._replace(layers=layers), [slot[0] for slot in slots])
         for slot, state in zip(slots, states, strict=True):
             slot[0] = state
+        _record_call(modules, call, False)
         return outputs
     has_backward = torch.is_grad_enabled() and getattr(call.x, "requires_grad", False)
     flags = [False] * len(modules) if has_backward else _without_backward(modules, call)
     if True not in flags and (planned := run_planned(call)) is not None:
+        _record_call(modules, call, True)
         return planned[0]
     if True in flags and (call.layers[0].weight.is_meta or not compat.is_outermost()):
         flags = [False] * len(flags)
@@ -129,6 +140,7 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         checked = [module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)]
         outcome = run(final := _recording(modules, flags, call._replace(layers=tuple(checked))))
     outputs, renewed = outcome
+    _record_call(modules, final, False)
     for layer, new in zip(final.layers, renewed, strict=True):
         for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
             if after is not None:  # only the history, which no cast reads: the scales wait for the update

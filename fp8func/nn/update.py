@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8func import compat, scaling
 from fp8func.functional.grad import record_probes
+from fp8func.nn import idle
 from fp8func.nn.buffers import can_learn
 from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.ops import step
@@ -185,6 +186,8 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     layers = list(require_layers(model, "update_model").values())
     stacks, riders = stacks_of(model, layers), passengers(layers)
     _require_group(riders, group, "update_model")
+    if not torch.compiler.is_compiling():
+        idle.end_step(model, layers)
     parts = [] if riders else stacks.in_place()
     if _is_capturing():
         _captured.append((stacks, parts, stacks.pending()))  # the last two can be replaced while `stacks` lives

@@ -59,6 +59,22 @@ def _run_traced(call: Any, dtype: torch.dtype, autocast: bool, outermost: bool) 
     return _run_checked(literals.typed(call), dtype, autocast, True, outermost)
 
 
+def is_one_stage(call: Call) -> bool:
+    """Whether `run` gives a valid call to one stage, and does not compose it of plain layers."""
+    if call.x.is_nested:
+        return True
+    if torch.compiler.is_compiling():
+        return bool(_count_stages(literals.untyped(call)).shape[0])
+    return has_stage(call, options_for(call, call.x.dtype, False, False))
+
+
+# Dynamo cannot trace the answer, but it can read a result's size.
+@torch.compiler.allow_in_graph
+def _count_stages(untyped: Any) -> Tensor:
+    call = literals.typed(untyped)
+    return torch.empty(int(has_stage(call, options_for(call, call.x.dtype, False, True))))
+
+
 def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool, outermost: bool = False) -> Outcome:
     options = options_for(call, dtype, autocast, compiling)
     if not has_stage(call, options):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fp8func
@@ -22,7 +23,7 @@ def really_fused(model):
     names, seen = {id(m.weight): n for n, m in model.named_modules() if hasattr(m, "recipe")}, set()
 
     def note(call):
-        if call.layers[1:] or call.gain is not None:
+        if call.layers[1:] or call.gain is not None or call.norm:
             seen.update(names[id(layer.weight)] for layer in call.layers)
 
     with watching_calls(note):
@@ -58,52 +59,55 @@ def hook(path):
     return lambda model: model.get_submodule(f"model.layers.0.{path}").register_forward_hook(lambda *_: None)
 
 
+def step(model, **inputs):
+    model(**batch() | inputs).loss.backward()
+    fp8func.update_model(model)
+    return model
+
+
+def test_before_any_call_it_tells_what_fuse_has_found():
+    model = llama()
+    assert "has not run" in rows(model)["down_proj"]["note"]
+    assert fused(model) == really_fused(model)
+
+
 @pytest.mark.parametrize(
     ("change", "layer", "note"),
     [
-        (lambda model: None, "down_proj", "has not run"),
-        (hook("self_attn.k_proj"), "k_proj", "a hook is on model.layers.0.self_attn.k_proj"),
-        (
-            lambda model: fp8func.convert(model, Recipe(high_precision=("grad_weight",)), filter_fn=body),
-            "q_proj",
-            "high_precision",
-        ),
+        (hook("self_attn.k_proj"), "q_proj", "a hook is on model.layers.0.self_attn.k_proj"),
+        (hook("mlp.up_proj"), "down_proj", "a hook is on model.layers.0.mlp.up_proj"),
+        (hook("mlp.act_fn"), "down_proj", "a hook is on model.layers.0.mlp.act_fn"),
         (lambda model: fp8func.convert(fp8func.revert(model), filter_fn=body), "q_proj", "call fuse"),
     ],
 )
-def test_fused_is_what_runs(change, layer, note):
-    change(model := llama())
-    assert fused(model) == really_fused(model) and note in rows(model)[layer]["note"]
+def test_fused_is_what_ran(change, layer, note):
+    change(model := step(llama()))
+    assert really_fused(model) == fused(model)
+    assert not rows(model)[layer]["fused"] and note in rows(model)[layer]["note"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("recipe", [None, Recipe(high_precision=("grad_weight",))])
+def test_a_group_that_fits_no_stage_runs_as_plain_layers(recipe, compiled):
+    model = llama(recipe)
+    for layer in model.model.layers if compiled else ():
+        layer.compile(backend="aot_eager", fullgraph=True)
+    step(model, use_cache=False)
+    assert len(fused(model)) == (0 if recipe else 12)
+    assert ("high_precision" in rows(model)["q_proj"]["note"]) == bool(recipe)
 
 
 @pytest.mark.parametrize(
-    ("change", "layer", "hooked"),
-    [
-        (hook("self_attn"), "q_proj", "self_attn"),
-        (hook("input_layernorm"), "q_proj", "input_layernorm"),
-        (hook("mlp"), "gate_proj", "mlp"),
-        (lambda model: model(batch()["input_ids"], output_hidden_states=True), "q_proj", "self_attn"),
-    ],
+    ("hooked", "layer"), [("self_attn", "q_proj"), ("input_layernorm", "q_proj"), ("mlp", "gate_proj")]
 )
-def test_a_hook_that_parts_a_norm_from_its_layers(change, layer, hooked):
-    def norms_in_casts():
-        with stages() as counts:
-            model(batch()["input_ids"])
-        return sum(count for name, count in counts.items() if "norm" in name)
-
-    model = llama()
-    before = norms_in_casts()
-    assert "hook" not in repr(describe(model))
-    change(model)
-    assert norms_in_casts() < before and rows(model)[layer]["fused"]
+def test_a_hook_that_parts_a_norm_from_its_layers(hooked, layer):
+    model = step(llama())
+    hook(hooked)(model)
+    assert "hook" not in repr(describe(model))  # it has not been in the way yet
+    with stages() as counts:
+        step(model)
+    assert counts["norm+3"] + counts["norm+silu"] == 3 and rows(model)[layer]["fused"]
     assert f"a hook is on model.layers.0.{hooked}, so no norm" in rows(model)[layer]["note"]
-
-
-def test_a_hook_inside_an_mlp_stops_all_of_it():
-    hook("mlp.up_proj")(model := llama())
-    # The gate still casts the norm's output in one kernel, which is a small part of the gain.
-    assert fused(model) == really_fused(model) - {"model.layers.0.mlp.gate_proj"}
-    assert "a hook is on model.layers.0.mlp.up_proj" in rows(model)["down_proj"]["note"]
 
 
 def test_a_global_hook_an_adapter_and_a_changed_module():
@@ -111,11 +115,57 @@ def test_a_global_hook_an_adapter_and_a_changed_module():
 
     model = llama()
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert fused(model) == really_fused(model) == set() and "global hook" in rows(model)["q_proj"]["note"]
+        assert really_fused(model) == fused(model) == set() and "global hook" in rows(model)["q_proj"]["note"]
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up_proj", "lm_head"]), model)
-    found = {row["name"]: row for row in describe(model).rows}
+    found = {row["name"]: row for row in describe(step(model)).rows}
     for name in ("model.layers.0.mlp.down_proj", "lm_head.base_layer"):
         assert not found[name]["fused"] and "adapter" in found[name]["note"]
+
+
+def test_cross_attention():
+    model = fp8func.fuse(fp8func.convert(build("t5", decoder_start_token_id=0), filter_fn=body))
+    names = {id(module.weight): name for name, module in model.named_modules() if hasattr(module, "recipe")}
+    last_calls = {}
+    with watching_calls(lambda call: last_calls.update({names.get(id(each.weight)): call for each in call.layers})):
+        step(model)
+    assert fused(model) == {
+        name for name, call in last_calls.items() if name and (call.layers[1:] or call.gain is not None)
+    }
+    assert not any("EncDecAttention.k" in name for name in fused(model))
+
+
+def test_a_loss_outside_the_model():
+    model = step(llama())
+    assert rows(model)["lm_head"]["fused"]
+    model(batch()["input_ids"]).logits.sum().backward()
+    assert not rows(model)["lm_head"]["fused"] and "labels" in rows(model)["lm_head"]["note"]
+
+
+def in_bfloat16(self, x):
+    gate, up = (F.linear(x, layer.weight) for layer in (self.gate_proj, self.up_proj))
+    return F.linear(F.silu(gate) * up, self.down_proj.weight)
+
+
+@pytest.mark.parametrize("trained_before", [False, True])
+def test_layers_that_another_library_has_taken_over_get_one_warning(trained_before):
+    model = step(llama()) if trained_before else llama()
+    mlp = model.model.layers[0].mlp
+    mlp.forward = in_bfloat16.__get__(mlp)
+    with pytest.warns(UserWarning, match=r"3 float8 layers did not run.*model\.layers\.0\.mlp") as caught:
+        step(step(step(model)))
+    assert sum("did not run" in str(each.message) for each in caught) == 1
+    row = rows(model)["up_proj"]
+    assert not (row["float8"] or row["fused"]) and "replaced the forward method of model.layers.0.mlp" in row["note"]
+
+
+def test_a_replaced_forward_that_calls_its_layers_and_an_unused_layer_get_no_warning(recwarn):
+    model = llama()
+    mlp, model.unused = model.model.layers[0].mlp, fp8func.Linear(16, 16)
+    mlp.forward = lambda x: mlp.down_proj(mlp.gate_proj(x) * mlp.up_proj(x))
+    found = rows(step(model))
+    assert not any("did not run" in str(each.message) for each in recwarn)
+    assert found["up_proj"]["float8"] and not found["up_proj"]["fused"]
+    assert found["unused"]["float8"] and "did not run in the last step" in found["unused"]["note"]
 
 
 def test_a_state_that_is_never_updated_and_a_layer_that_has_not_run():

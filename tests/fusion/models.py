@@ -100,7 +100,7 @@ def stages():
 
     def count(call):
         name = "loss" if call.loss else call.activation or str(len(call.layers))
-        counts[name if call.gain is None else "norm+" + name] += 1
+        counts[name if call.gain is None and not call.norm else "norm+" + name] += 1
 
     with watching_calls(count):
         yield counts

@@ -140,7 +140,7 @@ def test_generate(models, inputs, frozen):
     assert ours.sequences.is_cuda or torch.equal(ours.sequences, theirs.sequences)
 
 
-def test_layers_compile_once_and_hand_over_their_norms(models, inputs, device):
+def test_layers_compile_once_with_their_norms_fused(models, inputs, device):
     counter, fused = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager"), models[1]
     inputs = inputs | {"use_cache": False}
     expected = results(fused, inputs)
@@ -221,7 +221,7 @@ def test_lora(fuse_first):
     fused = adapted(fused) if fuse_first else fp8func.fuse(adapted(copy.deepcopy(converted)))
     with stages() as counts:
         actual = results(fused, batch())
-    assert counts["3"] + counts["norm+3"] == counts["norm+2"] == 2
+    assert counts["3"] == counts["2"] == 2  # the adapters read the norms' outputs
     assert_alike(actual, results(adapted(converted), batch()))
 
 
@@ -261,12 +261,47 @@ def test_diagnose_measures_the_same():
 
 
 def test_an_mlp_and_its_norm_hold_only_their_input_and_gate_and_up():
-    layer = pair(build("llama").bfloat16())[1].model.layers[0]
+    layer = build("llama").bfloat16().model.layers[0]
+    model = pair(nn.Sequential(layer.post_attention_layernorm, layer.mlp))[1]
     x, saved = torch.randn(1, 256, 32, dtype=torch.bfloat16, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.append(weakref.ref(t := t.detach())) or t, lambda t: t
     ):
-        y = layer.mlp(layer.post_attention_layernorm(x))
+        y = model(x)
     held = {t.data_ptr(): t.nbytes for t in (each() for each in saved) if t is not None and t.numel() > 48 * 32}
     assert y.requires_grad
     assert sum(held.values()) == 256 * 2 * (32 + 48 + 48)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_hooks_that_transformers_leaves_for_router_logits_part_no_norm(compiled):
+    converted, fused = pair(build("qwen3_moe", use_cache=False), filter_fn=lambda _, name: "attn" in name)
+    inputs = batch() | {"output_router_logits": True}
+    expected = results(converted, inputs)
+    results(fused, inputs)
+    for layer in fused.model.layers if compiled else ():
+        layer.compile(backend="aot_eager")
+    with stages() as counts:
+        assert_alike(results(fused, inputs), expected)
+    assert counts["norm+3"] and not counts["3"]
+
+
+def test_those_hooks_may_come_between_a_checkpointed_pass_and_its_recomputation():
+    def run(model):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        losses = [model(**batch(), output_hidden_states=wanted).loss for wanted in (False, True)]
+        sum(losses).backward()
+        return [gradient(model)]
+
+    assert_alike(*map(run, pair(build("llama", use_cache=False).train())))
+
+
+@pytest.mark.parametrize("path", ["input_layernorm", "self_attn.q_proj", "mlp.gate_proj"])
+def test_a_tensor_that_a_hook_kept_gets_its_whole_gradient(path):
+    def run(model):
+        kept = []
+        module = model.model.layers[0].get_submodule(path)
+        module.register_forward_hook(lambda _, args, y: kept.append(y if "norm" in path else args[0]))
+        return torch.autograd.grad(model(**batch()).loss, kept)
+
+    assert_alike(*map(run, pair(build("llama"))))

@@ -1,6 +1,9 @@
 """A user's own modules: those that have a known shape are fused, and those that only seem to keep their results."""
 
 import copy
+import os
+import random
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -74,12 +77,13 @@ BODIES = {
     "up first": (lambda m, x: m.c(m.a(x) * F.gelu(m.b(x))), {"gelu": 1}),
     "norm and dropout": (lambda m, x: m.drop(m.c(m.b(h := m.norm(x)) * m.a(h).relu().square())), {"norm+relu2": 1}),
     "norm after": (lambda m, x: m.norm(m.c(m.act(m.a(x)) * m.b(x))), {"silu": 1}),
-    "norm between": (lambda m, x: m.c(m.norm(m.act(m.a(x)) * m.b(x))), {"2": 1, "norm+1": 1}),
+    "norm between": (lambda m, x: m.c(m.norm(m.act(m.a(x)) * m.b(x))), {"2": 1, "1": 1}),
     "dropout between": (lambda m, x: m.c(m.drop(m.act(m.a(x)) * m.b(x))), {"2": 1, "1": 1}),
     "clamp": (lambda m, x: m.c(m.act(m.a(x).clamp(max=1e9)) * m.b(x)), {"2": 1, "1": 1}),
     "soft clamp": (lambda m, x: m.c(m.act(m.a(x)) * (m.b(x) / 3e3).tanh() * 3e3), {"2": 1, "1": 1}),
     "branch": (lambda m, x: m.c(m.act(m.a(x)) * m.b(x)) * (2 if x.max() > 1e9 else 1), {"2": 1, "1": 1}),
-    "quick gelu": (lambda m, x: m.c((g := m.a(x)) * (1.702 * g).sigmoid() * m.b(x)), {"2": 1, "1": 1}),
+    "quick gelu": (lambda m, x: m.c((g := m.a(x)) * (1.702 * g).sigmoid() * m.b(x)), {"quick_gelu": 1}),
+    "relu": (lambda m, x: m.c(m.a(x).relu() * m.b(x)), {"relu": 1}),
     "residual": (lambda m, x: x + m.c(m.act(m.a(x)) * m.b(x)), {"2": 1, "1": 1}),
     "scaled after": (lambda m, x: m.c(m.act(m.a(x)) * m.b(x)).mul_(2), {"2": 1, "1": 1}),
     "detached gate": (lambda m, x: m.c(m.act(m.a(x)).detach() * m.b(x)), None),
@@ -125,8 +129,12 @@ class Norm(nn.Module):
         self.weight, self.eps, self.body = nn.Parameter(torch.randn(16)), 1e-3, body
 
     def forward(self, x):
-        self.dtype = x.dtype
         return self.body(self, x.float()).to(x.dtype)
+
+
+class NormWithEpsByDtype(Norm):
+    def forward(self, x):
+        return (unit(x.float(), 1e-2 if x.dtype == torch.bfloat16 else self.eps) * self.weight).to(x.dtype)
 
 
 def unit(x, eps):
@@ -137,10 +145,12 @@ NORMS = {
     "plain": (lambda m, x: unit(x, m.eps) * m.weight, True),
     "one plus": (lambda m, x: unit(x, m.eps) * (1 + m.weight), True),
     "literal eps": (lambda m, x: unit(x, 1e-5) * m.weight, True),
-    "eps by dtype": (lambda m, x: unit(x, torch.finfo(m.dtype).eps) * m.weight, False),
+    "eps by dtype": (None, False),
+    "the first 512 tokens": (lambda m, x: unit(x[:, :512], m.eps) * m.weight, False),
+    "eps by length": (lambda m, x: unit(x, m.eps if x.shape[-2] < 512 else 1) * m.weight, False),
     "other eps": (lambda m, x: unit(x, 3e-7) * m.weight, False),
     "eps outside": (lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps) * m.weight, False),
-    "centred": (lambda m, x: unit(x - x.mean(-1, keepdim=True), m.eps) * m.weight, False),
+    "centred": (lambda m, x: unit(x - x.mean(-1, keepdim=True), m.eps) * m.weight, True),
     "clamped": (lambda m, x: unit(x.clamp(-1e9, 1e9), m.eps) * m.weight, False),
     "grouped": (lambda m, x: unit(x.unflatten(-1, (2, 8)), m.eps).flatten(-2) * m.weight, False),
     "detached scale": (lambda m, x: x * (x.detach().square().mean(-1, keepdim=True) + m.eps).rsqrt() * m.weight, False),
@@ -150,7 +160,7 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_norms(name):
     body, is_fused = NORMS[name]
-    converted, fused = pair(nn.Sequential(Norm(body), nn.Linear(16, 16)))
+    converted, fused = pair(nn.Sequential((Norm if body else NormWithEpsByDtype)(body), nn.Linear(16, 16)))
     with stages() as counts:
         outcome(fused)
     assert counts == {"norm+1" if is_fused else "1": 1}
@@ -265,3 +275,203 @@ def test_a_replica_for_data_parallel_runs_its_own_layers():
     replica, x = fused._replicate_for_data_parallel(), torch.randn(2, 8, 16)
     replica.c = converted.c = nn.Tanh()
     assert_identical(replica(x), converted(x))
+
+
+GAIN = 1.0
+
+
+def gated(m, x, gain=1.0):
+    return m.c(m.act(m.a(x)) * m.b(x) * gain)
+
+
+class WithClassAttribute(Custom):
+    gain = 1.0
+
+    def get_gain(self):
+        return 1.0
+
+
+class Config:
+    gain = 1.0
+
+
+def with_a_closure():
+    gain = 1.0
+
+    def change(model, monkeypatch):
+        nonlocal gain
+        gain = 0.5
+
+    return lambda m, x: gated(m, x, gain), change, False
+
+
+def set_on(find, name):
+    return lambda model, monkeypatch: monkeypatch.setattr(find(model), name, 0.5, raising=False)
+
+
+# Each reads a value that is 1 until it is changed. The last item says whether the module is fused before that.
+READS = {
+    "a global": (lambda m, x: gated(m, x, GAIN), set_on(lambda _: sys.modules[__name__], "GAIN"), True),
+    "a class attribute": (lambda m, x: gated(m, x, m.gain), set_on(type, "gain"), True),
+    "a missing attribute": (lambda m, x: gated(m, x, getattr(m, "new", 1.0)), set_on(lambda m: m, "new"), True),
+    "a child's attribute": (lambda m, x: gated(m, x, m.act.gain), set_on(lambda m: m.act, "gain"), True),
+    "a configuration": (lambda m, x: gated(m, x, m.config.gain), set_on(lambda m: m.config, "gain"), True),
+    "a method": (lambda m, x: gated(m, x, m.get_gain()), lambda m, _: setattr(m, "get_gain", lambda: 0.5), True),
+    "a closure": None,
+    "a dict": (lambda m, x: gated(m, x, m.options["gain"]), lambda m, _: m.options.update(gain=0.5), False),
+    "its own dict": (lambda m, x: gated(m, x, m.__dict__.get("new", 1.0)), set_on(lambda m: m, "new"), False),
+    "a buffer": (lambda m, x: gated(m, x, m.factor), lambda m, _: m.factor.fill_(0.5), False),
+    "the environment": (
+        lambda m, x: gated(m, x, float(os.environ.get("FP8FUNC_TEST_GAIN", 1))),
+        lambda _, monkeypatch: monkeypatch.setenv("FP8FUNC_TEST_GAIN", "0.5"),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_value_from_anywhere_may_change(name, compiled, monkeypatch):
+    body, change, is_fused = with_a_closure() if name == "a closure" else READS[name]
+    model = WithClassAttribute(body)
+    model.options, model.act.gain, model.config = {"gain": 1.0}, 1.0, Config()
+    model.register_buffer("factor", torch.ones(()))
+    converted, fused = pair(model)
+    call = torch.compile(fused, fullgraph=True, backend="aot_eager") if compiled and is_fused else fused
+    with stages() as counts:
+        before = outcome(fused, call)[0]
+    assert bool(counts["silu"]) == is_fused
+    change(converted, monkeypatch), change(fused, monkeypatch)
+    assert error(outcome(fused, call)[0], before) > 0.1
+    assert_alike(converted, fused, call)
+
+
+def recording(m, x):
+    m.hidden = m.act(m.a(x)) * m.b(x)
+    return m.c(m.hidden)
+
+
+def forgiving(m, x):
+    try:
+        gain = m.options["gain"]
+    except Exception:
+        gain = 1.0
+    return gated(m, x, gain)
+
+
+NEVER_FUSED = {
+    "a branch on the length": lambda m, x: gated(m, x, 0.5 if x.shape[-2] > 512 else 1),
+    "a branch on the size": lambda m, x: gated(m, x, 0.5 if x.numel() > 1e6 else 1),
+    "a branch on len": lambda m, x: gated(m, x, 0.5 if len(x) > 64 else 1),
+    "a branch on the device": lambda m, x: gated(m, x, 0.5 if x.device.type == "cuda" else 1),
+    "a branch on is_cuda": lambda m, x: gated(m, x, 0.5 if x.is_cuda else 1),
+    "a branch on the dtype": lambda m, x: gated(m, x, 0.5 if x.dtype == torch.float16 else 1),
+    "a branch on the grad mode": lambda m, x: gated(m, x, 1 if torch.is_grad_enabled() else 0.5),
+    "a branch on the mode": lambda m, x: gated(m, x, 1 if m.training else 0.5),
+    "a branch on chance": lambda m, x: gated(m, x, 0.5 if random.random() < 1e-9 else 1),
+    "a branch on the type": lambda m, x: gated(m, x, 0.5 if isinstance(x, nn.Parameter) else 1),
+    "a slice of the tokens": lambda m, x: m.c((m.act(m.a(x)) * m.b(x))[..., :512, :]),
+    "a split of the tokens": lambda m, x: m.c((m.act(m.a(x)) * m.b(x)).split(512, -2)[0]),
+    "an attribute that is written": recording,
+    "a list that grows": lambda m, x: (m.log.append(1), gated(m, x))[1],
+    "an error that is caught": forgiving,
+}
+
+
+@pytest.mark.parametrize("name", NEVER_FUSED)
+def test_code_that_a_probe_could_not_tell_from_an_mlp(name):
+    model = Custom(NEVER_FUSED[name])
+    model.log, model.options = [], {"gain": 1.0}
+    with stages() as counts:
+        outcome(pair(model)[1])
+    assert not counts["silu"] and counts["1"]
+
+
+def edits_data(m, x):
+    first = m.a(x)
+    x.data.mul_(2)
+    return first + m.b(x)
+
+
+def edits_through_numpy(m, x):
+    first = m.a(x)
+    x.detach().numpy()[:] *= 2
+    return first + m.b(x)
+
+
+def edits_long_inputs(m, x):
+    first = m.a(x)
+    if x.shape[-2] > 5:
+        x.data.mul_(2)
+    return first + m.b(x)
+
+
+def edits_a_weight(m, x):
+    first = m.a(x)
+    with torch.no_grad():
+        m.b.weight.mul_(2)
+    return first + m.b(x)
+
+
+@pytest.mark.parametrize("body", [edits_data, edits_through_numpy, edits_long_inputs, edits_a_weight])
+def test_an_edit_between_readers_that_moves_no_version(body):
+    converted, fused = pair(Custom(body))
+    assert_identical(fused.b.weight, converted.b.weight)
+    assert_alike(converted, fused)
+
+
+def test_a_hook_that_edits_the_input_between_readers():
+    def edit(module, args):
+        args[0].data.mul_(2)
+
+    converted, fused = pair(Custom(lambda m, x: m.a(x) + m.b(x) + m.c(x)))
+    for model in (converted, fused):
+        model.b.register_forward_pre_hook(edit)
+    assert_alike(converted, fused)
+
+
+def test_an_input_that_the_module_keeps_gets_its_whole_gradient():
+    def body(m, x):
+        m.kept = x
+        return m.a(x) * m.b(x) + m.c(x)
+
+    x, models = torch.randn(2, 8, 16, requires_grad=True), pair(Custom(body))
+    with stages() as counts:
+        gradients = [torch.autograd.grad(model(x * 1).sum(), model.kept)[0] for model in models]
+    assert counts["3"] == 1 and error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["gelu", "gelu-approximate", "geglu", "swiglu", "approximate-geglu"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_mlp_whose_layers_are_nested(kind, compiled):
+    attention = pytest.importorskip("diffusers.models.attention")
+    options = {"activation_fn": {"approximate-geglu": "geglu-approximate"}.get(kind, kind), "final_dropout": True}
+    converted, fused = pair(nn.Sequential(nn.LayerNorm(16), attention.FeedForward(16, **options)))
+    call = torch.compile(fused, fullgraph=True, backend="aot_eager") if compiled else fused
+    with stages() as counts:
+        outcome(fused, call)
+    # In the gated ones, the gate is the second half.
+    fused_as = {"gelu": "norm+gelu", "gelu-approximate": "norm+gelu_tanh", "approximate-geglu": "norm+quick_gelu"}
+    assert set(counts) == {fused_as.get(kind, "1")}
+    assert_alike(converted, fused, call)
+    for model in (converted, fused):
+        model[1].net[1].p = 0.5
+    assert_alike(converted, fused, call)
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}, {"eps": 100.0}])
+def test_layer_norms(options):
+    model = nn.Sequential(nn.LayerNorm(16, **options), nn.Linear(16, 16))
+    for parameter in model[0].parameters():
+        nn.init.normal_(parameter)
+    converted, fused = pair(model)
+    with stages() as counts:
+        outcome(fused)
+    assert counts == {"norm+1": 1}
+    assert_alike(converted, fused)
+
+
+def test_a_layer_norm_over_two_axes_is_left_alone():
+    with stages() as counts:
+        outcome(pair(nn.Sequential(nn.LayerNorm((8, 16), elementwise_affine=False), nn.Linear(16, 16)))[1])
+    assert counts == {"1": 1}

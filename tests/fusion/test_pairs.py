@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8func
 from fp8func import Recipe
-from fp8func.fusion import pairs
+from fp8func.nn.handover import Skipped
 from tests.functional.layer import assert_within, clone
 from tests.fusion.models import batch, build, pair, results
 
@@ -65,7 +65,7 @@ def train(model, x):
 
 
 def watching_skips():
-    return mock.patch.object(pairs._Skipped, "__init__", autospec=True, side_effect=pairs._Skipped.__init__)
+    return mock.patch.object(Skipped, "__init__", autospec=True, side_effect=Skipped.__init__)
 
 
 def compare(model, run=train, device="cpu", recipe=None):
@@ -90,7 +90,7 @@ def test_llama(device, reentrant):
         fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with watching_skips() as skips:
         loss, _, gradient = results(fused, batch(device=device))
-    assert skips.call_count == (8 if reentrant is False else 4)  # two norms in each of two layers, whenever grad is on
+    assert skips.call_count == (4 if reentrant is None else 8)  # two norms in each of two layers, in each pass
     assert_within((loss, gradient), results(converted, batch(device=device))[::2], 1e-4 if device == "cpu" else 0.03)
 
 
@@ -190,6 +190,10 @@ def write_to_the_output(model, h):
     h.add_(1)
 
 
+def write_unseen(model, h):
+    h.data.add_(1)
+
+
 def write_to_a_weight(model, h):
     with torch.no_grad():
         first_layer(model).weight.mul_(2)
@@ -205,7 +209,8 @@ def hook_a_layer(model, h):
 
 @blocks
 @pytest.mark.parametrize(
-    "between", [watch, rescale_gradient, write_to_the_output, write_to_a_weight, replace_a_weight, hook_a_layer]
+    "between",
+    [watch, rescale_gradient, write_to_the_output, write_unseen, write_to_a_weight, replace_a_weight, hook_a_layer],
 )
 def test_the_children_are_called_by_hand(block, between):
     def run(model, x):
@@ -283,7 +288,7 @@ def test_frozen_parts(device, block, frozen):
         fp8func.update_model(model)
         return y, fp8func.get_state(model)
 
-    assert compare(Residual(block()), run, device) == (not frozen.startswith("x norm"))
+    assert compare(Residual(block()), run, device) == 1
 
 
 REPLACEMENTS = {

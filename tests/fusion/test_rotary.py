@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8func.fusion.attention import fast_attention
-from fp8func.fusion.rotary import _is_rotary
+from fp8func.fusion.rotary import _settings
 from fp8func.ops.attention import rotary
 from tests.fusion.models import batch, build, pair
 from tests.helpers import assert_identical
@@ -60,7 +60,7 @@ def test_a_dispatch_mode_does_not_see_the_probe():
             raise RuntimeError
 
     with Refusing():
-        assert _is_rotary.__wrapped__(apply_rotary_pos_emb)
+        assert _settings.__wrapped__(apply_rotary_pos_emb)
 
 
 def test_a_global_that_is_replaced_later_takes_effect(device, monkeypatch):

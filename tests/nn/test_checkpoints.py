@@ -135,10 +135,13 @@ def test_a_model_that_an_earlier_release_pickled_trains_on(release, name):
     assert not any(name.startswith("fp8_") for module in fp8func.revert(model).modules() for name in vars(module))
 
 
-def test_a_fused_model_that_an_earlier_release_pickled_is_still_fused():
+def test_a_fused_model_that_an_earlier_release_pickled_is_still_fused_but_for_norms_that_need_a_proof():
     model, ids, _ = pickles.load("0a3256e", "fused")
     with stages() as counts:
         pickles.loss(model, ids)
+    assert counts == {"1": 2, "norm+gelu": 1, "loss": 1}
+    with stages() as counts:
+        pickles.loss(fp8func.fuse(model), ids)
     assert counts == {"norm+2": 1, "norm+gelu": 1, "loss": 1}
 
 

@@ -1,0 +1,43 @@
+"""Float8 layers that did not run in a step, because another library computes in their place."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from fp8func.nn import record
+from fp8func.nn.patch import has_foreign_forward
+
+
+def has_run(layer: Any) -> str:
+    """How it ran in this step, or else in the one before; "" if it did not."""
+    return layer.fp8_ran or layer.fp8_ran_before
+
+
+def takers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
+    """For each of these idle layers: the name of the module, itself or its parent, whose forward was replaced."""
+    found: dict[nn.Module, str] = {}
+    idle = set(layers)
+    for name, module in model.named_modules() if idle and not record.has_gaps else ():
+        own = idle.intersection([module, *module.children()])
+        if own and has_foreign_forward(module):
+            found |= dict.fromkeys(own, name or "the model")
+    return found
+
+
+def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
+    """Start a new record of what runs. A step in which nothing was recorded, as in a CUDA graph, leaves the old one."""
+    idle = [layer for layer in layers if not layer.fp8_ran]
+    if len(idle) < len(layers):
+        for layer in layers:
+            vars(layer).update(fp8_ran_before=layer.fp8_ran, fp8_ran="")
+    if taken := takers(model, [layer for layer in idle if not (has_run(layer) or layer.fp8_was_warned_of)]):
+        record.record(taken, "fp8_was_warned_of", True)
+        name, others = next(iter(taken.values())), len(set(taken.values())) - 1
+        warnings.warn(
+            f"{len(taken)} float8 layers did not run in this step, since another library has replaced the forward "
+            f"method of {name}{f' and of {others} more modules' * bool(others)}; that part of the model is not in "
+            "float8. Switch the replacement off, such as Liger's swiglu, or leave those layers out of convert",
+            stacklevel=2,
+        )

@@ -1,0 +1,52 @@
+"""Why a fused call cannot stand in for some modules. The same answer decides the call and informs `describe`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fp8func import compat
+
+CHANGED = "{} has changed since fuse, as when an adapter is added"
+UNEXAMINED = "{} got an input of a kind that was not examined"
+
+
+class Obstacle(NamedTuple):
+    reason: str  # with a place for the module's name
+    module: nn.Module
+
+
+def hook_on(*modules: nn.Module) -> Obstacle | None:
+    if not (modules and compat.has_hooks(*modules)):
+        return None
+    if compat.has_hooks():
+        return Obstacle("a global hook is on every module", modules[0])
+    return Obstacle("a hook is on {}", next(module for module in modules if compat.has_hooks(module)))
+
+
+def disturbance(*modules: nn.Module) -> Obstacle | None:
+    """None if calling each module runs its class's forward method alone, on a weight that is not sharded."""
+    for module in modules:
+        if "forward" in module.__dict__:
+            return Obstacle("the forward method of {} was replaced", module)
+        weight = compat.own_tensors(module)[0].get("weight")
+        if type(weight) is not nn.Parameter and hasattr(weight, "placements"):
+            return Obstacle("the weight of {} is sharded", module)
+    return hook_on(*modules)
+
+
+@torch.compiler.assume_constant_result
+def _records_only_outputs(hook: object) -> bool:
+    """transformers leaves such hooks on a model for good, once a call has asked for attentions or router logits."""
+    if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
+        return False
+    variables = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))  # type: ignore[attr-defined]
+    return "key" in variables and variables["key"].cell_contents != "hidden_states"
+
+
+def hook_on_input(module: nn.Module) -> Obstacle | None:
+    """A hook that may see the module's input."""
+    obstacle = hook_on(module)
+    if obstacle is None or (hooks := compat.only_forward_hooks(module)) is None:
+        return obstacle
+    return None if all([_records_only_outputs(hook) for hook in hooks]) else obstacle
