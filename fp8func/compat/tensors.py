@@ -49,6 +49,10 @@ _WRAPPERS = "float8_all_gather, or reading a weight after to_inference,"
 no_torch_function: Any = private("_C._disabled_torch_function_impl", _WRAPPERS)
 wrapper_subclass: Any = private("Tensor._make_wrapper_subclass", _WRAPPERS)
 
+# C++ code that asks for a wrapper's memory gets a null pointer, and crashes. After this it raises. torch can also raise
+# a message of ours there, but that would break the profiler, which only looks at the address.
+refuse_memory_access: Callable[[Tensor], None] = private("_C._set_throw_on_mutable_data_ptr", "the fused loss")
+
 
 def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments by name, with the defaults that are not None. Only an operator's schema tells."""

@@ -147,12 +147,13 @@ def swiglu_mlp(
 def cross_entropy_by(
     run_call: Callable[[Call], Tensor], x: Tensor, layer: Layer, target: Tensor,
     ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0, softcap: float | None = None,
+    classes: int | None = None, logits: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     checks.loss(x, layer.weight, target, ignore_index, reduction, label_smoothing, softcap)
     cap = None if softcap is None else float(softcap)
-    loss = Loss(ignore_index, reduction != "none", reduction == "mean", float(label_smoothing), cap)
+    loss = Loss(ignore_index, reduction != "none", reduction == "mean", float(label_smoothing), cap, classes)
     target = target.long()
-    losses = run_call(Call(as_tokens(x), (layer,), target=target.reshape(-1), loss=loss))
+    losses = run_call(Call(as_tokens(x), (layer,), target=target.reshape(-1), loss=loss, logits=logits))
     if reduction != "mean":
         return losses.view(() if reduction == "sum" else target.shape)
     # Of no token, the mean is NaN and its gradients are 0, as in torch.

@@ -4,15 +4,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.functional.linear import layer_of
 from fp8func.fusion import probe
-from fp8func.fusion.logits import Pending, defer
+from fp8func.fusion.pending import Pending
+from fp8func.fusion.usage import Usage
 from fp8func.fusion.view import View, with_call
 from fp8func.nn.patch import Patch
-from fp8func.nn.projection import Projection, can_join, is_untouched, run_modules
+from fp8func.nn.projection import Projection, run_modules
 from fp8func.recipe import GEMMS, Recipe
 from fp8func.runtime.run import run
 from fp8func.stages.call import Call, Layer
@@ -35,13 +37,58 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
     return layer if head.fp8_slot is None else layer._replace(probe=None), run_call
 
 
-def _can_defer(head: Any) -> bool:
-    if type(head) is nn.Linear:
-        return is_untouched(head) and compat.has_memory(head.weight)
-    return can_join(head)
+def _head_obstacle(head: nn.Module) -> str:
+    """Why the head has to be called as it is; "" if nothing would be lost without that."""
+    if type(head).forward not in (nn.Linear.forward, Projection.forward) or "forward" in vars(head):
+        return "the head has an adapter, or another forward method"
+    return "a hook is on the head" if compat.has_hooks(head) and not compat.has_only_fsdp_hooks(head) else ""
+
+
+def _is_deferrable(head: Any, x: Any) -> bool:
+    """Whether the input and the weight are plain tensors. A float8 layer may also have a weight that is cast."""
+    if not (probe.is_tokens(x) and compat.has_memory(x)):
+        return False
+    weight = compat.own_tensors(head)[0].get("weight")
+    return not hasattr(weight, "placements") if isinstance(head, Projection) else compat.has_memory(weight)
+
+
+class _HeadCalls:
+    """Stands in for the head during one call of the model."""
+
+    def __init__(self, head: Any, usage: Usage) -> None:
+        self.head, self.usage = head, usage
+        self.is_read_expected = usage.expected.is_read  # a checkpoint may repeat the head's call much later
+        self.is_sharded = compat.has_hooks(head)
+        self.pending: list[Pending] = []
+        self.reason = "the model's forward method does not call the head itself"
+
+    def call(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.is_sharded:  # FSDP's hooks gather the weight before the forward method, and free it afterwards
+            return compat.call_with_hooks(View(self.head, {"forward": self.forward}), *args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        x = probe.only_input(args, kwargs)
+        if compat.is_traced() or not _is_deferrable(self.head, x):
+            self.reason = "the head's input or weight is not a plain tensor"
+            return self.head.forward(*args, **kwargs)
+        self.pending.append(pending := Pending(x, *_layer(self.head), self.usage, self.is_read_expected))
+        return pending.logits(self.is_sharded)
+
+    def finish(self) -> str:
+        """Seal the logits, and tell why no loss was fused; "" if one was."""
+        reasons = []
+        while self.pending:  # a checkpoint may hold this object, which must then hold no logits
+            pending = self.pending.pop()
+            pending.seal()
+            reasons.append(pending.reason)
+        return min(reasons, default=self.reason)
 
 
 class FusedLoss(Patch):
+    reason = ""  # why the latest call's loss was not fused
+    usages: dict[bool, Usage] | None = None  # by whether gradients are enabled
+
     def __init__(self, module: nn.Module, head: str, labels: str, position: int) -> None:
         super().__init__(module)
         self.head, self.labels, self.position = head, labels, position
@@ -50,27 +97,41 @@ class FusedLoss(Patch):
     def layers(self) -> tuple[nn.Module, ...]:
         return (getattr(self.module, self.head),)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds out for itself what becomes of its logits."""
+        return {name: value for name, value in vars(self).items() if name not in ("reason", "usages")}
+
+    def report(self, reason: str) -> None:
+        """Record why this call's loss is not fused; "" if it is."""
+        if not torch.compiler.is_compiling():
+            self.reason = reason
+
+    def _usage(self) -> Usage:
+        if self.usages is None:
+            self.usages = {False: Usage(), True: Usage()}
+        return self.usages[torch.is_grad_enabled()]
+
+    def _obstacle(self, module: Any, labels: Any) -> str:
+        """Why this call's head cannot return pending logits; "" if it can."""
+        if labels is None:
+            return "the model was called without labels"
+        if compat.is_traced():  # pending logits could not leave a graph
+            return "the whole model is compiled or transformed"
+        usage = self._usage()
+        usage.start_call()
+        return _head_obstacle(getattr(module, self.head)) or usage.expected.obstacle
+
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get(self.labels)
-        head = getattr(module, self.head)
-        if labels is None or compat.is_traced() or not _can_defer(head):  # pending logits could not leave a graph
+        if reason := self._obstacle(module, labels):
+            self.report(reason)
             return self.examined(module, *args, **kwargs)
-        calls: list[Pending] = []
-
-        def deferred(*args: Any, **kwargs: Any) -> Tensor:
-            x = probe.only_input(args, kwargs)
-            if not (probe.is_tokens(x) and compat.has_memory(x)):
-                return head(*args, **kwargs)
-            logits = defer(x, *_layer(head))
-            calls.append(logits.fp8_pending)
-            return logits
-
-        overrides: dict[str, Any] = {self.head: with_call(head, deferred)}
+        calls = _HeadCalls(getattr(module, self.head), self._usage())
+        overrides: dict[str, Any] = {self.head: with_call(calls.head, calls.call)}
         if (compiled := vars(module).get("_loss_function")) is not None:  # where transformers keeps a user's own
             overrides["loss_function"] = compat.uncompiled(compiled)
         output = self.examined(View(module, overrides), *args, **kwargs)
-        for pending in calls:
-            pending.seal()
+        self.report(calls.finish())
         return output
 
 

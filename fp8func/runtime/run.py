@@ -120,7 +120,8 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
     outputs, renewed = [y for y, _ in results], [each for _, each in results]
     if call.loss is not None:
         options: Any = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
-        losses = F.cross_entropy(capped(outputs[0], call.loss.cap), required(call.target), reduction="none", **options)
+        logits = capped(outputs[0][..., : call.loss.classes], call.loss.cap)
+        losses = F.cross_entropy(logits, required(call.target), reduction="none", **options)
         losses = losses.sum(0, keepdim=True) if call.loss.summed else losses
         return [(losses / call.loss.divisor(required(call.target)) if call.loss.mean else losses)[:, None]], renewed
     if not call.activation:

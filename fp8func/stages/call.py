@@ -76,6 +76,7 @@ class Loss(NamedTuple):
     mean: bool  # the sum is divided by `divisor`
     smoothing: float
     cap: float | None
+    classes: int | None = None  # only so many of a padded weight's rows count
 
     def divisor(self, target: Tensor) -> Tensor:
         return (target != self.ignore_index).sum().clamp(min=1)
@@ -105,6 +106,7 @@ class Call(NamedTuple):
     route: Route | None = None
     norm: str = ""
     shift: Tensor | None = None
+    logits: Tensor | None = None  # the one layer's output, if it is known already. A loss then need not compute it.
 
     @property
     def producer(self) -> str:

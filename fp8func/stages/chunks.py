@@ -42,6 +42,7 @@ class HeadSpec(NamedTuple):
     ignore_index: int
     smoothing: float
     cap: float | None
+    classes: int | None  # only so many of a padded weight's rows count
     quantized: bool  # the weight is on the float8 grid already, and centring would take it off
     grad_input: bool
     grad_weight: bool
@@ -96,26 +97,31 @@ class _Head:
     w_mean: Tensor | None = None
     x_mean: Tensor | None = None
 
-    def __init__(self, spec: HeadSpec, w: Tensor, bias: Tensor | None, widest: int) -> None:
+    def __init__(self, spec: HeadSpec, w: Tensor, bias: Tensor | None, widest: int, has_logits: bool) -> None:
         self.spec, self.recipe, self.dtype, self.w = spec, resolve(spec.recipe), getattr(torch, spec.dtype), w
-        needed = {"output": True, "grad_input": spec.grad_input, "grad_weight": spec.grad_weight}
+        needed = {"output": not has_logits, "grad_input": spec.grad_input, "grad_weight": spec.grad_weight}
         self.float8 = {name for name in GEMMS if needed[name] and name not in self.recipe.high_precision}
         self.exact = {name for name in GEMMS if needed[name]} - self.float8
         g = Rule("given", "e5m2") if self.recipe.grad_output.block == TENSOR else self.recipe.grad_output
         self.rules = dict(input=_beside_e5m2(self.recipe.input), weight=_beside_e5m2(self.recipe.weight), grad_output=g)
         self.amaxes: dict[str, list[Tensor]] = {name: [] for name in self.rules}
+        # A cap sees the logits themselves, not just their differences. Given float8 logits come from a cast of the
+        # weight as it is, so that is what the state has to learn.
+        is_cast_plainly = spec.quantized or (has_logits and "output" not in self.recipe.high_precision)
+        self.centres_weight = spec.cap is None and not is_cast_plainly
         classes = int(w.shape[0])
         self.floor = spec.smoothing / classes
         self.softmax = CastSpec(g, emulate=self.recipe.emulate, producer="softmax", eps=self.floor, cap=spec.cap)
-        self.slices = [self._slice(some, bias) for some in _slices(classes, widest)]
+        # Given logits stay whole, since the kernels would copy a slice of their columns.
+        slices = [slice(0, classes)] if has_logits else _slices(classes, widest)
+        self.slices = [self._slice(some, bias) for some in slices]
 
     def _slice(self, classes: slice, bias: Tensor | None) -> _Slice:
         w = self.w[classes].to(self.dtype) if self.exact & {"output", "grad_input"} else self.w[classes]
         return _Slice(classes, w, Operand(), None if bias is None else bias[classes])
 
     def cast_weight(self, x: Tensor, targets: Targets, scales: Scales) -> None:
-        # A cap sees the logits themselves, not just their differences.
-        if self.float8 & {"output", "grad_input"} and self.spec.cap is None and not self.spec.quantized:
+        if self.float8 & {"output", "grad_input"} and self.centres_weight:
             self.w_mean = loss_steps.mean_row(self.w, targets.index, targets.counted)
         if "output" in self.float8:
             self.x_mean = loss_steps.mean_row(x, None, targets.counted).to(self.dtype)
@@ -147,7 +153,9 @@ class _Head:
         narrow = self.dtype.itemsize == 2  # so each term of a float32 sum may be rounded to 16 bits
         return GemmSpec(a, b, str(dtype).removeprefix("torch."), name in recipe.fast_accum, recipe.emulate, narrow)
 
-    def logits(self, x: Tensor) -> list[Tensor]:
+    def logits(self, x: Tensor, given: Tensor | None) -> list[Tensor]:
+        if given is not None:
+            return [given.mT[self.slices[0].classes].mT.contiguous()]  # a symbol slices only its rows
         if self.x_mean is None:  # they are exact
             x = x.to(self.dtype)
             return [loss_steps.exact_logits(x, part.weight, part.bias) for part in self.slices]
@@ -255,41 +263,60 @@ def blank_result(spec: HeadSpec, x: Tensor, w: Tensor, w_dtype: torch.dtype | No
     return HeadResult._make(tracing.empty(*named, x) for named in zip(HeadResult._fields, layouts, strict=True))
 
 
+def _without_padding(spec: HeadSpec, out: HeadResult) -> HeadResult:
+    """Views of the gradients for the classes that count. Those of the other rows are set to 0."""
+    if spec.classes is None:
+        return out
+    if spec.grad_weight:
+        tracing.call(Tensor.zero_, out.grad_weight[spec.classes :])
+        out = out._replace(grad_weight=out.grad_weight[: spec.classes])
+    return out._replace(grad_bias=out.grad_bias[: spec.classes]) if spec.grad_bias else out
+
+
 @tracing.planned
 def run_chunks(
     spec: HeadSpec,
     x: Tensor,
     w: Tensor,
+    logits: Tensor | None,
     bias: Tensor | None,
     target: Tensor,
     weight: Tensor | None,
     x_scales: Scales,
     w_scales: Scales,
 ) -> HeadResult:
-    """`weight` is each token's share of the gradients, if it is not 1. Each number of chunks has a plan."""
+    """`weight` is each token's share of the gradients, if it is not 1. Each number of chunks has a plan.
+
+    `logits` are computed here unless they are given. They are only read.
+    """
     tracing.pin((w, bias))
-    tokens, classes, total_dtype = x.shape[0], int(w.shape[0]), None
+    tokens, classes, total_dtype = x.shape[0], spec.classes or int(w.shape[0]), None
     most = max(128, LOGIT_BYTES // (classes * getattr(torch, spec.dtype).itemsize) // 128 * 128)
     if w.dtype == torch.bfloat16 and tokens > 2 * most:  # a sum of more than two terms needs float32, and its memory
         most, total_dtype = round_up(int(most * _LEAN), 128), torch.float32
-    out = blank_result(spec, x, w, total_dtype)
+    out = padded = blank_result(spec, x, w, total_dtype)
     if spec.grad_bias:
         tracing.call(Tensor.zero_, out.grad_bias)
     if not tokens:
         tracing.call(Tensor.zero_, out.grad_weight)
         tracing.call(Tensor.zero_, out.amaxes)
         return out
-    head = _Head(spec, w, bias, CLASSES // 2 if total_dtype else CLASSES)
+    out = _without_padding(spec, padded)
+    head = _Head(spec, w[: spec.classes], bias, CLASSES // 2 if total_dtype else CLASSES, logits is not None)
     size = round_up(ceil_div(tokens, int(ceil_div(tokens, most))), 128)
     count, own = int(ceil_div(tokens, size)), []
     chunks = [slice(i * size if i else 0, (i + 1) * size if i + 1 < count else None) for i in range(count)]
     # Exact logits need nothing else. They go first, to keep the GPU busy while the host issues the small steps.
-    ready = [head.logits(x[chunks[0]])] if "output" in head.exact else []
+    ready = [head.logits(x[chunks[0]], None)] if "output" in head.exact else []
     targets = Targets(*loss_steps.read_targets(target, weight, classes, spec.ignore_index))
     head.cast_weight(x, targets, w_scales)
     for i, rows in enumerate(chunks):
         own_targets = Targets._make(each[rows] for each in targets)
-        chunk = _Chunk(head, x[rows], ready.pop() if ready else head.logits(x[rows]), own_targets, out.losses[rows])
+        given = None if logits is None else logits[rows]
+        # No name here may hold the slices, which the chunk frees one by one.
+        chunk = _Chunk(
+            head, x[rows], ready.pop() if ready else head.logits(x[rows], given), own_targets, out.losses[rows]
+        )
         if count <= 2:  # a transpose for each of many chunks would cost too much
             head.drop_rows()
         if spec.grad_input or spec.grad_weight or spec.grad_bias:
@@ -300,4 +327,4 @@ def run_chunks(
         order, ends, factors = loss_steps.sort_by_target(targets.index, targets.counted, own, classes)
         sum_rows_(out.grad_weight, x, order, ends, factors, True)
     amaxes = loss_steps.largest_of_each(out.losses, list(head.amaxes.values()))
-    return out._replace(grad_weight=out.grad_weight.to(gradient_dtype(w.dtype)), amaxes=amaxes)
+    return padded._replace(grad_weight=padded.grad_weight.to(gradient_dtype(w.dtype)), amaxes=amaxes)

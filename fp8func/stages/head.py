@@ -22,16 +22,22 @@ def _spec(text: str) -> HeadSpec:
     return HeadSpec(*library.from_text(text))
 
 
-def _flops(spec: str, x: torch.Size, w: torch.Size, *_: Any, out_shape: Any) -> int:
-    return 2 * x[0] * w[0] * w[1] * (1 + _spec(spec).grad_input + _spec(spec).grad_weight)
+def _flops(text: str, x: torch.Size, w: torch.Size, logits: torch.Size | None, *_: Any, out_shape: Any) -> int:
+    spec = _spec(text)
+    gemms = (logits is None) + spec.grad_input + spec.grad_weight
+    return 2 * x[0] * (spec.classes or w[0]) * w[1] * gemms
+
+
+def _run_flat(spec: str, x: Tensor, w: Tensor, *tensors: Any) -> list[Tensor]:
+    logits, bias, target, weight, *leaves = tensors
+    x_scales, w_scales = Scales(None, *leaves[:2]), Scales(None, *leaves[2:])
+    return list(run_chunks(_spec(spec), x, w, logits, bias, target, weight, x_scales, w_scales))
 
 
 _cross_entropy = library.define_gemm(
-    "cross_entropy(str spec, Tensor x, Tensor w, Tensor? bias, Tensor target, Tensor? weight, Tensor? x_scale,"
-    " Tensor? x_initialized, Tensor? w_scale, Tensor? w_initialized) -> Tensor[]",
-    lambda spec, x, w, bias, target, weight, *leaves: list(
-        run_chunks(_spec(spec), x, w, bias, target, weight, Scales(None, *leaves[:2]), Scales(None, *leaves[2:]))
-    ),
+    "cross_entropy(str spec, Tensor x, Tensor w, Tensor? logits, Tensor? bias, Tensor target, Tensor? weight,"
+    " Tensor? x_scale, Tensor? x_initialized, Tensor? w_scale, Tensor? w_initialized) -> Tensor[]",
+    _run_flat,
     lambda spec, x, w, *_: list(blank_result(_spec(spec), x, w)),
     _flops,
     "vmap and jacrev cannot batch linear_cross_entropy; loop, or use linear and F.cross_entropy",
@@ -94,7 +100,7 @@ class Head(Stage[SavedHead]):
         dtype = torch.float32 if options.dtype == torch.float64 else options.dtype
         self.forward_spec = HeadSpec(
             self.layer.recipe, str(dtype).removeprefix("torch."), options.autocast, self.loss.ignore_index,
-            self.loss.smoothing, self.loss.cap, self.dequantizes, False, False, False,
+            self.loss.smoothing, self.loss.cap, self.loss.classes, self.dequantizes, False, False, False,
         )  # fmt: skip
         wanted = {
             "grad_input": options.grad_input,
@@ -112,7 +118,7 @@ class Head(Stage[SavedHead]):
     def _run(self, spec: HeadSpec, call: Call, cotangent: Tensor | None) -> HeadResult:
         layer = call.layers[0]
         state = layer.state
-        tensors = (call.x, self._weight(layer), layer.bias, required(call.target), cotangent)
+        tensors = (call.x, self._weight(layer), call.logits, layer.bias, required(call.target), cotangent)
         # The state knows the centred weight only if forward passes cast it.
         known = self.loss.summed or "output" not in self.recipe.high_precision
         w_scales = state.weight if known and self.dequantizes == self.layer.precast else Scales()

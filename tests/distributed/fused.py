@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fp8func
 from fp8func.distributed import float8_all_gather
@@ -62,6 +62,56 @@ def fused_fsdp2(device, parts):
     assert (counts["loss"], counts["gelu_tanh" if parts else "norm+gelu_tanh"]) == (2, 4)
     assert_alike(expected, run(False, None), device)
     assert_identical(run(True, "precompute"), expected)
+
+
+def with_a_sharded_head(model, mesh, grouped, **options):
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh, **options)
+    fully_shard([model.model.norm, model.lm_head] if grouped else model.lm_head, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+@case(1, 2, grouped={"grouped": True}, alone={"grouped": False})
+def fused_fsdp2_with_a_sharded_head(device, grouped):
+    mesh, results = mesh_of(device), []
+    for model in pair(build("gemma2", tie_word_embeddings=False).to(device)):
+        with stages() as counts:
+            results.append(steps(with_a_sharded_head(model, mesh, grouped), model, device, mesh))
+    assert counts["loss"] == 2
+    assert_alike(*results, device)
+
+
+def read_for_metrics(output):
+    return output.loss + output.logits.detach().max()
+
+
+def penalised(output):
+    return output.loss + 0.1 * output.logits.float().logsumexp(-1).square().mean()
+
+
+@case(1, 2, metrics={"objective": read_for_metrics}, penalty={"objective": penalised})
+def fused_fsdp2_with_readers_of_a_sharded_head(device, objective):
+    def run(model):
+        with_a_sharded_head(model, mesh_of(device), True, mp_policy=MixedPrecisionPolicy(output_dtype=torch.float32))
+        grads = []
+        for _ in range(2):
+            objective(model(**batch(device=device, seed=dist.get_rank()), use_cache=False)).backward()
+            grads.append(torch.cat([whole(p.grad).flatten() for p in model.parameters()]))
+        return grads
+
+    assert_alike(*map(run, pair(build("llama").to(device))), device)
+
+
+@case(1, 2)
+def fused_fsdp2_with_a_gathered_head_in_a_group(device):
+    mesh, results = mesh_of(device), []
+    for is_grouped in (False, True):
+        model = float8_all_gather(pair(build("llama").to(device), filter_fn=None)[1])
+        model = with_a_sharded_head(model, mesh, True) if is_grouped else sharded(model, mesh, None, False)
+        with stages() as counts:
+            results.append(steps(model, model, device, mesh))
+        assert counts["loss"] == 2
+    assert_alike(*results, device)
 
 
 @case(1, 2)

@@ -106,6 +106,16 @@ def stages():
         yield counts
 
 
+def head_gemms(function):
+    """How many GEMMs of the head's size `function` runs. No other layer of these models has the vocabulary's size."""
+    with torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
+        function()
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
+    shapes = [[shape for shape in event.input_shapes if len(shape) == 2][-2:] for event in products]
+    sizes = [(*a, b[1]) for a, b in shapes]
+    return sum(VOCABULARY in size and min(size) > 1 for size in sizes)
+
+
 class Block(nn.Module):
     """A user's own transformer block."""
 
