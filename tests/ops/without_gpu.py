@@ -213,6 +213,28 @@ def train_block():
     return results + [each.amax_history for s in states for each in (s.input, s.weight, s.grad_output)]
 
 
+class PaddedHead(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.embedding, self.head, self.classes = nn.Embedding(80, 32), nn.Linear(32, 80, False), classes
+
+    def forward(self, ids, labels):
+        logits = self.head(self.embedding(ids))[:, : self.classes]
+        return nn.functional.cross_entropy(logits, labels), logits
+
+
+def train_heads():
+    """From its second call on, a loss shares its logits with their reader."""
+    results = []
+    for classes in (80, 67):
+        torch.manual_seed(0)
+        model = fp8func.fuse(fp8func.convert(PaddedHead(classes), fp8func.Recipe(high_precision=("output",))))
+        for length in (21, 21, 9):
+            loss, logits = model(torch.randint(80, (length,)), torch.randint(classes, (length,)))
+            results += [loss, logits + 0, *torch.autograd.grad(loss, list(model.parameters()))]
+    return results
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
@@ -234,9 +256,9 @@ class PreNorm(nn.Module):
 
 def simulate_plans():
     """Whole plans as an H100 gets them. A sum's last bit may move a value by one float8 step."""
-    expected = train_block()
+    expected = train_block() + train_heads()
     simulated.pass_for_hopper()
-    for got, wanted in zip(train_block(), expected, strict=True):
+    for got, wanted in zip(train_block() + train_heads(), expected, strict=True):
         assert error(got, wanted) < 1e-3, error(got, wanted)
     source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
     steps = (
