@@ -162,7 +162,7 @@ class Stateful(nn.Module):
         self.fp8_probes = new
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle holds no `.grad`. One from an earlier release has bool and integer buffers, and perhaps the probes."""
+        """A pickle holds no `.grad`. An earlier release's has bool and integer buffers, and perhaps the probes."""
         super().__setstate__(state)
         if "fp8_probes" in self._buffers:
             probes = self.fp8_probes

@@ -176,6 +176,15 @@ def test_a_padded_vocabulary_stays_fused(recipe, reduction):
     assert not model.head.bias.grad[CLASSES:].any()
 
 
+@pytest.mark.parametrize("outside", [entropy, z_loss])
+def test_a_head_that_is_stored_in_float8(outside):
+    unfused = fp8func.to_inference(fp8func.convert(Model(capped_and_padded)))
+    fused = fp8func.fuse(copy.deepcopy(unfused))
+    for _ in range(2):
+        assert_alike(step(fused, outside), step(unfused, outside), 0.08)
+    assert bool(fused.fp8_patch.reason) == (outside is z_loss)
+
+
 def test_a_target_in_the_padding_raises():
     fused = pair(Model(lambda logits, labels: plain(logits[..., :20], labels)))[1]
     with pytest.raises(RuntimeError, match="out of range"):
