@@ -86,7 +86,8 @@ class _HeadCalls:
 
 
 class FusedLoss(Patch):
-    reason = ""  # why the latest call's loss was not fused
+    """Its `reason` is "" if the latest call's loss was fused, and None before any call."""
+
     usages: dict[bool, Usage] | None = None  # by whether gradients are enabled
 
     def __init__(self, module: nn.Module, head: str, labels: str, position: int) -> None:
@@ -100,11 +101,6 @@ class FusedLoss(Patch):
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds out for itself what becomes of its logits."""
         return {name: value for name, value in vars(self).items() if name not in ("reason", "usages")}
-
-    def report(self, reason: str) -> None:
-        """Record why this call's loss is not fused; "" if it is."""
-        if not torch.compiler.is_compiling():
-            self.reason = reason
 
     def _usage(self) -> Usage:
         if self.usages is None:

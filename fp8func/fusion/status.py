@@ -11,7 +11,7 @@ from fp8func.nn import idle, record
 from fp8func.nn.experts import Float8Experts, fused_activation
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.obstacles import Obstacle
-from fp8func.nn.patch import Reporter
+from fp8func.nn.patch import Reporter, has_foreign_forward
 from fp8func.nn.projection import COMPOSED, FUSED, Projection
 
 _NO_STAGE = "its group fits no one stage, as with different recipes, high_precision or higher_order"
@@ -79,13 +79,20 @@ class _Survey:
         pairs = [each for each in self.reporters.get(module, ()) if isinstance(each, Pair) and each.reason]
         return Status(True, f"{self.text(pairs[0].reason)}, so no norm is fused with it" if pairs else "")
 
-    def of_plain_head(self, patch: FusedLoss) -> Status:
-        return Status(not patch.reason, self.text(patch.reason or ""))
+    def of_head(self, head: nn.Module, patch: FusedLoss) -> Status:
+        if has_foreign_forward(patch.module):
+            reason = f"another library has replaced the forward method of {self.names[patch.module]}"
+            return Status(False, reason, head in self.takers)
+        if patch.reason is None and self.has_run and not record.has_gaps:
+            return Status(False, "the model's own forward method did not run")
+        return Status(not patch.reason, patch.reason or "")
 
 
 def fusion_status(model: nn.Module) -> dict[nn.Module, Status]:
     """For each float8 layer, module of float8 experts and head. Before any call, it tells what `fuse` has found."""
     survey = _Survey(model)
-    heads = {layer: each for layer, (each, *_) in survey.reporters.items() if isinstance(each, FusedLoss)}
-    status = {layer: survey.of_plain_head(patch) for layer, patch in heads.items()}
-    return status | {module: survey.of_layer(module) for module in survey.names if _layers(module)}
+    status = {module: survey.of_layer(module) for module in survey.names if _layers(module)}
+    for layer, reporters in survey.reporters.items():
+        if isinstance(reporters[-1], FusedLoss):
+            status[layer] = survey.of_head(layer, reporters[-1])
+    return status
