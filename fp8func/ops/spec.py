@@ -28,6 +28,7 @@ class CastSpec(NamedTuple):
     eps: float = 0.0
     cap: float | None = None  # of logits
     hidden: str = ""  # the format in which an activation's gradient also casts the activation again
+    column_sums: str = ""  # the dtype in which the cast also sums each column of the matrix, for a bias's gradient
 
 
 class GemmSpec(NamedTuple):
@@ -83,6 +84,8 @@ def layout(shape: tuple[int, ...], history_len: int, spec: CastSpec) -> dict[str
             buffers["scale" + suffix] = _scales(batch, *sizes, rule.block)
     if rule.block == TENSOR and rule.kind != "given":
         buffers["scale"] = dense(batch)
+    if spec.column_sums:
+        buffers["column_sums"] = dense((*batch, shape[-1]), getattr(torch, spec.column_sums))
     if spec.report == "state":
         buffers["next_history"] = dense((*batch, history_len))
         buffers["next_scale"], buffers["next_initialized"] = dense(batch), dense(batch, torch.bool)

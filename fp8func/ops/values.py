@@ -97,6 +97,7 @@ class Operand(NamedTuple):
     source: Source | None = None
     byproduct: Tensor | None = None  # a producer's second result
     sums: Tensor | None = None  # and its sums along rows
+    column_sums: Tensor | None = None  # of the matrix before it was cast
 
 
 class Extent(NamedTuple):

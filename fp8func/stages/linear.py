@@ -145,8 +145,9 @@ class Linear(Stage[SavedLinear]):
     ) -> list[Trainable]:
         gradients, weights = [Trainable()] * len(self.layers), self._grad_weights(casts, tokens, saved, totals)
         for i, g in casts.items():
-            options = self.layers[i].options
-            bias = self.operators.sum_tokens(required(g.source), options.dtype) if options.grad_bias else None
+            options, bias = self.layers[i].options, g.column_sums
+            if options.grad_bias and bias is None:
+                bias = self.operators.sum_tokens(required(g.source), options.dtype)
             gradients[i] = Trainable(weights.get(i), bias, self._amaxes(i, g, saved))
         return gradients
 

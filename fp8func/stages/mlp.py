@@ -35,15 +35,17 @@ class MLP(Stage[SavedMLP]):
 
         gate = self.up.layers[0].grad_output
         is_tensorwise = gate.rule.block == TENSOR
-        # Whether the activation's backward pass is part of the casts of its results. A bias's gradient needs the
-        # values themselves; and one scale must serve both halves of a merged gradient.
-        self.fuses_backward = not any(layer.grad_bias for layer in first) and (is_tensorwise or not options.merged)
+        # Whether the activation's backward pass is part of the casts of its results. A bias's gradient that no cast
+        # sums needs the values themselves; and one scale must serve both halves of a merged gradient.
+        needs_values = any(work.options.grad_bias and not work.grad_output.column_sums for work in self.up.layers)
+        self.fuses_backward = not needs_values and (is_tensorwise or not options.merged)
         # Whether that pass also casts the activation again, for the last layer's weight.
         both_tensorwise = is_tensorwise and self.down.input.spec.rule.block == TENSOR
         self.casts_hidden = self.fuses_backward and (gate.rows or gate.columns) and both_tensorwise and last.grad_weight
         self.gradient_specs = self._gradient_specs("weighted" if options.routing else producer)
         # Only a predicted scale lets the pass that measures two gradients also cast them.
-        is_pair = [layer.grad_output for layer in self.up.layers] == [gate, gate] and not options.routing
+        specs = [work.grad_output._replace(column_sums=gate.column_sums) for work in self.up.layers]
+        is_pair = specs == [gate, gate] and not options.routing
         self.casts_pair = is_pair and gate.rule.kind == "delayed" and gate.rows and gate.columns
 
     def _gradient_specs(self, producer: str) -> list[CastSpec]:

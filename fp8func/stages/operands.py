@@ -16,6 +16,10 @@ from fp8func.stages.call import LayerOptions, Options
 from fp8func.stages.stage import Operators
 
 
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = NO_AMAXES) -> CastCall:
     """Only a delayed cast has an amax to report. It adds that to the probes' gradient, if it is given one."""
     report = spec.report if spec.rule.kind == "delayed" else ""
@@ -145,12 +149,16 @@ class LayerWork:
 
         report = "" if not layer.probed else "probes" if layer.module else "probe"
         self.grad_output = CastSpec(recipe.grad_output, grad_input, grad_weight, report, recipe.emulate)
+        # grad_output's cast can sum the bias's gradient, but only in float32, and not for each expert.
+        is_float64 = torch.float64 in (options.dtype, layer.dtype)
+        if layer.grad_bias and (grad_input or grad_weight) and not (is_float64 or options.routing):
+            self.grad_output = self.grad_output._replace(column_sums=_name_of(layer.dtype))
 
     def _gemm(self, name: str, dtype: torch.dtype, options: Options) -> GemmSpec | None:
         if name in self.recipe.high_precision:
             return None
         a, b = (getattr(self.recipe, operand) for operand in GEMMS[name])
-        dtype_name, is_fast = str(dtype).removeprefix("torch."), name in self.recipe.fast_accum
+        dtype_name, is_fast = _name_of(dtype), name in self.recipe.fast_accum
         return GemmSpec(a.block, b.block, dtype_name, is_fast, self.recipe.emulate, options.autocast, b.format)
 
 

@@ -36,6 +36,7 @@ SPECS = {
     "rowwise-columns": CastSpec(ROWWISE, False, True),
     "lines": CastSpec(LINES, True, True),
     "lines-rows": CastSpec(LINES, True, False),
+    "lines-columns": CastSpec(LINES, False, True),
     "mx": CastSpec(MICRO, True, True),
     "mx-rows": CastSpec(MICRO, True, False),
     "mx-columns": CastSpec(MICRO, False, True),
@@ -86,6 +87,17 @@ for name in activations.NAMES:  # "gelu" stands for those without `up`
     PRODUCERS[f"{name}_grad"] = CastSpec(
         GRADIENT, True, True, "probes", producer="activated_grad", activation=name, hidden="e4m3"
     )
+# Each cast of a grad_output, as it also sums the columns for a bias's gradient.
+_GRAD_OUTPUTS = (
+    "gradient", "guarded-rows", "guarded-columns", "dynamic", "static", "rowwise", "rowwise-rows", "rowwise-columns",
+    "lines", "lines-rows", "lines-columns", "mx", "squares",
+)  # fmt: skip
+_INNER_GRAD_OUTPUTS = (
+    "gelu_grad", "relu_grad", "up_grad", "swiglu_grad", "swiglu_grad-dynamic", "gate_grad-rowwise", "gate_grad-lines",
+    "gate_grad-mx",
+)  # fmt: skip
+SUMMED = {name: SPECS[name]._replace(column_sums="float32") for name in _GRAD_OUTPUTS}
+SUMMED_PRODUCERS = {name: PRODUCERS[name]._replace(column_sums="float32") for name in _INNER_GRAD_OUTPUTS}
 # How the predicted scale relates to the right one; 0 is a fresh state.
 PREDICTIONS = {"hit": 2.0, "would clip": 2.0**-4, "would underflow": 2.0**12, "fresh": 0.0}
 JUNK = (torch.nan, torch.inf, -torch.inf, -3.0, 0.0, 1e-42, 3e38)
@@ -142,13 +154,14 @@ def arguments(x, spec, prediction=2.0):
     return Source(x, **source), Scales(**scales), earlier
 
 
-def gated_calls(x, activation="silu", hidden="e4m3", predictions=(2.0, 2.0)):
+def gated_calls(x, activation="silu", hidden="e4m3", predictions=(2.0, 2.0), sums=("", "")):
     """The casts of a gate's gradient and of up's, whose states and weights' amaxes differ."""
     spec = PRODUCERS["silu_grad"]._replace(hidden=hidden)
     source, *state = arguments(x, spec, predictions[0])
-    gate = CastCall(spec._replace(activation=activation), source, *state)
+    gate = CastCall(spec._replace(activation=activation, column_sums=sums[0]), source, *state)
     up_state = arguments(4 * x, PRODUCERS["up_grad"], predictions[1])[1:]
-    return gate, CastCall(PRODUCERS["up_grad"]._replace(activation=activation), Source(x, up=source.grad), *up_state)
+    up_spec = PRODUCERS["up_grad"]._replace(activation=activation, column_sums=sums[1])
+    return gate, CastCall(up_spec, Source(x, up=source.grad), *up_state)
 
 
 # The casts that a stage's passes join: weights and an input; or grad_outputs and the casts that are made again.
@@ -283,6 +296,34 @@ def assert_norm_gradients(source, expected, least_error):
         else:
             assert got.dtype == like.dtype
             assert error(got, wanted) < max(least_error, torch.finfo(got.dtype).eps)
+
+
+def assert_column_sums(spec, x, tolerance=0.0):
+    """Whether or not the guard casts again, the sums are the reference's, and all else is as it is without them."""
+    for prediction in (2.0, 2.0**-4, 0.0) if spec.rule.kind == "delayed" else [2.0]:
+        args = arguments(x, spec, prediction)
+        got, expected = by_kernel(spec, args), by_reference(spec, args)["column_sums"]
+        if x.is_cuda:  # the order of its programs must not matter
+            assert_identical(by_kernel(spec, args), got)
+        sums = got.pop("column_sums")
+        assert sums.dtype == expected.dtype and error(sums, expected) <= tolerance
+        assert_identical(got, by_kernel(spec._replace(column_sums=""), args))
+
+
+def assert_gated_sums(x, sums, tolerance):
+    for predictions in [(64.0, 2.0**-4), (0.0, 64.0)]:
+        calls = gated_calls(x, "relu2", predictions=predictions, sums=sums)
+        for got, call in zip(by_gated_kernel(*calls), calls, strict=True):
+            if call.spec.column_sums:
+                assert error(got.pop("column_sums"), by_reference(call.spec, call[1:])["column_sums"]) <= tolerance
+            assert_identical(got, by_kernel(call.spec._replace(column_sums=""), call[1:]))
+
+
+def assert_joined_sums(matrices):
+    """As those of q, k and v are. The matrices hold small integers, whose sums are exact in any order."""
+    calls = joined_calls("backward", matrices)
+    calls[:2] = [call._replace(spec=call.spec._replace(column_sums="float32")) for call in calls[:2]]
+    assert_identical(*joined_and_by_reference(calls))
 
 
 def on_cpu(tensors):

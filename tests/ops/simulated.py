@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 
 from fp8func import compat
 from fp8func.ops import launch, support
-from fp8func.ops.activations import silu
+from fp8func.ops.activations import gelu_tanh, silu
 from fp8func.ops.gemm import cublaslt
 from tests.ops.faked import forget, nvidia
 
@@ -80,6 +80,7 @@ def interpret_kernels():
     cuda = triton.language.extra.cuda
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # the interpreter has no overlapping launches
     interpreter.InterpreterBuilder.create_fp_to_fp = convert
+    silu.sigmoid = gelu_tanh.sigmoid = triton.language.sigmoid  # the interpreter runs no assembly
     launch.compile_kernel = interpreting_launcher
     interpreted = interpreter.InterpretedFunction
     parameters = functools.cache(lambda kernel: triton.JITFunction(kernel.fn, **kernel.kwargs).params)
@@ -88,7 +89,6 @@ def interpret_kernels():
 
 def pass_for_hopper():
     """From here on, the CPU gets the plans that an H100 would."""
-    silu.sigmoid = triton.language.sigmoid  # the interpreter runs no assembly
     support.hardware = lambda device: nvidia(9, 0)
     cublaslt._library = lambda: True
     cublaslt._launch = gemm_by_address

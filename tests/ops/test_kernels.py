@@ -8,6 +8,7 @@ import torch
 from fp8func import ops
 from fp8func.ops import activations
 from fp8func.ops.routing import routes as routing
+from tests.functional.layer import integers
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, step_cases
 from tests.ops.cases import (
@@ -18,7 +19,12 @@ from tests.ops.cases import (
     PRODUCERS,
     ROWWISE,
     SPECS,
+    SUMMED,
+    SUMMED_PRODUCERS,
     arguments,
+    assert_column_sums,
+    assert_gated_sums,
+    assert_joined_sums,
     assert_norm_cast,
     assert_norm_gradients,
     by_gated_kernel,
@@ -146,6 +152,33 @@ def test_a_gate_and_its_up_get_the_bytes_of_their_own_casts(activation, hidden, 
         x[0, :2] = torch.tensor([torch.nan, torch.inf])
         calls = gated_calls(x, activation, hidden, predictions)
         assert_identical(by_gated_kernel(*calls), [by_kernel(call.spec, call[1:]) for call in calls])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", SUMMED)
+def test_a_cast_sums_columns(name, dtype):
+    for shape in [(32896, 256), (1000, 656), (301, 203), (3, 130, 272)]:
+        assert_column_sums(SUMMED[name], integers(*shape).to("cuda", dtype))
+    assert_column_sums(SUMMED[name], integers(656, 1008).to("cuda", dtype).T)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_column_sums_are_rounded_once(dtype):
+    spec = SUMMED["gradient"]._replace(column_sums=str(dtype).removeprefix("torch."))
+    assert_column_sums(spec, integers(5000, 656).to("cuda", dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", SUMMED_PRODUCERS)
+def test_an_activation_s_gradient_sums_columns(name, dtype):
+    assert_column_sums(SUMMED_PRODUCERS[name], torch.randn(1029, 4000, device="cuda", dtype=dtype), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_casts_that_share_a_launch_sum_columns(dtype):
+    for sums in [("float32", "float32"), ("", "float32")]:
+        assert_gated_sums(torch.randn(1029, 2000, device="cuda", dtype=dtype), sums, 1e-3)
+    assert_joined_sums([integers(1000, columns).to("cuda", dtype) for columns in (656, 128, 400)])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

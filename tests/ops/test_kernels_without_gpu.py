@@ -59,6 +59,7 @@ def test_a_gpu_s_plans_train_as_the_reference_does():
         "products",
         "gated_pass",
         "norm_rows",
+        "add_parts",
         "gemm",
         "product",  # torch's GEMM, for a bias in float32
     }

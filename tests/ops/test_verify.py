@@ -15,7 +15,7 @@ from fp8func.ops.casts import operators as cast_operators
 from fp8func.ops.gemm import cublaslt, grouped_kernel, scaled
 from tests.functional.layer import Calls, assert_ordinary_error, operands, run_backward
 from tests.helpers import assert_identical
-from tests.ops.cases import PRODUCERS, SPECS, arguments
+from tests.ops.cases import PRODUCERS, SPECS, SUMMED, SUMMED_PRODUCERS, arguments
 from tests.ops.faked import forget, nvidia, pretending
 
 
@@ -96,9 +96,12 @@ def test_a_check_leaves_no_trace(device, untested):
     assert_identical(first[0], second[0])
 
 
-@pytest.mark.parametrize("name", [*SPECS, *PRODUCERS])
+CASTS = SPECS | PRODUCERS | {f"{name}-summed": spec for name, spec in (SUMMED | SUMMED_PRODUCERS).items()}
+
+
+@pytest.mark.parametrize("name", CASTS)
 def test_a_casts_check_sees_a_fault_in_any_buffer(name):
-    spec = (SPECS | PRODUCERS)[name]
+    spec = CASTS[name]
     args = arguments(torch.randn(4, 32), spec)
 
     def check(spoiled):

@@ -18,12 +18,16 @@ from triton.backends.compiler import GPUTarget
 
 import fp8func
 from fp8func import ops, tracing
-from fp8func.ops import Float8, exact, launch, support
+from fp8func.nn.projection import run_together
+from fp8func.ops import Float8, exact, launch, support, verify
 from fp8func.ops.attention import repeat, rotary
 from fp8func.ops.casts import launches, unquantized
 from fp8func.ops.casts.producers import norm
 from fp8func.ops.gemm import cublaslt, scaled
 from fp8func.ops.gemm.batched import batched_matmul
+from fp8func.stages.call import Call
+from tests.functional.layer import integers
+from tests.functional.test_fused import FUNCTIONS
 from tests.fusion.models import Block
 from tests.helpers import assert_identical, error
 from tests.ops import grouped_cases, simulated, step_cases
@@ -34,7 +38,12 @@ from tests.ops.cases import (
     PREDICTIONS,
     PRODUCERS,
     SPECS,
+    SUMMED,
+    SUMMED_PRODUCERS,
     arguments,
+    assert_column_sums,
+    assert_gated_sums,
+    assert_joined_sums,
     assert_norm_cast,
     assert_norm_gradients,
     by_gated_kernel,
@@ -91,7 +100,7 @@ def compile_all(variants):
 
     launch.compile_kernel = launcher_of_nothing
     with mock.patch.object(triton.JITFunction, "__getitem__", lambda kernel, grid: functools.partial(build, kernel)):
-        for spec in (SPECS | PRODUCERS).values():
+        for spec in [SUMMED["gradient"], *(SPECS | PRODUCERS).values(), *SUMMED.values(), *SUMMED_PRODUCERS.values()]:
             dtype = torch.float32 if spec.rule.via_bfloat16 else torch.bfloat16
             launches.cast(spec, *arguments(torch.randn(256, 4096, dtype=dtype), spec))
         data, scale = torch.zeros(2, 128, 128, dtype=torch.float8_e4m3fn), torch.ones(2)
@@ -99,7 +108,8 @@ def compile_all(variants):
             source = arguments(torch.randn(256, 4096, dtype=torch.bfloat16), spec)[0]
             unquantized.sums_by_kernel(spec, source), unquantized.produce_by_kernel(spec, source, torch.bfloat16)
         launches.transpose(None, data[0])
-        by_gated_kernel(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16)))
+        for sums in ("", "float32"):
+            by_gated_kernel(*gated_calls(torch.randn(256, 4096, dtype=torch.bfloat16), sums=(sums, sums)))
         for name in JOINED:
             joined_and_by_reference(joined_calls(name, [torch.randn(256, n) for n in (4096, 128)]))
         for form, fast in [("output", True), ("grad_input", False), ("grad_weight", False)]:
@@ -168,10 +178,49 @@ def interpret_all():
         products = like_products(form, 150, torch.float32, "cpu")
         expected = one_by_one(ops.GemmSpec((0, 0), (0, 0), "float32", False, True), products, form == "grad_input")
         assert max(map(error, multiply_together(form, False, products, "float32"), expected)) < 1e-5
+    interpret_activations()
+    interpret_norms()
+    interpret_column_sums()
+    interpret_first_use()
+    interpret_experts()
+
+
+def interpret_first_use():
+    """The checks that an untested GPU would run must accept sound kernels."""
+    specs = PRODUCERS["layer_norm"], PRODUCERS["layer_norm_again"], SUMMED_PRODUCERS["gelu_grad"], SUMMED["lines"]
+    with verify.everywhere():
+        tracing.forget()
+        for spec in specs:
+            by_kernel(spec, arguments(torch.randn(20, 32), spec))
+        by_gated_kernel(*gated_calls(torch.randn(20, 32), sums=("float32", "float32")))
+    assert len(verify.outcomes) == 8 and not any(verify.outcomes.values())
+
+
+def interpret_norms():
     for kind in NORMS:
         assert_norm_cast(kind, norm_source(kind, 70, 300, torch.float32, torch.float32, "cpu"))
         assert_norm_gradients(*norm_case(kind, 430, 300, torch.float32, torch.float32, "cpu"), 1e-6)
-    interpret_experts()
+
+
+def interpret_column_sums():
+    for name, spec in SUMMED.items():
+        assert_column_sums(spec, integers(2, 70, 40) if name in ("gradient", "lines") else integers(140, 130))
+    assert_column_sums(SUMMED["gradient"], integers(40, 70).T)
+    for spec in SUMMED_PRODUCERS.values():
+        assert_column_sums(spec, torch.randn(70, 160), 1e-5)
+    for sums in [("float32", "float32"), ("", "float32")]:
+        assert_gated_sums(torch.randn(70, 140), sums, 1e-5)
+    assert_joined_sums([integers(70, columns) for columns in (140, 20)])
+
+
+def interpret_activations():
+    """Against torch's autograd."""
+    x, grad = torch.randn(2, 20, 70) * 3
+    x[0, 0] = 0
+    for name, function in FUNCTIONS.items():
+        y, pull = torch.func.vjp(function, x)
+        for spec, expected in [(PRODUCERS[name], y), (PRODUCERS[f"{name}_grad"], *pull(grad))]:
+            torch.testing.assert_close(unquantized.produce_by_kernel(spec, ops.Source(x, grad=grad), x.dtype), expected)
 
 
 def interpret_experts():
@@ -199,8 +248,10 @@ def interpret_experts():
 def train_block():
     """Two microbatches a step, in a new length each time, so that the later steps' plans are the first one's."""
     torch.manual_seed(0)
+    block = Block()
+    block.k.bias = None  # a softmax ignores it, so its gradient is nothing but the rounding of a sum
     mlp = fp8func.SwiGLUMLP(nn.Linear(32, 64, False), nn.Linear(32, 32), nn.RMSNorm(32))
-    model, results = fp8func.fuse(fp8func.convert(nn.Sequential(Block(), mlp, PreNorm()).eval())), []
+    model, results = fp8func.fuse(fp8func.convert(nn.Sequential(block, mlp, PreNorm(), Encoder()).eval())), []
     for lengths in [(5, 21), (16, 3)]:
         model.zero_grad()
         for length in lengths:
@@ -254,6 +305,21 @@ class PreNorm(nn.Module):
         return normed + self.mlp(normed)
 
 
+class Encoder(nn.Module):
+    """A vision transformer's two stages, each with a LayerNorm and biases."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.rand(32) + 0.5), nn.Parameter(torch.randn(32))
+        self.qkv = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+        self.mlp = nn.ModuleList([nn.Linear(32, 48), nn.Linear(48, 32)])
+
+    def forward(self, x):
+        q, k, v = run_together(self.qkv, Call(x, (), self.gain, 1e-5, norm="layer", shift=self.shift))
+        x = x + q * k + v
+        return x + run_together(self.mlp, Call(x, (), self.gain, 1e-5, "gelu", norm="layer", shift=self.shift))[0]
+
+
 def simulate_plans():
     """Whole plans as an H100 gets them. A sum's last bit may move a value by one float8 step."""
     expected = train_block() + train_heads()
@@ -269,6 +335,9 @@ def simulate_plans():
         "products",
         "gated_pass",
         "norm_rows",
+        "add_parts",
+        "sum_tokens",
+        "gradients",
         "gemm",
         "fill_by_reference",
         "product",

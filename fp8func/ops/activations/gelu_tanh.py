@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from fp8func.ops.activations.silu import sigmoid
-from fp8func.ops.tiles import Value, jit
+from fp8func.ops.tiles import Value, jit, tl  # noqa: F401 - Triton's interpreter looks for tl
 
 forward = partial(torch.nn.functional.gelu, approximate="tanh")
 backward = partial(torch.ops.aten.gelu_backward, approximate="tanh")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8func.ops.activations import silu
-from fp8func.ops.tiles import Value, jit
+from fp8func.ops.tiles import Value, jit, tl  # noqa: F401 - Triton's interpreter looks for tl
 
 
 def _widened(x: Tensor) -> Tensor:

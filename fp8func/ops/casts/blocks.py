@@ -4,6 +4,7 @@ A tile that contains its blocks is read once. Rowwise scales for both layouts sp
 `measure_lines` reads the tensor first.
 """
 
+from fp8func.ops.casts.column_sums import store_part
 from fp8func.ops.tiles import Matrix, Value, amax_of, jit, reciprocal, scale_of, store, store_both, tl, to_float8
 from fp8func.ops.values import Source
 
@@ -75,14 +76,14 @@ def _cast_mx(
 def cast_blocks(
     source: Source, lines: Value, data: Value, scale: Value, data_t: Value, scale_t: Value, byproduct: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
-    tiles: Value, scale_size: Value, scale_t_size: Value,
+    tiles: Value, scale_size: Value, scale_t_size: Value, parts: Value, parts_stride: Value,
     SQUARE: tl.constexpr, MX: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     # With STRIPS, neighbouring programs share a tile through the cache: each casts one strip of one layout.
-    PARTS: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
-    program, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    SHARES: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
+    program, share = tl.program_id(0) // SHARES, tl.program_id(0) % SHARES
     member = (program // tiles).to(tl.int64)
     tile = tiles - 1 - program % tiles  # backwards: `measure_lines` left its last tiles in L2
     across = tl.cdiv(padded_columns, COLUMNS)
@@ -97,8 +98,13 @@ def cast_blocks(
         scale_t += member * scale_t_size
     if lines is not None:
         lines += member * (padded_rows + padded_columns)
-    if SQUARE:
+    if parts is not None:
+        parts += member * columns
+    if SQUARE or MX:
         value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
+        if parts is not None:
+            store_part(parts + i.to(tl.int64) * parts_stride, value, c, columns)
+    if SQUARE:
         shared = scale_of(amax_of(value), LARGEST, 1.0, POWER_OF_TWO)
         if data is not None:
             _store_square_scale(scale, shared, i, j, across)
@@ -106,7 +112,6 @@ def cast_blocks(
             _store_square_scale(scale_t, shared, j, i, padded_rows // ROWS)
         store_both(data, data_t, value, reciprocal(shared), r, c, m)
     elif MX:
-        value = PRODUCE(source, None, r, c, m, FORWARD, BACKWARD)[0]
         if data is not None:
             _cast_mx(value, data, scale, i * ROWS, j * COLUMNS, padded_rows, padded_columns, LARGEST)
         if data_t is not None:
@@ -114,18 +119,23 @@ def cast_blocks(
     else:
         HEIGHT: tl.constexpr = ROWS // STRIPS if STRIPS else ROWS
         WIDTH: tl.constexpr = COLUMNS // STRIPS if STRIPS else COLUMNS
-        strip = part % (ROWS // HEIGHT)
+        strip = share % (ROWS // HEIGHT)
         if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
-            if STRIPS == 0 or part < STRIPS:
+            if STRIPS == 0 or share < STRIPS:
                 some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
                 plain = PRODUCE(source, byproduct, some, c, m, FORWARD, BACKWARD)[0]
+                if parts is not None:
+                    store_part(parts + (i * (ROWS // HEIGHT) + strip).to(tl.int64) * parts_stride, plain, c, columns)
                 inverse = _line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
                 store(data, to_float8(plain, inverse, data), some, c, padded_rows, padded_columns)
         if data_t is not None:
             if lines is not None:
                 lines += padded_rows
-            if part >= PARTS - STRIPS or STRIPS == 0:
+            if share >= SHARES - STRIPS or STRIPS == 0:
                 which = j * COLUMNS + strip * WIDTH + tl.arange(0, WIDTH)
-                turned = tl.trans(PRODUCE(source, None, r, which, m, FORWARD, BACKWARD)[0])
+                upright = PRODUCE(source, None, r, which, m, FORWARD, BACKWARD)[0]
+                if parts is not None and data is None:
+                    store_part(parts + i.to(tl.int64) * parts_stride, upright, which, columns)
+                turned = tl.trans(upright)
                 inverses = _line_scales(turned, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
                 store(data_t, to_float8(turned, inverses, data_t), which, r, padded_columns, padded_rows)

@@ -6,6 +6,7 @@ adds up the parts. That needs no atomics, so the result is the same in every run
 
 from torch import Tensor
 
+from fp8func import tracing
 from fp8func.ops import support
 from fp8func.ops.launch import launch
 from fp8func.ops.spec import ceil_div
@@ -25,10 +26,23 @@ def _add_parts(
     tl.store(sums + c, tl.sum(total, 0).to(sums.dtype.element_ty), c < columns)
 
 
-def add_parts(parts: Tensor, sums: Tensor) -> None:
-    """Write `parts.sum(0)` to `sums`. Both are symbols."""
+def add_parts(parts: Tensor | None, sums: Tensor | None) -> None:
+    """Write `parts.sum(0)` to `sums`, if any are wanted. Both are symbols."""
+    if parts is None:
+        return
     count, columns = parts.shape
     launch(
         _add_parts, ceil_div(columns, 16), 8, parts=parts, sums=sums, count=count, columns=columns,
         ROWS=256, COLUMNS=16, OVERLAP=support.properties(parts.get_device()).major >= 9,
     )  # fmt: skip
+
+
+@jit
+def store_part(part: Value, value: Value, c: Value, columns: Value) -> None:
+    """Sum a tile's rows into its columns of `part`. The tile must hold zeros outside the matrix."""
+    tl.store(part + c, tl.sum(value, 0), c < columns)
+
+
+def empty_parts(sums: Tensor | None, count: int) -> Tensor | None:
+    """Room for the parts of these sums, if any are wanted. In each part, a batch's members lie side by side."""
+    return None if sums is None else tracing.empty("parts", tracing.dense((count, sums.numel())), sums)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fp8func import tracing
-from fp8func.ops import activations, joining, support
+from fp8func.ops import activations, exact, joining, support
 from fp8func.ops.casts import blocks, checks, tensorwise
+from fp8func.ops.casts.column_sums import add_parts, empty_parts
 from fp8func.ops.casts.producers import PRODUCERS, buffers_for, plain
 from fp8func.ops.launch import aligned, is_aligned, launch, prepare
 from fp8func.ops.spec import LONGEST_ROW, CastSpec, alignment, allocate, ceil_div, power_of_two_from, round_up
@@ -25,6 +26,7 @@ TILES = {
     "rows": Tile(32, 256, 4),
     "columns": Tile(64, 64, 4),
     "dynamic": Tile(128, 128, 8),
+    "activated_grad with sums": Tile(32, 128, 8),  # with 4 warps, GELU's takes over 200 registers for each thread
     "unquantized": Tile(8, 1024, 4),
     "lines": Tile(128, 64, 4),
     "1x32": Tile(32, 128, 1),
@@ -63,8 +65,20 @@ class Grid:
         """With this many programs for each member of a batch."""
         launch(kernel, self.members * programs, self.tile.warps, programs=programs, **self.arguments, **arguments)
 
+    def parts_for(self, out: Buffers, strips: int = 1) -> Tensor | None:
+        """If the cast sums its columns, room for a part from each row of tiles, or from each strip of one."""
+        if "column_sums" not in out:
+            return None
+        return empty_parts(out["column_sums"], ceil_div(self.height, self.tile.rows) * strips)
+
+
+def _parts_arguments(parts: Tensor | None) -> dict[str, Any]:
+    return {} if parts is None else {"parts": parts, "parts_stride": parts.shape[1]}
+
 
 def tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
+    if spec.column_sums and spec.producer == "activated_grad":
+        return Grid(spec, source, TILES["activated_grad with sums"])
     layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
     # The activation's flat tile would make short rows of a transpose.
     own = None if spec.columns and spec.producer in ("activated", "merged") else PRODUCERS[spec.producer].tile
@@ -78,7 +92,9 @@ def _launch_or_join(spec: CastSpec, grid: Grid, kernel: Any, programs: int, writ
     written = [leaf for leaf in tracing.leaves(writes) if leaf is not None]
     new = [leaf for leaf in written if leaf.ndim > 1] if kernel is tensorwise.first_pass else []
     new_bytes = sum(leaf.numel() * leaf.element_size() for leaf in new)
-    joining.launch_or_join(joining.Member(own, written, new_bytes, spec.producer == "plain" and not spec.columns))
+    # More warps would sum a column in another order.
+    takes_more_warps = spec.producer == "plain" and not (spec.columns or spec.column_sums)
+    joining.launch_or_join(joining.Member(own, written, new_bytes, takes_more_warps))
 
 
 def _guard_programs(spec: CastSpec, grid: Grid) -> int:
@@ -112,17 +128,21 @@ def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: 
     amaxes = tracing.empty("amaxes", dense((grid.members * count,)), source.x) if is_measured else None
     # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
     waits = kind == "delayed" and not spec.producer.endswith("_grad")
+    parts = grid.parts_for(out)
     _launch_or_join(
-        spec, grid, tensorwise.first_pass, count, (out, amaxes), predicted_scale=scales.scale,
-        initialized=scales.initialized, amaxes=amaxes, static_amax=spec.rule.amax, KIND=kind, WAITS=waits, **out,
+        spec, grid, tensorwise.first_pass, count, (out, amaxes, parts), predicted_scale=scales.scale,
+        initialized=scales.initialized, amaxes=amaxes, static_amax=spec.rule.amax, KIND=kind, WAITS=waits,
+        **_parts_arguments(parts), **out,
     )  # fmt: skip
     if amaxes is not None:
         launch_guard(spec, source, scales, earlier, out, amaxes, count)
+    add_parts(parts, out.get("column_sums"))
 
 
 def _launch_blockwise(spec: CastSpec, source: Source, out: dict[str, Tensor]) -> None:
     block, columns = spec.rule.block, int(source.x.shape[-1]) // PRODUCERS[spec.producer].reads
-    two_passes = block == ROW and (spec.columns or columns > LONGEST_ROW)
+    # A tile of whole rows has so few of them that the parts of its columns' sums would outweigh the matrix.
+    two_passes = block == ROW and (spec.columns or spec.column_sums or columns > LONGEST_ROW)
     tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
     grid, lines = Grid(spec, source, tile), None
     if two_passes:
@@ -130,10 +150,13 @@ def _launch_blockwise(spec: CastSpec, source: Source, out: dict[str, Tensor]) ->
         tracing.call(Tensor.zero_, lines)
         grid.launch(blocks.measure_lines, grid.tiles, lines=lines)
     size, size_t = (math.prod(out[name].shape[-2:]) if name in out else 0 for name in ("scale", "scale_t"))
+    parts = grid.parts_for(out, tile.strips if tile.strips and spec.rows else 1)
     grid.launch(
         blocks.cast_blocks, grid.tiles * (tile.strips * (spec.rows + spec.columns) or 1), lines=lines,
-        scale_size=size, scale_t_size=size_t, SQUARE=block[0] > 1, MX=block == MX, STRIPS=tile.strips, **out,
+        scale_size=size, scale_t_size=size_t, SQUARE=block[0] > 1, MX=block == MX, STRIPS=tile.strips,
+        **_parts_arguments(parts), **out,
     )  # fmt: skip
+    add_parts(parts, out.get("column_sums"))
 
 
 def _readable(spec: CastSpec, source: Source) -> Source:
@@ -156,12 +179,20 @@ def _is_transposed(x: Tensor) -> bool:
     return x.ndim == 2 and not x.is_contiguous() and x.shape[0] > 1 and x.stride(0) == 1 and x.stride(1) != 1
 
 
+def _cast_transposed(spec: CastSpec, x: Tensor, scales: Scales, earlier: Amaxes) -> Buffers:
+    """A transposed matrix is its own other layout. The kernels cannot sum what are rows to them, so torch does."""
+    out = cast(spec._replace(rows=spec.columns, columns=spec.rows, column_sums=""), Source(x.mT), scales, earlier)
+    out = {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
+    if spec.column_sums:
+        out["column_sums"] = exact.sum_tokens(Source(x), getattr(torch, spec.column_sums))
+    return out
+
+
 @tracing.planned
 def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
     """A cast's buffers, by their names."""
-    if spec.producer == "plain" and spec.rule.block == TENSOR and _is_transposed(source.x):  # its own other layout
-        out = cast(spec._replace(rows=spec.columns, columns=spec.rows), Source(source.x.mT), scales, earlier)
-        return {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
+    if spec.producer == "plain" and spec.rule.block == TENSOR and _is_transposed(source.x):
+        return _cast_transposed(spec, source.x, scales, earlier)
     source = _readable(spec, source)
     scales = Scales._make(leaf if leaf is None else leaf.contiguous() for leaf in scales)
     earlier = Amaxes._make(leaf if leaf is None else leaf.contiguous() for leaf in earlier)

@@ -86,8 +86,8 @@ class CastCall(NamedTuple):
         renewed = None
         if self.spec.report == "state":
             renewed = Scales(made["next_history"], made["next_scale"], made["next_initialized"])
-        byproduct, sums = made.get("byproduct"), made.get("sums")
-        return Operand(rows, columns, shared, made.get("seen"), renewed, self.source, byproduct, sums)
+        extras = made.get("byproduct"), made.get("sums"), made.get("column_sums")
+        return Operand(rows, columns, shared, made.get("seen"), renewed, self.source, *extras)
 
 
 def _by_name(made: Buffers) -> list[Tensor]:

@@ -54,6 +54,8 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     values = {} if byproduct is None else {"byproduct": byproduct}
     if sums := PRODUCERS[spec.producer].sums:
         values["sums"] = sums[0](source, spec)
+    if spec.column_sums:
+        values["column_sums"] = x.sum(-2, dtype=out["column_sums"].dtype)
     if spec.rule.block == TENSOR:
         values |= _cast_tensor(x, spec, scales, earlier)
     for suffix, matrix in (("", x), ("_t", x.mT)):

@@ -1,9 +1,11 @@
 """Casts with one scale: a first pass that measures and, if it has a scale, casts; then the guard.
 
 Each program of the first pass writes its own amax, and each of the guard's reduces them all. That needs no
-atomics and no zeroed buffer, so a delayed cast is two launches, the state's update included.
+atomics and no zeroed buffer, so a delayed cast is two launches, the state's update included. Only the
+first pass writes by-products and sums columns.
 """
 
+from fp8func.ops.casts.column_sums import store_part
 from fp8func.ops.tiles import (
     Matrix,
     Value,
@@ -34,22 +36,27 @@ def _whose(programs: Value, first_program: Value) -> tuple:
 
 @jit
 def _cast_tile(
-    source: Source, data: Value, data_t: Value, byproduct: Value, m: Matrix, tile: Value, inverse: Value, write: Value,
+    source: Source, data: Value, data_t: Value, byproduct: Value, parts: Value, parts_stride: Value,
+    m: Matrix, tile: Value, inverse: Value, write: Value,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Produce one tile, cast it if `write`, and return its amax."""
+    """Produce one tile, cast it if `write`, sum its columns if there are `parts`, and return its amax."""
     r, c = place(tile, m, ROWS, COLUMNS)
-    parts = PRODUCE(source, byproduct, r, c, m, FORWARD, BACKWARD)
-    if len(parts) == 2:  # side by side, and as rows only
+    values = PRODUCE(source, byproduct, r, c, m, FORWARD, BACKWARD)
+    if parts is not None:  # after the stores, this would take more registers
+        part = parts + (tile // tl.cdiv(m.padded_columns, COLUMNS)).to(tl.int64) * parts_stride
+        for i in tl.static_range(len(values)):
+            store_part(part + i * m.columns, values[i], c, m.columns)
+    if len(values) == 2:  # side by side, and as rows only
         if write:
             targets, mask = data + offsets(r, c, 2 * m.columns), inside(r, c, m.padded_rows, m.columns)
-            tl.store(targets, to_float8(parts[0], inverse, data), mask)
-            tl.store(targets + m.columns, to_float8(parts[1], inverse, data), mask)
-        amax = amax_of(tl.maximum(tl.abs(finite_or_nan(parts[0])), tl.abs(finite_or_nan(parts[1]))))
+            tl.store(targets, to_float8(values[0], inverse, data), mask)
+            tl.store(targets + m.columns, to_float8(values[1], inverse, data), mask)
+        amax = amax_of(tl.maximum(tl.abs(finite_or_nan(values[0])), tl.abs(finite_or_nan(values[1]))))
     else:
-        amax = amax_of(parts[0])
+        amax = amax_of(values[0])
         if write:
-            store_both(data, data_t, parts[0], inverse, r, c, m)
+            store_both(data, data_t, values[0], inverse, r, c, m)
     return amax
 
 
@@ -58,7 +65,7 @@ def _cast_tile(
     do_not_specialize_on_alignment=["predicted_scale", "initialized"],
 )
 def first_pass(
-    source: Source, data: Value, data_t: Value, byproduct: Value,
+    source: Source, data: Value, data_t: Value, byproduct: Value, parts: Value, parts_stride: Value,
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
     tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, WAITS: tl.constexpr, LARGEST: tl.constexpr,
@@ -72,12 +79,15 @@ def first_pass(
         data += member * padded_rows * padded_columns
     if data_t is not None:
         data_t += member * padded_rows * padded_columns
+    if parts is not None:
+        parts += member * columns
     if KIND == "dynamic":
         amax = 0.0
         for tile in range(program, tiles, programs):
             found = _cast_tile(
-                source, data, data_t, byproduct, m, tile, 1.0, False, PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS
-            )
+                source, data, data_t, byproduct, parts, parts_stride, m, tile, 1.0, False,
+                PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
+            )  # fmt: skip
             amax = tl.maximum(amax, found)
     else:
         if KIND == "static":
@@ -87,7 +97,7 @@ def first_pass(
             tried = tl.load(predicted_scale + member)
         write = tl.load(initialized + member) != 0 if WAITS else True
         amax = _cast_tile(
-            source, data, data_t, byproduct, m, program, reciprocal(tried), write,
+            source, data, data_t, byproduct, parts, parts_stride, m, program, reciprocal(tried), write,
             PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
         )  # fmt: skip
     if amaxes is not None:
@@ -184,7 +194,7 @@ def guard(
             data_t += member * padded_rows * padded_columns
         for step in range(program, todo, programs):  # backwards: the first pass left its last tiles in L2
             _cast_tile(
-                source, data, data_t, None, m, tiles - 1 - step, reciprocal(chosen), True,
+                source, data, data_t, None, None, None, m, tiles - 1 - step, reciprocal(chosen), True,
                 PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
             )  # fmt: skip
 

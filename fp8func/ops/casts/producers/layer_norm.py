@@ -30,25 +30,22 @@ def _measure(x: Tensor, eps: float) -> Tensor:
 @jit
 def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr) -> tuple:
     x = load(source.x, r, c, m, m.stride)
-    if source.gain is not None:
-        gain = tl.load(source.gain + c, c < m.columns, 0.0).to(tl.float32)
-    if source.shift is not None:
-        shift = tl.load(source.shift + c, c < m.columns, 0.0).to(tl.float32)
     if source.moments is None:  # the tile holds whole rows
         mean = tl.sum(x, 1) / m.columns
         centred = tl.where((c < m.columns)[None, :], x - mean[:, None], 0.0)
         rstd = tl.math.rsqrt(tl.sum(centred * centred, 1) / m.columns + m.eps)
-        if byproduct is not None:
-            tl.store(byproduct + 2 * r, rstd, r < m.rows)
-            tl.store(byproduct + 2 * r + 1, mean, r < m.rows)
     else:
         rstd = tl.load(source.moments + 2 * r, r < m.rows, 0.0)
-        centred = x - tl.load(source.moments + 2 * r + 1, r < m.rows, 0.0)[:, None]
+        mean = tl.load(source.moments + 2 * r + 1, r < m.rows, 0.0)
+        centred = x - mean[:, None]
     value = centred * rstd[:, None]
-    if source.gain is not None:
-        value *= gain[None, :]
+    if source.gain is not None:  # loaded before the sums, these two would take many more registers
+        value *= tl.load(source.gain + c, c < m.columns, 0.0).to(tl.float32)[None, :]
     if source.shift is not None:
-        value += shift[None, :]
+        value += tl.load(source.shift + c, c < m.columns, 0.0).to(tl.float32)[None, :]
+    if byproduct is not None:
+        tl.store(byproduct + 2 * r, rstd, r < m.rows)
+        tl.store(byproduct + 2 * r + 1, mean, r < m.rows)
     return (tl.where(inside(r, c, m.rows, m.columns), rounded(value, source.x), 0.0),)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8func import tracing
 from fp8func.ops import support
-from fp8func.ops.casts.column_sums import add_parts
+from fp8func.ops.casts.column_sums import add_parts, empty_parts
 from fp8func.ops.casts.producers.base import NormGradients, Producer
 from fp8func.ops.launch import aligned, launch
 from fp8func.ops.spec import CastSpec, ceil_div, power_of_two_from
@@ -19,7 +19,7 @@ from fp8func.ops.tiles import Tile, Value, follow, inside, jit, offsets, store, 
 from fp8func.ops.values import Source, required
 from fp8func.tracing import Buffer, dense
 
-_ELEMENTS = 8192  # in a tile of the backward pass, at least
+_ELEMENTS = 8192  # in a tile of the backward pass. With a mean it takes half, to leave registers for two programs.
 _PROGRAMS_PER_CORE = 2
 
 
@@ -72,20 +72,22 @@ def gradients_by_kernel(_: None, source: Source) -> NormGradients:
     x = source.x
     rows, columns = x.shape[0], int(x.shape[1])
     gpu, width = support.properties(x.get_device()), power_of_two_from(columns)
-    height, warps = max(1, min(16, _ELEMENTS // width)), min(32, max(8, width // 512))
+    moments = int(required(source.moments).shape[1])
+    height, warps = max(1, min(16, _ELEMENTS // moments // width)), min(32, max(8, width // 512))
     count = tracing.smaller(ceil_div(rows, height), _PROGRAMS_PER_CORE * gpu.multi_processor_count)
     layouts = zip(("grad_x", "grad_gain", "grad_shift"), _gradient_layouts(source), strict=True)
-    grad_x, *sums = (None if layout is None else tracing.empty(name, layout, x) for name, layout in layouts)
-    parts = [None if each is None else tracing.empty("parts", dense((count, columns)), x) for each in sums]
+    grad_x, grad_gain, grad_shift = (
+        None if layout is None else tracing.empty(name, layout, x) for name, layout in layouts
+    )
+    gain_parts, shift_parts = empty_parts(grad_gain, count), empty_parts(grad_shift, count)
     launch(
         _norm_rows, count, warps, source=Source._make(map(aligned, source)), grad_x=grad_x,
-        gain_parts=parts[0], shift_parts=parts[1], rows=rows, columns=columns,
-        MOMENTS=int(required(source.moments).shape[1]), ROWS=height, COLUMNS=width, OVERLAP=gpu.major >= 9,
+        gain_parts=gain_parts, shift_parts=shift_parts, rows=rows, columns=columns,
+        MOMENTS=moments, ROWS=height, COLUMNS=width, OVERLAP=gpu.major >= 9,
     )  # fmt: skip
-    for own_parts, own_sums in zip(parts, sums, strict=True):
-        if own_parts is not None:
-            add_parts(own_parts, required(own_sums))
-    return required(grad_x), sums[0], sums[1]
+    add_parts(gain_parts, grad_gain)
+    add_parts(shift_parts, grad_shift)
+    return required(grad_x), grad_gain, grad_shift
 
 
 @tracing.step(_gradient_layouts)
