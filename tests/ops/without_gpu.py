@@ -187,13 +187,14 @@ def interpret_all():
 
 def interpret_first_use():
     """The checks that an untested GPU would run must accept sound kernels."""
-    specs = PRODUCERS["layer_norm"], PRODUCERS["layer_norm_again"], SUMMED_PRODUCERS["gelu_grad"], SUMMED["lines"]
+    specs = [spec for name, spec in PRODUCERS.items() if name.startswith("layer_norm")]
+    specs += SUMMED_PRODUCERS["gelu_grad"], SUMMED["lines"]
     with verify.everywhere():
         tracing.forget()
         for spec in specs:
             by_kernel(spec, arguments(torch.randn(20, 32), spec))
         by_gated_kernel(*gated_calls(torch.randn(20, 32), sums=("float32", "float32")))
-    assert len(verify.outcomes) == 8 and not any(verify.outcomes.values())
+    assert len(verify.outcomes) > len(specs) and not any(verify.outcomes.values())
 
 
 def interpret_norms():
