@@ -134,7 +134,9 @@ class LayerWork:
         self.options = layer
         self.recipe = recipe = resolve(layer.recipe)
         self.output = self._gemm("output", options.dtype, options)
-        self.grad_input = self._gemm("grad_input", options.x_dtype, options) if options.grad_input else None
+        is_narrow = PRODUCERS[options.producer].narrow_grad and options.x_dtype == torch.float32
+        grad_dtype = options.dtype if is_narrow else options.x_dtype
+        self.grad_input = self._gemm("grad_input", grad_dtype, options) if options.grad_input else None
         self.grad_weight = self._gemm("grad_weight", layer.dtype, options) if layer.grad_weight else None
         output, grad_input, grad_weight = (
             gemm is not None for gemm in (self.output, self.grad_input, self.grad_weight)

@@ -121,6 +121,14 @@ def test_autocast(device, stage, never_composed):
     compare(tuple(map(torch.autocast(device, torch.bfloat16), losses(stage))), *problem(device, stage))
 
 
+def test_under_autocast_the_gradient_reaches_the_norm_in_16_bits(device):
+    params, state = problem(device, "linear", tokens=(1,))
+    with torch.autocast(device, torch.bfloat16):
+        grads = fp8func.value_and_grad(losses("linear")[0])(params, state)[1]
+    assert_identical(grads["shift"], grads["shift"].bfloat16().float())
+    assert not torch.equal(grads["x"], grads["x"].bfloat16().float())
+
+
 @pytest.mark.parametrize("tokens", [(0,), ()], ids=str)
 def test_shapes(device, tokens):
     compare(losses(), *problem(device, tokens=tokens))

@@ -274,10 +274,10 @@ def assert_norm_cast(kind, source):
         assert not (data[rows:].any() or data[:, columns:].any())
 
 
-def norm_case(kind, rows, columns, dtype, gain_dtype, device):
+def norm_case(kind, rows, columns, dtype, gain_dtype, device, grad_dtype=None):
     """What a norm's backward pass is given, and autograd's gradients for that in float64."""
     source = norm_source(kind, rows, columns, dtype, gain_dtype, device)
-    grad = (torch.randn(rows, columns, device=device) * 3 + 1).to(dtype)
+    grad = (torch.randn(rows, columns, device=device) * 3 + 1).to(grad_dtype or dtype)
     exact = [None if each is None else each.double().requires_grad_() for each in (source.x, source.gain, source.shift)]
     torch_norm(kind, *exact, 0.1).backward(grad.double())
     x = source.x.double()

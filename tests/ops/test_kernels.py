@@ -224,7 +224,7 @@ def test_a_layer_norm_s_gradients_match_autograd(columns, dtype, gain_dtype):
 @pytest.mark.parametrize("kind", NORMS)
 def test_each_norm_matches_torch_s(kind, dtype):
     assert_norm_cast(kind, norm_source(kind, 1029, 1280, dtype, torch.float32, "cuda"))
-    assert_norm_gradients(*norm_case(kind, 1029, 1280, dtype, torch.float32, "cuda"), 1e-4)
+    assert_norm_gradients(*norm_case(kind, 1029, 1280, dtype, torch.float32, "cuda", torch.bfloat16), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (1000, 656), (7, 33), (3, 130, 272)])

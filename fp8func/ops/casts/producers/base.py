@@ -31,3 +31,4 @@ class Producer(NamedTuple):
     again: str = ""  # the producer that is given them, and so needs no tile of whole rows
     backward: Callable[[Tensor, Source, bool], NormGradients] | None = None  # `(grad, source, emulate)`
     unfused: Callable[[Source, float], Tensor] | None = None  # `(source, eps)`: the matrix, by torch's own operator
+    narrow_grad: bool = False  # under autocast, `backward` takes its `grad` in 16 bits, as `F.linear` computes it

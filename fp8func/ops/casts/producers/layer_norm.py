@@ -49,4 +49,4 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
     return (tl.where(inside(r, c, m.rows, m.columns), rounded(value, source.x), 0.0),)
 
 
-PRODUCERS = norm.producers("layer_norm", 2, _measure, _tile, _unfused)
+PRODUCERS = norm.producers("layer_norm", 2, _measure, _tile, _unfused, narrow_grad=True)

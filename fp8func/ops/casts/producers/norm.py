@@ -120,6 +120,7 @@ def producers(
     measure: Callable[[Tensor, float], Tensor],
     function: Any,
     unfused: Callable[[Source, float], Tensor],
+    narrow_grad: bool = False,
 ) -> dict[str, Producer]:
     """A norm's two producers, by name. `measure(x, eps)` gives `count` moments for each row of a float32 matrix."""
 
@@ -139,5 +140,6 @@ def producers(
         again=f"{name}_again",
         backward=_backward,
         unfused=unfused,
+        narrow_grad=narrow_grad,
     )
     return {name: first, first.again: again}
