@@ -94,15 +94,16 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> 
     if layers:
         recipe, device = layers[0].recipe, next(itertools.chain(module.parameters(), module.buffers())).device
         emulated = support.why_emulated(recipe, device, grouped=grouped)
-        float8 = len(recipe.high_precision) < 3 and not is_bypassed
+        has_float8 = len(recipe.high_precision) < 3
+        float8 = has_float8 and not is_bypassed
         row |= {"recipe": label_of(recipe), "float8": float8, "native": float8 and not emulated}
         notes = [
             f"emulated: {emulated}" if emulated else "",
-            "" if float8 or is_bypassed else "its recipe has no float8 GEMM",
+            "" if has_float8 else "its recipe has no float8 GEMM",
         ]
         if not emulated and any(parameter.dtype == torch.float32 for parameter in module.parameters()):
             notes.append(support.why_emulated(recipe, device, True, grouped) or "")
-        notes += [_state_note(layer) for layer in layers if float8]
+        notes += [_state_note(layer) for layer in layers if has_float8]
     notes.append(f"not fused: {fusion_note}" if fusion_note and not fused else fusion_note)
     return row | {"weights": _weights(module, layers), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
 

@@ -5,11 +5,13 @@ forward method, in which only the norm's name is changed: to that of a `Pair`, w
 """
 
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8func import compat
@@ -115,35 +117,46 @@ def _in_sequence(self: nn.Module, input: Any) -> Any:
     return input
 
 
-@functools.cache
-def _calling_pairs(forward: Any, norms: tuple[str, ...]) -> Callable[..., Any]:
-    """All modules of a class share the result, so that they compile once."""
-    if forward is nn.Sequential.forward:
-        return _in_sequence
+class _Forwards:
+    """The forward methods that call pairs. All modules of a class share one, so that they compile once."""
 
+
+@functools.cache
+def _add_forward(original: Any, norms: tuple[str, ...]) -> str:
     def renamed(inner: types.FunctionType) -> Callable[..., Any]:
         return with_names(inner, {name: _PREFIX + name for name in norms})
 
-    return inside_decorators(forward, renamed)
+    forward = _in_sequence if original is nn.Sequential.forward else inside_decorators(original, renamed)
+    setattr(_Forwards, name := f"forward_{len(vars(_Forwards))}", forward or original)
+    return name
+
+
+# Dynamo calls these two, and does not trace them. It can take a name from such a function, but not a function.
+@torch.compiler.assume_constant_result
+def _name_of_forward(original: Any, norms: tuple[str, ...]) -> str:
+    return _add_forward(original, norms)
+
+
+@torch.compiler.assume_constant_result
+def _has_same_code(forward: Any, other: Any) -> bool:
+    return inspect.unwrap(forward) is inspect.unwrap(other)
 
 
 class FusedPairs(Patch):
     def __init__(self, module: nn.Module, pairs: list[Pair]) -> None:
         super().__init__(module)
-        self.pairs = pairs
+        self.pairs, self.norm_names = pairs, tuple([pair.norm_name for pair in pairs])
 
     def attributes(self) -> dict[str, Any]:
         return super().attributes() | {_PREFIX + pair.norm_name: pair for pair in self.pairs}
 
-    def install(self) -> None:
-        super().install()
-        self.forward = _calling_pairs(self.examined, tuple([pair.norm_name for pair in self.pairs]))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "forward"}
+    def also_serves(self, forward: Any) -> bool:
+        """FSDP2 gives a module a subclass, in which transformers puts one more decorator on the same code."""
+        return _has_same_code(forward, self.examined)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.forward(module, *args, **kwargs)
+        forward = getattr(_Forwards, _name_of_forward(type(module).forward, self.norm_names))
+        return forward(module, *args, **kwargs)
 
 
 def _readers(module: nn.Module, method: dataflow.Method, uses: dataflow.Uses | None) -> Readers | None:

@@ -20,7 +20,7 @@ _NO_STAGE = "its group fits no one stage, as with different recipes, high_precis
 class Status(NamedTuple):
     fused: bool
     reason: str  # why not; or, if it is fused, what still runs apart
-    is_bypassed: bool = False  # another library computed in its place
+    is_bypassed: bool = False  # the last step did not call it, though it may have read its weight
 
 
 def _reporters(model: nn.Module) -> Iterator[Reporter]:
@@ -71,7 +71,7 @@ class _Survey:
         if layer in self.takers:
             return Status(False, f"another library has replaced the forward method of {self.takers[layer]}", True)
         if not how and self.has_run and not record.has_gaps:
-            return Status(False, "it did not run in the last step")
+            return Status(False, "it did not run in the last step", True)
         if how == COMPOSED:
             return Status(False, _NO_STAGE)
         if not (how == FUSED if how else self.is_found(module)):

@@ -18,7 +18,7 @@ def _method(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         patch = getattr(self, "fp8_patch", None)  # gone after `revert`, though another library may have wrapped this
-        if patch is None or type(self).forward is not patch.examined:
+        if patch is None or not (type(self).forward is patch.examined or patch.also_serves(type(self).forward)):
             return type(self).forward(self, *args, **kwargs)
         return patch.run(self, args, kwargs)
 
@@ -55,6 +55,10 @@ class Patch(Reporter):
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def also_serves(self, forward: Any) -> bool:
+        """Whether it can stand in front of another forward method than the examined one."""
+        return False
 
     def attributes(self) -> dict[str, Any]:
         """What the module gets, beside a forward method."""

@@ -134,6 +134,16 @@ def test_cross_attention():
     assert not any("EncDecAttention.k" in name for name in fused(model))
 
 
+def test_a_layer_whose_weight_the_model_uses_itself():
+    model = fp8func.fuse(fp8func.convert(build("mamba"), filter_fn=body))
+    weights, called = {name: m.weight for name, m in model.named_modules() if hasattr(m, "recipe")}, set()
+    with watching_calls(lambda call: called.update(id(layer.weight) for layer in call.layers)):
+        step(model)
+    in_float8 = {row["name"] for row in describe(model).rows if row["float8"]}
+    assert in_float8 == {name for name, weight in weights.items() if id(weight) in called}
+    assert in_float8
+
+
 def test_a_loss_outside_the_model():
     model = step(llama())
     assert rows(model)["lm_head"]["fused"]
@@ -165,7 +175,7 @@ def test_a_replaced_forward_that_calls_its_layers_and_an_unused_layer_get_no_war
     found = rows(step(model))
     assert not any("did not run" in str(each.message) for each in recwarn)
     assert found["up_proj"]["float8"] and not found["up_proj"]["fused"]
-    assert found["unused"]["float8"] and "did not run in the last step" in found["unused"]["note"]
+    assert not found["unused"]["float8"] and "did not run in the last step" in found["unused"]["note"]
 
 
 def test_a_state_that_is_never_updated_and_a_layer_that_has_not_run():

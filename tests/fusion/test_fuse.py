@@ -305,3 +305,16 @@ def test_a_tensor_that_a_hook_kept_gets_its_whole_gradient(path):
         return torch.autograd.grad(model(**batch()).loss, kept)
 
     assert_alike(*map(run, pair(build("llama"))))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_that_gets_a_subclass_as_from_fsdp(models, inputs, compiled):
+    for layer in models[1].model.layers:
+        layer.__class__ = type("Sharded", (type(layer),), {})
+        if compiled:
+            layer.compile(backend="aot_eager", fullgraph=True)
+    inputs = inputs | {"use_cache": False}
+    with stages() as counts:
+        actual = results(models[1], inputs)
+    assert counts.keys() == FUSED.keys()
+    assert_alike(actual, results(models[0], inputs))

@@ -21,7 +21,7 @@ JOBS: dict[str, Callable[[Bench], Workload]] = {
 }
 _PEERS = ("bf16-eager", "bf16-compiled", "torchao-compiled")
 ENTRIES = (*_PEERS, "fused-eager", "fused-compiled")
-_TARGETS = {("short", "fused-eager"): Target(1.00), ("sft", "fused-eager"): Target(1.10)}
+_TARGETS = {"short": Target(1.00), "sft": Target(1.10), "vit": Target(1.20)}  # for "fused-eager"
 
 
 def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
@@ -29,7 +29,7 @@ def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
     best = min(peers, key=lambda name: outcome.seconds[name], default=_PEERS[0])
     for name in outcome.entries:
         # Beating eager bf16 alone meets no target.
-        target = _TARGETS.get((case, name)) if "bf16-compiled" in peers else None
+        target = _TARGETS.get(case) if name == "fused-eager" and "bf16-compiled" in peers else None
         yield Figure(case, name, outcome.seconds[name] * 1e3, "ms")
         yield Figure(case, name, outcome.speedup(name, best), "x", target, "over the best peer that ran")
 
