@@ -2,9 +2,6 @@
 
 Other libraries treat buffers as their own. They fill them with junk, leave them on the meta device, and detach,
 cast or average them. The casts and the update cope with any values; this module restores the tensors themselves.
-
-Every buffer is float32, since torch's `AveragedModel` raises on a bool, and on a GPU on an integer too. A flag is set
-if it is not 0. Checkpoints get the format's own dtypes.
 """
 
 from collections.abc import Callable
@@ -28,7 +25,11 @@ def buffer_name(entry: str) -> str:
 
 
 LEAF_NAMES = tuple(tuple(buffer_name(f"{operand}.{leaf}") for leaf in LEAVES) for operand in OPERANDS)
-_ALL_LEAVES = tuple(name for names in LEAF_NAMES for name in names)
+_DTYPES = {
+    name: dtype
+    for names in LEAF_NAMES
+    for name, dtype in zip(names, (torch.float32, torch.float32, torch.bool), strict=True)
+}
 
 
 def local(tensor: Any) -> Tensor:
@@ -37,11 +38,8 @@ def local(tensor: Any) -> Tensor:
     return tensor if plain else tensor.to_local()  # type: ignore[attr-defined]
 
 
-def to_saved_format(recipe: Recipe, destination: dict[str, Tensor], prefix: str) -> None:
-    """Save the flags as bools, and the recipe's own integers, whatever an average has made of their buffers."""
-    for *_, flag in LEAF_NAMES:
-        if (saved := destination.get(key := prefix + flag)) is not None:
-            destination[key] = saved.bool()
+def rewrite_header(recipe: Recipe, destination: dict[str, Tensor], prefix: str) -> None:
+    """Save the recipe's own integers: an average over buffers rounds them down."""
     for entry, code in header(recipe).items():
         if (saved := destination.get(key := prefix + buffer_name(entry))) is not None:
             destination[key] = saved.new_full((), code, dtype=torch.int32)
@@ -65,7 +63,7 @@ def can_learn(probes: Tensor) -> bool:
 @torch.inference_mode(False)
 def _fresh_buffers(recipe: Recipe, device: torch.device) -> dict[str, Tensor]:
     entries = layer_tensors(fresh_state(recipe, device=device))
-    return {buffer_name(entry): tensor.to(device, torch.float32) for entry, tensor in entries.items()}
+    return {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
 
 
 def real(device: torch.device) -> torch.device:
@@ -110,7 +108,7 @@ class Stateful(nn.Module):
         return [name for name in self._buffers if name.startswith(PREFIX)]
 
     def fp8_state(self) -> LinearState:
-        """The buffers as a state, sharing their memory. Its flags are therefore float32."""
+        """The buffers as a state, sharing their memory."""
         buffers: dict[str, Any] = self._buffers  # a tenth of the cost of getattr
         x, w, g = (
             ScaleState(local(buffers[history]), local(buffers[scale]), local(buffers[initialized]))
@@ -128,8 +126,8 @@ class Stateful(nn.Module):
 
     def fp8_is_readable(self, device: torch.device) -> bool:
         """Whether a cast on this device can use the buffers."""
-        buffers = [self._buffers.get(name) for name in _ALL_LEAVES]
-        return all(buffer is None or (buffer.dtype == torch.float32 and buffer.device == device) for buffer in buffers)
+        buffers = [(self._buffers.get(name), dtype) for name, dtype in _DTYPES.items()]
+        return all(buffer is None or (buffer.dtype == dtype and buffer.device == device) for buffer, dtype in buffers)
 
     def fp8_mend(self, device: torch.device | None = None) -> None:
         """Bring the buffers and the probes back to their device and dtypes, and to a form that can learn."""
@@ -147,7 +145,7 @@ class Stateful(nn.Module):
             return
         self._buffers.update(_fresh_buffers(self.recipe, device))
         with torch.no_grad():
-            for name in old.keys() & _ALL_LEAVES:
+            for name in _DTYPES.keys() & old.keys():
                 if not old[name].is_meta:
                     getattr(self, name).copy_(local(old[name]))
 
@@ -162,15 +160,12 @@ class Stateful(nn.Module):
         self.fp8_probes = new
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle holds no `.grad`. An earlier release's has bool and integer buffers, and perhaps the probes."""
+        """A pickle holds no `.grad`. One from an earlier release has the probes among the buffers."""
         super().__setstate__(state)
         if "fp8_probes" in self._buffers:
             probes = self.fp8_probes
             del self.fp8_probes
             self.fp8_probes = probes
-        for name in self.fp8_buffer_names():
-            if (buffer := self._buffers[name]) is not None and not buffer.is_floating_point():
-                self._buffers[name] = buffer.float()
         if self.fp8_probes is not None:
             self._fp8_mend_probes(real(self.fp8_probes.device))
 
@@ -196,7 +191,7 @@ class Stateful(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars:
             return
-        to_saved_format(self.recipe, destination, prefix)
+        rewrite_header(self.recipe, destination, prefix)
         pending = None if self.fp8_probes is None else self.fp8_probes.grad
         if pending is None or not compat.is_plain(pending) or not pending.any():
             return

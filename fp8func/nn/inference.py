@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8func import scaling
 from fp8func.formats import FORMATS
 from fp8func.functional.quantize import quantize_weight
-from fp8func.nn.buffers import PREFIX, buffer_name, real, to_saved_format
+from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
 from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
 from fp8func.nn.linear import Float8Layer
 from fp8func.nn.merge import Undo, forget_on_unloading, merged, sketch
@@ -166,7 +166,7 @@ class InferenceLayer(Projection):
         weight = self._fp8_dequantized() if is_read else self._fp8_blank()
         scale, known, x = buffers.get("fp8_input_scale"), buffers.get("fp8_input_initialized"), NO_SCALES
         if scale is not None and known is not None and scale.device == known.device == weight.device:
-            x = Scales(None, scale.float(), known if known.dtype == torch.bool else known.float())
+            x = Scales(None, scale.float(), known.bool())
         cast, state = Operand(rows, None, rows.scale, source=Source(weight)), Predictions(*x)
         return Layer(weight, self.bias, None, state, cast, recipe.key, True, False)
 
@@ -190,7 +190,7 @@ class InferenceLayer(Projection):
         if any(_is_save_pretrained(frame) for frame, _ in traceback.walk_stack(None)):
             warnings.warn(_UNREADABLE, stacklevel=1)
         if not keep_vars:
-            to_saved_format(self.recipe, destination, prefix)
+            rewrite_header(self.recipe, destination, prefix)
 
     def _fp8_check(self, state_dict: dict[str, Any], prefix: str) -> None:
         if prefix + "weight" in state_dict:

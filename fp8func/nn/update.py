@@ -129,7 +129,7 @@ class Stacks:
         values = [leaf for group in groups for leaf in group.leaves]
         if not self.staging:  # compiled
             for own, rows in zip([own for *_, leaves in self.found for own in leaves], values, strict=True):
-                compat.copy_all_(own, list(rows.to(own[0].dtype).unbind()))
+                compat.copy_all_(own, list(rows.unbind()))
         for rows, (buffer, views, aliases) in zip(values, self.staging, strict=False):
             buffer.copy_(rows)
             compat.copy_all_(aliases, views)

@@ -20,7 +20,7 @@ def _operand(table: Value) -> tuple:
     return (
         tl.load(row).to(tl.pointer_type(tl.float32)),
         tl.load(row + 1).to(tl.pointer_type(tl.float32)),
-        tl.load(row + 2).to(tl.pointer_type(tl.float32)),
+        tl.load(row + 2).to(tl.pointer_type(tl.uint8)),
         tl.load(row + 3).to(tl.pointer_type(tl.int32)),
     )
 
@@ -48,7 +48,7 @@ def _record(
     tl.store(amaxes + tl.program_id(0), _sound(current))
     if amax > 0:
         tl.store(scale, tl.maximum(prediction(predicted, known), scale_of(amax, LARGEST, HEADROOM, POWER_OF_TWO)))
-    tl.store(initialized, ((known != 0) | (amax > 0)).to(tl.float32))
+    tl.store(initialized, ((known != 0) | (amax > 0)).to(tl.uint8))
 
 
 @jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["amaxes"])
@@ -69,7 +69,7 @@ def _advance(
             tl.store(history + slots + 1, window, slots + 1 < length)
         tl.store(history, 0.0)
         tl.store(scale, scale_of(largest, LARGEST, HEADROOM, POWER_OF_TWO))
-        tl.store(initialized, 1.0)
+        tl.store(initialized, 1)
 
 
 def _constants(rule: Rule) -> dict[str, float]:
@@ -102,7 +102,7 @@ class InPlace:
     """Operands that share a rule and a device. Their tensors must be contiguous, and stay where they are."""
 
     def __init__(self, rule: Rule, leaves: list[list[Tensor]], probes: list[Tensor]) -> None:
-        """For each operand: its history, scale and flag, all float32, and its probe's cotangent."""
+        """For each operand: its history, scale and flag, and its probe's cotangent."""
         rows = [[tensor.data_ptr() for tensor in own] for own in zip(*leaves, probes, strict=True)]
         table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=probes[0].is_cuda)
         self.table = table.to(probes[0].device, non_blocking=True)

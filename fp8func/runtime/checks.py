@@ -103,7 +103,7 @@ def placement(scales: Scales, device: torch.device) -> None:
                 f"the state is stacked (a leaf has shape {tuple(leaf.shape)}); "
                 "vmap over it, or combine it with merge_state(state, dim=0)"
             )
-        if leaf is not None and leaf.dtype not in (dtype, torch.float32):  # a module's flags are float32
+        if leaf is not None and leaf.dtype != dtype:
             raise TypeError(
                 f"the state's dtypes must stay float32 and bool, but a {dtype} leaf is {leaf.dtype}; "
                 "leave the state out when casting parameters"

@@ -158,3 +158,11 @@ def test_a_frozen_model_that_an_earlier_release_pickled_runs(release):
 def test_a_quantized_weight_and_a_state_that_an_earlier_release_pickled_run(release):
     (weight, state), x, wanted = pickles.load(release, "quantized")
     torch.testing.assert_close(pickles.through_quantized(weight, state, x), wanted)
+
+
+def test_a_state_can_be_loaded_by_writing_into_the_state_dict():
+    """As `torch.distributed.checkpoint.load` does. So the buffers must have the saved format's dtypes."""
+    model, resumed = train(converted()), converted(seed=1)
+    for own, saved in zip(resumed.state_dict().values(), model.state_dict().values(), strict=True):
+        own.copy_(saved)
+    assert_identical(fp8func.get_state(resumed), fp8func.get_state(model))

@@ -109,8 +109,7 @@ def junk_arguments(x, spec):
         source, scales, earlier = arguments(x, spec)
         for leaf in (scales.history, scales.scale):
             leaf.fill_(junk)
-        is_bool = scales.initialized.dtype == torch.bool
-        (scales.initialized.view(torch.uint8) if is_bool else scales.initialized).fill_(flag)
+        scales.initialized.view(torch.uint8).fill_(flag)
         yield source, scales, earlier
 
 
@@ -123,8 +122,6 @@ def arguments(x, spec, prediction=2.0):
         scales["scale"] = right.clamp(2.0**-120, 2.0**110) * prediction
     if spec.rule.kind == "delayed":
         scales["initialized"] = torch.full(batch, prediction > 0, **options)
-        if spec.report in ("amax", "probes") or (spec.report == "state" and spec.columns):  # as a module keeps it
-            scales["initialized"] = scales["initialized"].float()
     if spec.report == "state":
         scales["history"] = torch.rand(*batch, 300, **options)
     if spec.report == "probes":

@@ -22,16 +22,12 @@ def operands(rule, length, device):
         if junk is not None:
             history[i, :: 1 + i % 3], scale[i] = junk, junk
     probes = torch.stack([probe.encode(torch.tensor(amaxes)).sum(0) for _, amaxes in rows])
-    return (
-        rule,
-        [leaf.to(device, torch.float32) for leaf in (history, scale, torch.rand(len(rows)) < 0.7)],
-        probes.to(device),
-    )
+    return rule, [leaf.to(device) for leaf in (history, scale, torch.rand(len(rows)) < 0.7)], probes.to(device)
 
 
 def by_reference(rule, leaves, probes):
     group = record_probes(Group(rule, [], tuple(leaf.cpu() for leaf in leaves)), probes.cpu())
-    return [*[leaf.float() for leaf in advance(group, step_amax(group)).leaves], torch.zeros(probes.shape)]
+    return [*advance(group, step_amax(group)).leaves, torch.zeros(probes.shape)]
 
 
 def by_kernels(rule, leaves, probes):

@@ -95,7 +95,7 @@ def first_pass(
             tl.store(scale + member, tried, program == 0)
         else:
             tried = tl.load(predicted_scale + member)
-        write = tl.load(initialized + member) != 0 if WAITS else True
+        write = tl.load(initialized + member) if WAITS else True
         amax = _cast_tile(
             source, data, data_t, byproduct, parts, parts_stride, m, program, reciprocal(tried), write,
             PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,
@@ -185,7 +185,7 @@ def guard(
         if REPORT == "state":
             _renew_history(history + member * history_len, next_history + member * history_len, history_len, amax)
             tl.store(next_scale + member, tl.where(amax > 0, tl.maximum(sound, measured), predicted))
-            tl.store(next_initialized + member, (known != 0) | (amax > 0))
+            tl.store(next_initialized + member, known | (amax > 0))
     if data is not None or data_t is not None:
         m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
         if data is not None:
