@@ -7,6 +7,7 @@ on every call that nothing has changed since, and otherwise calls that method.
 from typing import TypeVar
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import find_loss
@@ -23,14 +24,24 @@ from fp8func.nn.projection import Projection
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def _norms_in(module: nn.Module, patches: dict[nn.Module, Patch]) -> list[FusedNorm]:
+    """Those that may read the module's input: itself, or its children."""
+    return [patch for each in (module, *module.children()) if isinstance(patch := patches.get(each), FusedNorm)]
+
+
+def _spare_overwritten_norms(module: nn.Module, patches: dict[nn.Module, Patch]) -> None:
+    widths = {norm.width for child in module.children() for norm in _norms_in(child, patches)}
+    for child in {child for width in widths for child in overwritten(module, width)}:
+        for norm in _norms_in(child, patches):
+            unfuse(norm.module)
+
+
 def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Patch | None:
     """A module's patch. Its children have theirs."""
     children = list(module.children())
     if not children:
         return find_norm(module)
-    norms = [patch for child in children if isinstance(patch := patches.get(child), FusedNorm)]
-    for child in overwritten(module, [norm.module for norm in norms], norms[0].width) if norms else ():
-        unfuse(child)
+    _spare_overwritten_norms(module, patches)
     if (head := find_loss(module)) is not None:
         return head if loss else None
     readers, mlp = find_readers(module), find_mlp(module)
@@ -40,7 +51,7 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
 
 
 def _walk(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> None:
-    if module in patches or isinstance(module, Projection | Float8Experts | RMSNormLinear | SwiGLUMLP):
+    if module in patches or isinstance(module, Projection | Float8Experts | RMSNormLinear | SwiGLUMLP | ScriptModule):
         return
     for child in module.children():
         _walk(child, patches, loss)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8func import compat
@@ -9,7 +10,7 @@ from fp8func.fusion import probe
 from fp8func.fusion.attention import fast_attention
 from fp8func.fusion.mlp import MLP
 from fp8func.fusion.readers import parameters_of
-from fp8func.nn.handover import Skipped, hand_over
+from fp8func.nn.handover import Skipped, hand_over, take_back
 from fp8func.nn.obstacles import UNEXAMINED, Obstacle, hook_on
 from fp8func.nn.patch import Patch
 from fp8func.nn.projection import Projection, why_apart
@@ -66,6 +67,11 @@ class FusedBlock(Patch):
         noted = hand_over(x, self.readers)
         args = tuple([noted if value is x else value for value in args])
         kwargs = {name: noted if value is x else value for name, value in kwargs.items()}
-        output = self._own_forward(module, args, kwargs)
-        noted.fp8_handover.outputs = []  # the module may have kept its input
-        return output
+        if torch.compiler.is_compiling():  # Dynamo cannot resume from a graph break inside `try`
+            output = self._own_forward(module, args, kwargs)
+            take_back(noted)
+            return output
+        try:
+            return self._own_forward(module, args, kwargs)
+        finally:
+            take_back(noted)

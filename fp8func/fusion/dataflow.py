@@ -123,6 +123,13 @@ class Method:
             return None
         return self._readers(_assigned(statement)[0], self.statements.index(statement) + 1)
 
+    def updates_input_of(self, child: str) -> bool:
+        """As in `x += self.child(x)`."""
+        updates = [node for each in self.statements for node in ast.walk(each) if isinstance(node, ast.AugAssign)]
+        return any(
+            f"{self.self_name}.{child}({ast.unparse(each.target)})" in ast.unparse(each.value) for each in updates
+        )
+
     def calls_only(self, uses: Uses, children: set[str]) -> bool:
         """Whether, until the last reader has run, no other method or function gets hold of `self`."""
         for each in self._mentions(self.self_name, uses.statements):

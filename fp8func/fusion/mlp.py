@@ -24,8 +24,11 @@ def _layers_in(module: nn.Module) -> list[Projection]:
 class _Trial:
     """One run of a module whose layers give set values. Its other children are sorted by what they are called on."""
 
-    def __init__(self, module: nn.Module, recorder: Recorder, case: probe.Case, operators: Operators) -> None:
-        self.recorder, self.case, self.operators = recorder, case, operators
+    def __init__(
+        self, module: nn.Module, recorder: Recorder, case: probe.Case, operators: Operators, autocast: bool = False
+    ) -> None:
+        """With `autocast`, the first layers get float32, and still give the case's dtype."""
+        self.recorder, self.case, self.operators, self.autocast = recorder, case, operators, autocast
         self.count = len(layers := _layers_in(module))
         self.before: list[nn.Module] = []
         self.layers: list[Any] = []
@@ -37,12 +40,13 @@ class _Trial:
         with operators:
             output = recorder.forward(module)(self.latest)
         self._take(output)
-        require(len(set(self.layers)) == len(self.layers) == self.count and self.hidden.dtype == case.dtype)
+        require(len(set(self.layers)) == len(self.layers) == self.count)
+        require(autocast or self.hidden.dtype == case.dtype)
         self.calls = (*self.before, None, *self.layers, *self.between, None, *self.after)
 
     def _fresh(self, width: int) -> Tensor:
         values = probe.sample(*probe.leading(self.case.rank, 1 + 256 // width), width, seed=len(self.given))
-        self.unchanged = values.to(self.case.dtype)
+        self.unchanged = values if self.autocast and not self.layers else values.to(self.case.dtype)
         return self.unchanged.clone()
 
     def _take(self, x: Tensor) -> None:
@@ -53,7 +57,7 @@ class _Trial:
         if isinstance(child, Projection) or is_outside:
             with self.operators.paused():
                 return self._project(child, x) if isinstance(child, Projection) else self._outside(child, x)
-        require(disturbance(child) is None)
+        require(not isinstance(child, torch.jit.ScriptModule) and disturbance(child) is None)
         self.between.append(child)
         return self.recorder.forward(child)(x)
 
@@ -145,7 +149,7 @@ def find_mlp(module: nn.Module) -> MLP | None:
             exact = [trial for trial in others if trial.case.dtype == torch.float32]
             return all(trial.calls == trials[0].calls for trial in others) and all(_explains(t, *way) for t in exact)
 
-        require(matches(trials))
+        require(matches([*trials, _Trial(module, recorder, probe.Case(3, torch.bfloat16, True), Operators(), True)]))
         ranks = probe.matching_ranks(run, matches, asks_rank)
         return MLP(trials[0], *way, ranks, recorder.settings())
     return None

@@ -48,6 +48,7 @@ def _run(module: nn.Module, width: int, recorder: Recorder, case: probe.Case, op
     parameters = {name: probe.sample(width, seed=1 + i).clamp(-3, 3).requires_grad_() for i, name in enumerate(own)}
     recorder.training = case.training
     recorder.parameters = {id(own[name]): value.to(case.dtype) for name, value in parameters.items()}
+    operators.parameters = list(recorder.parameters.values())
     given = x.to(case.dtype, copy=True)
     with operators:
         y = recorder.forward(module)(given)

@@ -76,6 +76,7 @@ class Operators(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.log: list[Any] = []  # each operator, with those of its arguments that are no tensors
         self.has_told_rank = False
+        self.parameters: list[Tensor] = []  # whose shapes are the same in every call
         self._is_paused = False
 
     @contextlib.contextmanager
@@ -95,6 +96,8 @@ class Operators(torch.overrides.TorchFunctionMode):
             self.has_told_rank = True
             return x.ndim
         require(name in ("shape", "size"))
+        if any(x is each for each in self.parameters):
+            return x.size(*axis)
         return _Shape(x)[axis[0]] if axis else _Shape(x)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -170,7 +170,9 @@ def _readers(module: nn.Module, method: dataflow.Method, uses: dataflow.Uses | N
 
 def _from_chain(parent: nn.Module, chain: dataflow.Chain) -> Pair | None:
     child = compat.children(parent).get(chain.reader)
-    if child is None or not (parameters := parameters_of(child)) or chain.keyword not in (None, parameters[0].name):
+    if child is None or not any(isinstance(each, Projection) for each in child.modules()):
+        return None
+    if not (parameters := parameters_of(child)) or chain.keyword not in (None, parameters[0].name):
         return None
     if projection_in(child) is not None:
         return Pair(parent, chain.maker, None, Readers(parent, (chain.reader,))) if chain.is_only_argument else None

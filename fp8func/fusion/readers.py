@@ -4,9 +4,12 @@ This is only a guess at what later calls will do. A layer gets a shared output o
 tensor, and no write to the tensor has been counted. So what matters here are the writes that torch does not count.
 """
 
+import collections
 import copy
+import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.fusion import probe
+from fp8func.fusion import dataflow, probe
 from fp8func.fusion.operators import require
 from fp8func.nn.projection import Projection
 
@@ -36,39 +39,73 @@ def _required(module: nn.Module) -> list[str]:
     return [each.name for each in parameters_of(module)[1:] if each.default is each.empty]
 
 
+def _copied(value: Any, is_attribute: bool = True) -> Any:
+    """What the trial may change without a trace: a container, or an object with its own containers."""
+    if isinstance(value, list | dict | set | collections.deque):
+        return copy.copy(value)
+    is_shared = isinstance(value, Tensor | nn.Module | type | types.ModuleType) or inspect.isroutine(value)
+    if is_shared or not (is_attribute and hasattr(value, "__dict__")):
+        return value
+    twin = object.__new__(type(value)) if type(value).__new__ is object.__new__ else None
+    if twin is not None:
+        vars(twin).update({name: _copied(each, False) for name, each in vars(value).items()})
+    return twin
+
+
 class _Stub(nn.Module):
-    """A child with another's attributes, and a function for its forward method."""
+    """A child with another's attributes but none of its own methods, and a function for its forward method."""
 
     def __init__(self, child: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
         vars(self).update(fp8_child=child, forward=function)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.fp8_child, name)
+        value = getattr(self.fp8_child, name)
+        require(not callable(value))
+        return _copied(value)
 
 
-class _NoHiddenWrites(torch.overrides.TorchFunctionMode):
-    """Ends the run before it gets at a tensor's memory, or writes to a parameter."""
+class _NoHiddenAccess(torch.overrides.TorchFunctionMode):
+    """Ends the run before it gets at a tensor's memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = (func.__self__ if func.__name__ in ("__get__", "__set__") else func).__name__
-        is_write = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and name[0] != "_")
-        require(name not in _UNCOUNTED and not (is_write and args and isinstance(args[0], nn.Parameter)))
+        require((func.__self__ if func.__name__ in ("__get__", "__set__") else func).__name__ not in _UNCOUNTED)
         return func(*args, **kwargs or {})
+
+
+class _OnlyOwnWrites(compat.DispatchMode):
+    """Ends the run before it writes to a tensor that it has not made, other than its input."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.own = [x]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for written in _tensors_in(compat.written_arguments(func, args, kwargs or {})):
+            require(any(written is each for each in self.own))
+        result = func(*args, **kwargs or {})
+        if not func.is_view or any(args[0] is each for each in self.own):
+            self.own += _tensors_in(result)
+        return result
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in compat.pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _run_on_copy(module: nn.Module, call: Callable[..., Any], x: Tensor, others: Tensor | None) -> None:
     """It lacks its real arguments, so it may fail; by then it has usually called its first layers."""
-    twin = object.__new__(type(module))
-    vars(twin).update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()})
-    stubs = {
-        name: child and _Stub(child, lambda *args, child=child, **kwargs: call(child, *args, **kwargs))
-        for name, child in compat.children(module).items()
-    }
-    compat.set_members(twin, stubs, dict(compat.own_tensors(module)[0]))
-    twin.training = True
-    with probe.attempt(), _NoHiddenWrites():
-        type(module).forward(twin, x, **dict.fromkeys(_required(module), others))
+    with probe.attempt():
+        twin = object.__new__(type(module))
+        vars(twin).update({name: _copied(value) for name, value in vars(module).items() if not name.startswith("fp8_")})
+        stubs = {
+            name: None if child is None else _Stub(child, functools.partial(call, child))
+            for name, child in compat.children(module).items()
+        }
+        compat.set_members(twin, stubs, dict(compat.own_tensors(module)[0]))
+        twin.training = True
+        with _OnlyOwnWrites(x), _NoHiddenAccess():
+            type(module).forward(twin, x, **dict.fromkeys(_required(module), others))
 
 
 def _callers_name_hidden_writes() -> bool:
@@ -105,8 +142,8 @@ def find_readers(module: nn.Module) -> tuple[Projection, ...]:
     return max(found, key=len, default=())
 
 
-def overwritten(module: nn.Module, norms: list[nn.Module], width: int) -> list[nn.Module]:
-    """The norms whose input the module goes on to write to, as `x += f(norm(x))` does. A fused norm would need it."""
+def overwritten(module: nn.Module, width: int) -> set[nn.Module]:
+    """The children whose input the module goes on to write to, as `x += f(x)` does. A fused norm would need it."""
     seen: list[tuple[nn.Module, Tensor, Any]] = []
 
     def call(child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -115,4 +152,7 @@ def overwritten(module: nn.Module, norms: list[nn.Module], width: int) -> list[n
         return given.clone()
 
     _run_on_copy(module, call, torch.zeros(2, 4, width, device="cpu"), None)
-    return [child for child, given, before in seen if child in norms and compat.versions([given]) != before]
+    found = {child for child, given, before in seen if compat.versions([given]) != before}
+    if (method := dataflow.method_of(type(module).forward)) is not None:  # the run may have ended early
+        found |= {child for name, child in module.named_children() if method.updates_input_of(name)}
+    return found

@@ -6,11 +6,13 @@ So while the noted values are the same, the code takes the same path.
 """
 
 import builtins
+import copy
 import dis
 import enum
 import functools
 import math
 import operator
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -30,7 +32,7 @@ _UNSEEN_EFFECTS |= {
     "IMPORT_NAME",
     "PUSH_EXC_INFO",
 }  # the last is a handler, which may hide a refusal
-_ABSENT = "<absent>"
+_ABSENT, _LOST = "<absent>", "<lost>"
 
 
 class Read(NamedTuple):
@@ -68,12 +70,27 @@ class Settings:
                 return False
         return True
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Settings":
+        return Settings(*copy.deepcopy((self.reads, self.families), memo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A value that cannot be pickled, such as a global lambda, counts as changed from then on."""
+        reads = [read if _can_pickle(read.value) else read._replace(value=_LOST) for read in self.reads]
+        return {"reads": tuple(reads), "families": self.families}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "module" in state:  # as 0a3256e pickled them
             module = state["module"]
             reads = [Read(module, tuple(path), value) for *path, value in (*state["values"], *state["nested"])]
             state = {"reads": tuple(reads), "families": (Family(module, state["children"], ()),)}
         vars(self).update(state)
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        return bool(pickle.dumps(value))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
 
 
 def _is_plain(value: Any) -> bool:
@@ -227,7 +244,7 @@ class Recorder:
         if is_operator(value) or type(value) is types.FunctionType:
             self._note(root, path, value)
             return self._callable(value)
-        self._note(root, (*path, "__class__"), type(value))
+        self._note(root, (*path, "__class__", "__name__"), type(value).__name__)
         return _StandIn(self, value, root, path)
 
     def attribute(self, owner: _StandIn, name: str) -> Any:

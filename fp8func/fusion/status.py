@@ -14,6 +14,7 @@ from fp8func.nn.obstacles import Obstacle
 from fp8func.nn.patch import Reporter, has_foreign_forward
 from fp8func.nn.projection import COMPOSED, FUSED, Projection
 
+_UNRECORDED = "compiled code recorded no call from inside its checkpoint, so this is only what fuse has found"
 _NO_STAGE = "its group fits no one stage, as with different recipes, high_precision or higher_order"
 
 
@@ -40,6 +41,7 @@ class _Survey:
         self.was_fused = any("fp8_patch" in vars(module) for module in self.names)
         layers = [module for module in self.names if isinstance(module, Projection)]
         self.has_run = any(map(idle.has_run, layers))
+        self.has_gaps = record.may_have_gaps(model)
         self.takers = idle.takers(model, [layer for layer in layers if not idle.has_run(layer)] * self.has_run)
         self.reporters: dict[nn.Module, list[Reporter]] = {}
         for reporter in _reporters(model):
@@ -70,8 +72,10 @@ class _Survey:
         how = idle.has_run(layer)
         if layer in self.takers:
             return Status(False, f"another library has replaced the forward method of {self.takers[layer]}", True)
-        if not how and self.has_run and not record.has_gaps:
+        if not how and self.has_run and not self.has_gaps:
             return Status(False, "it did not run in the last step", True)
+        if not how and self.has_gaps:
+            return Status(self.is_found(module), _UNRECORDED)
         if how == COMPOSED:
             return Status(False, _NO_STAGE)
         if not (how == FUSED if how else self.is_found(module)):
@@ -83,7 +87,7 @@ class _Survey:
         if has_foreign_forward(patch.module):
             reason = f"another library has replaced the forward method of {self.names[patch.module]}"
             return Status(False, reason, head in self.takers)
-        if patch.reason is None and self.has_run and not record.has_gaps:
+        if patch.reason is None and self.has_run and not self.has_gaps:
             return Status(False, "the model's own forward method did not run")
         return Status(not patch.reason, patch.reason or "")
 

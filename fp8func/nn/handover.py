@@ -72,15 +72,23 @@ def _check_in_graph(x: Tensor) -> Tensor:
     return torch.empty(int(_is_fresh(x)))
 
 
-def hand_over(x: Tensor, readers: tuple[Any, ...]) -> Any:
-    """A new alias of `x`, with a note that these layers will read it."""
-    alias: Any = x.view_as(x)
+def hand_over(x: Any, readers: tuple[Any, ...]) -> Any:
+    """`x` with a note that these layers will read it. Compiled code may not mark its inputs, so it gets an alias."""
     if torch.compiler.is_compiling():
-        _stamp_in_graph(alias)
+        _stamp_in_graph(x := x.view_as(x))
     else:
-        alias.fp8_stamp = _circumstances(alias)
-    alias.fp8_handover = Handover(readers)
-    return alias
+        x.fp8_stamp = _circumstances(x)
+    x.fp8_handover = Handover(readers)
+    return x
+
+
+def take_back(x: Any) -> None:
+    """After the call of the readers' module, which may have kept or returned its input."""
+    if torch.compiler.is_compiling():
+        x.fp8_handover.outputs = []
+    else:
+        vars(x).pop("fp8_handover", None)
+        vars(x).pop("fp8_stamp", None)
 
 
 def handover_of(x: Any) -> Handover | None:

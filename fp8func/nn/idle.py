@@ -19,7 +19,7 @@ def takers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
     """For each of these idle layers: the name of the module, itself or its parent, whose forward was replaced."""
     found: dict[nn.Module, str] = {}
     idle = set(layers)
-    for name, module in model.named_modules() if idle and not record.has_gaps else ():
+    for name, module in model.named_modules() if idle and not record.may_have_gaps(model) else ():
         own = idle.intersection([module, *module.children()])
         if own and has_foreign_forward(module):
             found |= dict.fromkeys(own, name or "the model")

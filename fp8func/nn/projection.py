@@ -108,6 +108,8 @@ def _recording(modules: Sequence[Projection], flags: list[bool], call: Call) -> 
 
 
 def _record_call(modules: Sequence[Projection], call: Call, was_planned: bool) -> None:
+    if not was_planned and torch.compiler.is_compiling():
+        record(modules, "fp8_was_compiled", True)
     if len(modules) == 1 and call.gain is None and not call.norm and call.loss is None:
         record(modules, "fp8_ran", ALONE)
     else:

@@ -6,14 +6,23 @@ import torch
 
 from fp8func import compat
 
-has_gaps = False  # whether any call has gone unrecorded
+_has_gaps = False  # whether any call in this process has gone unrecorded
 
 
 @torch.compiler.assume_constant_result
 def _note_gap() -> bool:
-    global has_gaps
-    has_gaps = True
+    global _has_gaps
+    _has_gaps = _has_gaps or not torch.compiler.is_exporting()
     return True
+
+
+def may_have_gaps(model: torch.nn.Module) -> bool:
+    """Whether a layer without a record may have run all the same. Only compiled code leaves such gaps."""
+    return _has_gaps and any(map(_shows_compiler, model.modules()))
+
+
+def _shows_compiler(module: torch.nn.Module) -> bool:
+    return compat.is_compiled(module) or vars(module).get("fp8_was_compiled") or hasattr(module, "get_compiler_config")
 
 
 def record(owners: Any, name: str, value: Any) -> None:

@@ -219,3 +219,21 @@ def test_obstacles_fused_modules_and_names_that_stay_text():
     assert describe(model.to("meta")).totals["native"] == 0
     with pytest.raises(ValueError, match=r"found no nn\.Linear"):
         describe(nn.ReLU())
+
+
+def test_a_compiled_checkpoint_is_not_recorded_and_other_models_still_are():
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.layer, x, use_reentrant=False)
+
+    compiled = fp8func.convert(Checkpointed())
+    compiled.compile(backend="aot_eager", fullgraph=True)
+    compiled(torch.randn(4, 16)).sum().backward()
+    assert rows(compiled)["layer"]["float8"] and "recorded no call" in rows(compiled)["layer"]["note"]
+    model = llama()
+    model.unused = fp8func.Linear(16, 16)
+    assert "did not run" in rows(step(model))["unused"]["note"]

@@ -2,10 +2,12 @@
 
 import copy
 import os
+import pickle
 import random
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -475,3 +477,96 @@ def test_a_layer_norm_over_two_axes_is_left_alone():
     with stages() as counts:
         outcome(pair(nn.Sequential(nn.LayerNorm((8, 16), elementwise_affine=False), nn.Linear(16, 16)))[1])
     assert counts == {"1": 1}
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def update(self, x):
+        self.seen.append(x)
+
+
+def test_probing_changes_no_buffer_no_child_and_no_helper():
+    def bodies(m, x):
+        yield lambda: m.steps.add_(1)
+        yield lambda: m.steps[None].mul_(2)
+        yield lambda: torch.add(m.steps, 1, out=m.steps)
+        yield lambda: m.cache.update(x)
+        yield lambda: m.cache.seen.append(x)
+        yield lambda: m.helper.seen.append(x)
+        yield lambda: setattr(m.helper, "length", 4)
+
+    for i in range(7):
+        model = fp8func.convert(Custom(lambda m, x, i=i: (m.a(x), list(bodies(m, x))[i](), m.b(x))[0]))
+        model.register_buffer("steps", torch.ones(()))
+        model.cache, model.helper = Cache(), Config()
+        model.helper.seen = []
+        fp8func.fuse(model)
+        assert (model.steps, model.cache.seen, vars(model.helper)) == (1, [], {"seen": []})
+
+
+def test_a_cast_back_to_the_input_s_dtype_is_kept_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert pair(Custom(lambda m, x: gated(m, x).to(x.dtype)))[1](torch.randn(2, 8, 16)).dtype == torch.float32
+
+
+def test_a_shared_input_is_the_caller_s_own_tensor_and_keeps_no_note():
+    fused, x = pair(Custom(lambda m, x: (x.requires_grad_(), m.a(x) * m.b(x))))[1], torch.randn(2, 8, 16)
+    returned, y = fused(x)
+    y.sum().backward()
+    assert returned is x and x.grad is not None and not vars(x)
+
+
+class AddsInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(Norm(NORMS["plain"][0]), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16))
+
+    def forward(self, x, mask=None):
+        x += self.mlp(x) * mask[0]
+        return x
+
+
+def test_a_residual_that_is_added_in_place_around_a_nested_norm():
+    models = pair(AddsInPlace().bfloat16())
+    ours, theirs = (outcome(each, lambda x, each=each: each(x.bfloat16(), [1.0])) for each in models)
+    assert max(map(error, ours, theirs)) < 0.03
+
+
+squash = lambda x: F.silu(x)  # noqa: E731 - it cannot be pickled
+
+
+def with_numpy(m, x):
+    return gated(m, x, np.pi / np.pi)
+
+
+def with_a_lambda(m, x):
+    return m.c(squash(m.a(x)) * m.b(x))
+
+
+@pytest.mark.parametrize("body, stays_fused", [(with_numpy, True), (with_a_lambda, False)])
+def test_a_fused_model_can_be_pickled_whatever_its_code_has_read(body, stays_fused):
+    converted, fused = pair(Custom(body))
+    for twin, is_fused in [(copy.deepcopy(fused), True), (pickle.loads(pickle.dumps(fused)), stays_fused)]:
+        with stages() as counts:
+            outcome(twin)
+        assert counts["silu"] == is_fused
+        assert_alike(converted, twin)
+
+
+def test_a_scripted_child():
+    model = nn.Sequential(nn.RMSNorm(16), torch.jit.script(nn.Tanh()), nn.Linear(16, 16), torch.jit.script(nn.SiLU()))
+    converted, fused = pair(model.append(nn.Linear(16, 16)))
+    assert_alike(converted, fused)
+    assert fp8func.diagnostics.describe(fused).totals["float8"] == 1
+
+
+def test_a_layer_norm_that_reads_its_weight_s_shape():
+    norm = Norm(lambda m, x: F.layer_norm(x, m.weight.shape, m.weight.float(), None, 1e-5))
+    converted, fused = pair(nn.Sequential(norm, nn.Linear(16, 16)))
+    with stages() as counts:
+        outcome(fused)
+    assert counts == {"norm+1": 1}
+    assert_alike(converted, fused)
