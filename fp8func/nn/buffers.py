@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat, scaling
+from fp8func.nn.record import Record
 from fp8func.ops.probe import BUCKETS, decode
 from fp8func.recipe import OPERANDS, Recipe
 from fp8func.state.flat import header, layer_tensors, read_layer
@@ -85,7 +86,7 @@ class Stateful(nn.Module):
     def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:
         """Replace the buffers and the probes with a fresh state's."""
         self.fp8_remove_buffers()
-        self.recipe, self.fp8_slot = recipe, None
+        self.recipe, self.fp8_slot, self.fp8_record = recipe, None, Record()
         self._buffers.update(_fresh_buffers(recipe, real(device)))
         self.fp8_probes = _fresh_probes(recipe, real(device))
         self.fp8_set_persistent(persistent)

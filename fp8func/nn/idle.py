@@ -12,7 +12,7 @@ from fp8func.nn.patch import has_foreign_forward
 
 def has_run(layer: Any) -> str:
     """How it ran in this step, or else in the one before; "" if it did not."""
-    return layer.fp8_ran or layer.fp8_ran_before
+    return layer.fp8_record.ran or layer.fp8_record.ran_before
 
 
 def takers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
@@ -28,12 +28,12 @@ def takers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
 
 def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
     """Start a new record of what runs. A step in which nothing was recorded, as in a CUDA graph, leaves the old one."""
-    idle = [layer for layer in layers if not layer.fp8_ran]
+    idle = [layer for layer in layers if not layer.fp8_record.ran]
     if len(idle) < len(layers):
-        for layer in layers:
-            vars(layer).update(fp8_ran_before=layer.fp8_ran, fp8_ran="")
-    if taken := takers(model, [layer for layer in idle if not (has_run(layer) or layer.fp8_was_warned_of)]):
-        record.record(taken, "fp8_was_warned_of", True)
+        for own in (layer.fp8_record for layer in layers):
+            own.ran_before, own.ran = own.ran, ""
+    if taken := takers(model, [layer for layer in idle if not (has_run(layer) or layer.fp8_record.was_warned_of)]):
+        record.record([layer.fp8_record for layer in taken], "was_warned_of", True)
         name, others = next(iter(taken.values())), len(set(taken.values())) - 1
         warnings.warn(
             f"{len(taken)} float8 layers did not run in this step, since another library has replaced the forward "

@@ -10,7 +10,7 @@ from fp8func import compat
 from fp8func.functional.linear import apply, layer_of
 from fp8func.nn.handover import Skipped, collect, handover_of
 from fp8func.nn.obstacles import Obstacle, disturbance
-from fp8func.nn.record import record
+from fp8func.nn.record import Record, record
 from fp8func.ops import required
 from fp8func.recipe import Recipe
 from fp8func.runtime.run import is_one_stage, run, run_planned
@@ -25,9 +25,10 @@ class Projection(nn.Module):
     recipe: Recipe
     fp8_transposed = False  # the weight is (in, out), as in transformers' Conv1D
     fp8_slot: Any = None
-    # How its last call ran, in this step and in the one before; "" if there was none.
-    fp8_ran = fp8_ran_before = ""
-    fp8_was_warned_of = False
+    fp8_record: Record
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"fp8_record": Record()} | state)  # an earlier release's pickle has none
 
     @property
     def fp8_features(self) -> tuple[int, int]:
@@ -108,12 +109,13 @@ def _recording(modules: Sequence[Projection], flags: list[bool], call: Call) -> 
 
 
 def _record_call(modules: Sequence[Projection], call: Call, was_planned: bool) -> None:
+    records = [module.fp8_record for module in modules]
     if not was_planned and torch.compiler.is_compiling():
-        record(modules, "fp8_was_compiled", True)
+        record(records, "was_compiled", True)
     if len(modules) == 1 and call.gain is None and not call.norm and call.loss is None:
-        record(modules, "fp8_ran", ALONE)
+        record(records, "ran", ALONE)
     else:
-        record(modules, "fp8_ran", FUSED if was_planned or is_one_stage(call) else COMPOSED)
+        record(records, "ran", FUSED if was_planned or is_one_stage(call) else COMPOSED)
 
 
 def run_together(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:

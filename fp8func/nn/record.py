@@ -9,6 +9,14 @@ from fp8func import compat
 _has_gaps = False  # whether any call in this process has gone unrecorded
 
 
+class Record:
+    """One layer's. No computation reads it, so it is no part of the layer's state."""
+
+    ran = ran_before = ""  # how its last call ran, in this step and in the one before; "" if there was none
+    was_compiled = False
+    was_warned_of = False
+
+
 @torch.compiler.assume_constant_result
 def _note_gap() -> bool:
     global _has_gaps
@@ -22,7 +30,8 @@ def may_have_gaps(model: torch.nn.Module) -> bool:
 
 
 def _shows_compiler(module: torch.nn.Module) -> bool:
-    return compat.is_compiled(module) or vars(module).get("fp8_was_compiled") or hasattr(module, "get_compiler_config")
+    was_compiled = getattr(vars(module).get("fp8_record"), "was_compiled", False)
+    return was_compiled or compat.is_compiled(module) or hasattr(module, "get_compiler_config")
 
 
 def record(owners: Any, name: str, value: Any) -> None:
@@ -31,4 +40,4 @@ def record(owners: Any, name: str, value: Any) -> None:
         _note_gap()
         return
     for owner in owners:
-        object.__setattr__(owner, name, value)
+        setattr(owner, name, value)
