@@ -13,13 +13,14 @@ from fp8func.compat.autograd import (
     is_tracked,
     keeps_graph,
     note_post_hooks,
+    pack_hook,
     refuse_saved_tensor_hooks,
     saved_tensor_hook,
     will_accumulate,
     will_run,
 )
 from fp8func.compat.collectives import all_gather_rows, all_reduce_max, group_name, group_ranks, reduce_scatter_rows
-from fp8func.compat.hooks import call_with_hooks, has_only_fsdp_hooks, is_checkpoint_hook, is_sharding_hook, pack_hook
+from fp8func.compat.hooks import call_with_hooks, has_only_fsdp_hooks, is_checkpoint_hook, is_sharding_hook
 from fp8func.compat.launching import (
     assert_async,
     copy_all_,
@@ -37,8 +38,8 @@ from fp8func.compat.modules import (
     REPLICATE,
     children,
     has_hooks,
+    hooks_after_forward,
     is_compiled,
-    only_forward_hooks,
     own_tensors,
     set_members,
 )

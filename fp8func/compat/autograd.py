@@ -91,6 +91,11 @@ def has_saved_tensor_hooks() -> bool:
     return _top_hooks(True) is not None
 
 
+def pack_hook() -> Callable[..., Any] | None:
+    """The innermost saved-tensor hook. A checkpoint's lives until the backward pass has freed what it saved."""
+    return None if (hooks := _top_hooks(True)) is None else hooks[0]
+
+
 def saved_tensor_hook() -> int | None:
     """An identity for the innermost such interception."""
     return None if (hooks := _top_hooks(True)) is None else id(hooks[0])

@@ -20,10 +20,15 @@ def has_hooks(*modules: torch.nn.Module) -> bool:
     return bool(_has_global_hooks())
 
 
-def only_forward_hooks(module: torch.nn.Module) -> list[Any] | None:
+def has_only_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call runs nothing but the module's forward method, and its own hooks before and after that."""
+    others = module._backward_pre_hooks or module._backward_hooks or _has_global_hooks()
+    return not others and type(module).__call__ is torch.nn.Module.__call__
+
+
+def hooks_after_forward(module: torch.nn.Module) -> list[Any] | None:
     """The hooks that run after a module's forward method; None if calling it does anything else too."""
-    others = module._forward_pre_hooks or module._backward_pre_hooks or module._backward_hooks
-    if others or type(module).__call__ is not torch.nn.Module.__call__ or _has_global_hooks():
+    if module._forward_pre_hooks or not has_only_forward_hooks(module):
         return None
     return list(module._forward_hooks.values())
 

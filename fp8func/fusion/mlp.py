@@ -17,7 +17,7 @@ from fp8func.ops.casts.producers.activated import activate, split
 from fp8func.stages.call import Call
 
 
-def _layers_in(module: nn.Module) -> list[Projection]:
+def layers_in(module: nn.Module) -> list[Projection]:
     return [each for each in module.modules() if isinstance(each, Projection)]
 
 
@@ -29,7 +29,7 @@ class _Trial:
     ) -> None:
         """With `autocast`, the first layers get float32, and still give the case's dtype."""
         self.recorder, self.case, self.operators, self.autocast = recorder, case, operators, autocast
-        self.count = len(layers := _layers_in(module))
+        self.count = len(layers := layers_in(module))
         self.before: list[nn.Module] = []
         self.layers: list[Any] = []
         self.between: list[nn.Module] = []  # those whose own code is part of the fused call
@@ -53,7 +53,7 @@ class _Trial:
         require(x is self.latest and torch.equal(x, self.unchanged))
 
     def _call(self, child: nn.Module, x: Tensor) -> Tensor:
-        is_outside = len(self.layers) in (0, self.count) and not _layers_in(child)
+        is_outside = len(self.layers) in (0, self.count) and not layers_in(child)
         if isinstance(child, Projection) or is_outside:
             with self.operators.paused():
                 return self._project(child, x) if isinstance(child, Projection) else self._outside(child, x)
@@ -133,7 +133,7 @@ def _explains(trial: _Trial, order: tuple[int, ...], activation: str) -> bool:
 
 
 def find_mlp(module: nn.Module) -> MLP | None:
-    if (count := len(_layers_in(module))) not in (2, 3):
+    if (count := len(layers_in(module))) not in (2, 3):
         return None
     with probe.attempt():
         recorder = Recorder()

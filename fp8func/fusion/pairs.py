@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from fp8func import compat
 from fp8func.fusion import dataflow, probe
 from fp8func.fusion.block import FusedBlock, why_not_shared
-from fp8func.fusion.mlp import MLP
+from fp8func.fusion.mlp import MLP, layers_in
 from fp8func.fusion.norm import FusedNorm
 from fp8func.fusion.readers import parameters_of, projection_in
 from fp8func.fusion.view import inside_decorators, with_names
 from fp8func.nn.handover import Skipped, hand_over
 from fp8func.nn.obstacles import CHANGED, Obstacle, hook_on, hook_on_input
 from fp8func.nn.patch import Patch, Reporter
-from fp8func.nn.projection import Projection, run_together, why_apart
+from fp8func.nn.projection import run_together, why_apart
 from fp8func.stages.call import Call
 
 _PREFIX = "fp8_call_"  # of the parent's attribute that holds a pair
@@ -39,7 +39,7 @@ class Readers:
         self.layers: tuple[Any, ...] = tuple([projection_in(compat.children(module)[name]) for name in names])
 
     def obstacle(self, module: nn.Module, x: Tensor) -> Obstacle | None:
-        """An adapter reads the tensor's values."""
+        """Each child must be the float8 layer itself, since an adapter would need the norm's output."""
         children = compat.children(module)
         for name, layer in zip(self.names, self.layers, strict=True):
             if children.get(name) is not layer:
@@ -127,7 +127,8 @@ def _add_forward(original: Any, norms: tuple[str, ...]) -> str:
         return with_names(inner, {name: _PREFIX + name for name in norms})
 
     forward = _in_sequence if original is nn.Sequential.forward else inside_decorators(original, renamed)
-    setattr(_Forwards, name := f"forward_{len(vars(_Forwards))}", forward or original)
+    name = f"forward_{len(vars(_Forwards))}"
+    setattr(_Forwards, name, forward or original)
     return name
 
 
@@ -160,7 +161,7 @@ class FusedPairs(Patch):
 
 
 def _readers(module: nn.Module, method: dataflow.Method, uses: dataflow.Uses | None) -> Readers | None:
-    """They run before the module's code between the norm and them, which must not be able to change them first."""
+    """A pair runs its readers when the norm is called. So the code in between must not be able to change them."""
     children = compat.children(module)
     if uses is None or not all(projection_in(children.get(name)) for name in uses.readers):
         return None
@@ -170,7 +171,7 @@ def _readers(module: nn.Module, method: dataflow.Method, uses: dataflow.Uses | N
 
 def _from_chain(parent: nn.Module, chain: dataflow.Chain) -> Pair | None:
     child = compat.children(parent).get(chain.reader)
-    if child is None or not any(isinstance(each, Projection) for each in child.modules()):
+    if child is None or not layers_in(child):
         return None
     if not (parameters := parameters_of(child)) or chain.keyword not in (None, parameters[0].name):
         return None
@@ -199,7 +200,7 @@ def _pair(parent: nn.Module, norm: str) -> Pair | None:
 def find_pairs(module: nn.Module) -> FusedPairs | None:
     """The module's children must have their patches."""
     norms = [name for name, child in module.named_children() if isinstance(vars(child).get("fp8_patch"), FusedNorm)]
-    if not norms or not any(isinstance(each, Projection) for each in module.modules()):
+    if not norms or not layers_in(module):
         return None
     pairs = [pair for norm in norms if (pair := _pair(module, norm)) is not None]
     return FusedPairs(module, pairs) if pairs else None

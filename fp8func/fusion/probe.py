@@ -46,10 +46,10 @@ def attempt() -> Iterator[None]:
         yield
 
 
-def trials(rank: int, run: Callable[[Case, Operators], Trial], is_enough: bool = False) -> tuple[list[Trial], bool]:
+def trials(rank: int, run: Callable[[Case, Operators], Trial], only_first: bool = False) -> tuple[list[Trial], bool]:
     """Runs that must all do the same arithmetic, the first in float32; and whether the code asked for the rank."""
     cases = [Case(rank, *rest) for rest in itertools.product(DTYPES, (True, False))]
-    watches = [Operators() for _ in cases[: 1 if is_enough else None]]
+    watches = [Operators() for _ in cases[: 1 if only_first else None]]
     done = [run(case, operators) for case, operators in zip(cases, watches, strict=False)]
     require(all(operators.log == watches[0].log for operators in watches))
     return done, any(operators.has_told_rank for operators in watches)

@@ -108,12 +108,12 @@ def _run_on_copy(module: nn.Module, call: Callable[..., Any], x: Tensor, others:
             type(module).forward(twin, x, **dict.fromkeys(_required(module), others))
 
 
-def _callers_name_hidden_writes() -> bool:
-    """Whether the module's code that is running now could make one, on a branch that this run does not take."""
+def _callers_may_write_unseen() -> bool:
+    """Whether the module's running code mentions `.data` or the like, even on a branch that this run does not take."""
     frame: Any = sys._getframe(1)
     while frame.f_code is not _run_on_copy.__code__:
-        is_module_s = not frame.f_globals.get("__name__", "").startswith(("torch.", __name__))
-        if is_module_s and _UNCOUNTED & set(frame.f_code.co_names):
+        is_user_code = not frame.f_globals.get("__name__", "").startswith(("torch.", __name__))
+        if is_user_code and _UNCOUNTED & set(frame.f_code.co_names):
             return True
         frame = frame.f_back
     return False
@@ -126,7 +126,7 @@ def _readers(module: nn.Module, width: int, repeats: bool) -> tuple[Projection, 
     def call(child: nn.Module, given: Tensor, *_: Any, **__: Any) -> Tensor:
         if (layer := projection_in(child)) is None:
             return given.clone()
-        require(not _callers_name_hidden_writes())
+        require(not _callers_may_write_unseen())
         if given is x and layer.fp8_features[1] == width:
             found[layer] = None
         return given.new_zeros(*given.shape[:-1], layer.fp8_features[0])

@@ -40,9 +40,10 @@ class _Survey:
         self.names = {module: name or "the model" for name, module in model.named_modules()}
         self.was_fused = any("fp8_patch" in vars(module) for module in self.names)
         layers = [module for module in self.names if isinstance(module, Projection)]
-        self.has_run = any(map(idle.has_run, layers))
+        self.has_run = any(map(idle.last_run, layers))
         self.has_gaps = record.may_have_gaps(model)
-        self.takers = idle.takers(model, [layer for layer in layers if not idle.has_run(layer)] * self.has_run)
+        missing = [layer for layer in layers if not idle.last_run(layer)]
+        self.bypassed = idle.bypassed_layers(model, missing) if self.has_run else {}
         self.reporters: dict[nn.Module, list[Reporter]] = {}
         for reporter in _reporters(model):
             for layer in reporter.layers:
@@ -69,9 +70,9 @@ class _Survey:
 
     def of_layer(self, module: nn.Module) -> Status:
         layer = _layers(module)[0]
-        how = idle.has_run(layer)
-        if layer in self.takers:
-            return Status(False, f"another library has replaced the forward method of {self.takers[layer]}", True)
+        how = idle.last_run(layer)
+        if layer in self.bypassed:
+            return Status(False, f"another library has replaced the forward method of {self.bypassed[layer]}", True)
         if not how and self.has_run and not self.has_gaps:
             return Status(False, "it did not run in the last step", True)
         if not how and self.has_gaps:
@@ -86,7 +87,7 @@ class _Survey:
     def of_head(self, head: nn.Module, patch: FusedLoss) -> Status:
         if has_foreign_forward(patch.module):
             reason = f"another library has replaced the forward method of {self.names[patch.module]}"
-            return Status(False, reason, head in self.takers)
+            return Status(False, reason, head in self.bypassed)
         if patch.reason is None and self.has_run and not self.has_gaps:
             return Status(False, "the model's own forward method did not run")
         return Status(not patch.reason, patch.reason or "")

@@ -75,7 +75,8 @@ def _check_in_graph(x: Tensor) -> Tensor:
 def hand_over(x: Any, readers: tuple[Any, ...]) -> Any:
     """`x` with a note that these layers will read it. Compiled code may not mark its inputs, so it gets an alias."""
     if torch.compiler.is_compiling():
-        _stamp_in_graph(x := x.view_as(x))
+        x = x.view_as(x)
+        _stamp_in_graph(x)
     else:
         x.fp8_stamp = _circumstances(x)
     x.fp8_handover = Handover(readers)

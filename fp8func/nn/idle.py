@@ -10,16 +10,18 @@ from fp8func.nn import record
 from fp8func.nn.patch import has_foreign_forward
 
 
-def has_run(layer: Any) -> str:
+def last_run(layer: Any) -> str:
     """How it ran in this step, or else in the one before; "" if it did not."""
     return layer.fp8_record.ran or layer.fp8_record.ran_before
 
 
-def takers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
+def bypassed_layers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
     """For each of these idle layers: the name of the module, itself or its parent, whose forward was replaced."""
+    if not layers or record.may_have_gaps(model):
+        return {}
     found: dict[nn.Module, str] = {}
     idle = set(layers)
-    for name, module in model.named_modules() if idle and not record.may_have_gaps(model) else ():
+    for name, module in model.named_modules():
         own = idle.intersection([module, *module.children()])
         if own and has_foreign_forward(module):
             found |= dict.fromkeys(own, name or "the model")
@@ -32,12 +34,18 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
     if len(idle) < len(layers):
         for own in (layer.fp8_record for layer in layers):
             own.ran_before, own.ran = own.ran, ""
-    if taken := takers(model, [layer for layer in idle if not (has_run(layer) or layer.fp8_record.was_warned_of)]):
-        record.record([layer.fp8_record for layer in taken], "was_warned_of", True)
-        name, others = next(iter(taken.values())), len(set(taken.values())) - 1
-        warnings.warn(
-            f"{len(taken)} float8 layers did not run in this step, since another library has replaced the forward "
-            f"method of {name}{f' and of {others} more modules' * bool(others)}; that part of the model is not in "
-            "float8. Switch the replacement off, such as Liger's swiglu, or leave those layers out of convert",
-            stacklevel=2,
-        )
+    unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
+    if bypassed := bypassed_layers(model, unexplained):
+        _warn_once(bypassed)
+
+
+def _warn_once(bypassed: dict[nn.Module, str]) -> None:
+    record.record([layer.fp8_record for layer in bypassed], "was_warned_of", True)
+    first, *others = dict.fromkeys(bypassed.values())
+    modules = f"{first} and of {len(others)} more modules" if others else first
+    warnings.warn(
+        f"{len(bypassed)} float8 layers did not run in this step, since another library has replaced the forward "
+        f"method of {modules}; that part of the model is not in float8. Switch the replacement off, such as Liger's "
+        "swiglu, or leave those layers out of convert",
+        stacklevel=3,
+    )

@@ -47,6 +47,6 @@ def _records_only_outputs(hook: object) -> bool:
 def hook_on_input(module: nn.Module) -> Obstacle | None:
     """A hook that may see the module's input."""
     obstacle = hook_on(module)
-    if obstacle is None or (hooks := compat.only_forward_hooks(module)) is None:
+    if obstacle is None or (hooks := compat.hooks_after_forward(module)) is None:
         return obstacle
     return None if all([_records_only_outputs(hook) for hook in hooks]) else obstacle
