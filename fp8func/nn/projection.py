@@ -108,14 +108,15 @@ def _recording(modules: Sequence[Projection], flags: list[bool], call: Call) -> 
     return call._replace(layers=tuple(layers))
 
 
-def _record_call(modules: Sequence[Projection], call: Call, was_planned: bool) -> None:
+def _is_alone(call: Call) -> bool:
+    return len(call.layers) == 1 and call.gain is None and not call.norm and call.loss is None
+
+
+def _record_call(modules: Sequence[Projection], call: Call) -> None:
     records = [module.fp8_record for module in modules]
-    if not was_planned and torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         record(records, "was_compiled", True)
-    if len(modules) == 1 and call.gain is None and not call.norm and call.loss is None:
-        record(records, "ran", ALONE)
-    else:
-        record(records, "ran", FUSED if was_planned or is_one_stage(call) else COMPOSED)
+    record(records, "ran", ALONE if _is_alone(call) else FUSED if is_one_stage(call) else COMPOSED)
 
 
 def run_together(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
@@ -131,12 +132,14 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         outputs, states = apply(call._replace(layers=layers), [slot[0] for slot in slots])
         for slot, state in zip(slots, states, strict=True):
             slot[0] = state
-        _record_call(modules, call, False)
+        _record_call(modules, call)
         return outputs
     has_backward = torch.is_grad_enabled() and getattr(call.x, "requires_grad", False)
     flags = [False] * len(modules) if has_backward else _without_backward(modules, call)
     if True not in flags and (planned := run_planned(call)) is not None:
-        _record_call(modules, call, True)
+        how = ALONE if _is_alone(call) else FUSED
+        for module in modules:
+            module.fp8_record.ran = how
         return planned[0]
     if True in flags and (call.layers[0].weight.is_meta or not compat.is_outermost()):
         flags = [False] * len(flags)
@@ -144,7 +147,7 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         checked = [module.fp8_checked(layer) for module, layer in zip(modules, call.layers, strict=True)]
         outcome = run(final := _recording(modules, flags, call._replace(layers=tuple(checked))))
     outputs, renewed = outcome
-    _record_call(modules, final, False)
+    _record_call(modules, final)
     for layer, new in zip(final.layers, renewed, strict=True):
         for before, after in ((layer.state.input, new.input), (layer.state.weight, new.weight)):
             if after is not None:  # only the history, which no cast reads: the scales wait for the update
