@@ -26,7 +26,7 @@ TILES = {
     "rows": Tile(32, 256, 4),
     "columns": Tile(64, 64, 4),
     "dynamic": Tile(128, 128, 8),
-    "activated_grad with sums": Tile(32, 128, 8),  # with 4 warps, GELU's takes over 200 registers for each thread
+    "activated_grad with sums": Tile(64, 64, 4),
     "unquantized": Tile(8, 1024, 4),
     "lines": Tile(128, 64, 4),
     "1x32": Tile(32, 128, 1),
