@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import nn
 from torch.jit import ScriptModule
 
+from fp8func.fusion.adapter import find_adapter
 from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import find_loss
 from fp8func.fusion.mlp import find_mlp
@@ -19,7 +20,7 @@ from fp8func.fusion.readers import find_readers, overwritten
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
 from fp8func.nn.patch import Patch, is_free, unfuse
-from fp8func.nn.projection import Projection
+from fp8func.nn.projection import Projection, projection_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,6 +42,8 @@ def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Pat
     children = list(module.children())
     if not children:
         return find_norm(module)
+    if projection_in(module) is not None:
+        return find_adapter(module)
     _spare_overwritten_norms(module, patches)
     if (head := find_loss(module)) is not None:
         return head if loss else None

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from fp8func.fusion import probe
+from fp8func.fusion.adapter import adapters_of
 from fp8func.fusion.norm import FusedNorm
 from fp8func.fusion.operators import Operators, require
 from fp8func.fusion.recorder import Recorder, Settings
 from fp8func.nn.obstacles import CHANGED, UNEXAMINED, Obstacle, disturbance, hook_on
-from fp8func.nn.projection import Projection, run_together, why_apart
+from fp8func.nn.projection import Projection, projection_in, run_together, why_apart
 from fp8func.ops import Source, activations
 from fp8func.ops.casts.producers.activated import activate, split
-from fp8func.stages.call import Call
+from fp8func.stages.call import Adapters, Call
 
 
 def layers_in(module: nn.Module) -> list[Projection]:
@@ -32,6 +33,7 @@ class _Trial:
         self.count = len(layers := layers_in(module))
         self.before: list[nn.Module] = []
         self.layers: list[Any] = []
+        self.callers: list[nn.Module] = []  # each of those layers, or the adapter around it
         self.between: list[nn.Module] = []  # those whose own code is part of the fused call
         self.after: list[nn.Module] = []
         self.given: list[Tensor] = []  # by the layers
@@ -42,7 +44,7 @@ class _Trial:
         self._take(output)
         require(len(set(self.layers)) == len(self.layers) == self.count)
         require(autocast or self.hidden.dtype == case.dtype)
-        self.calls = (*self.before, None, *self.layers, *self.between, None, *self.after)
+        self.calls = (*self.before, None, *self.callers, *self.between, None, *self.after)
 
     def _fresh(self, width: int) -> Tensor:
         values = probe.sample(*probe.leading(self.case.rank, 1 + 256 // width), width, seed=len(self.given))
@@ -54,14 +56,15 @@ class _Trial:
 
     def _call(self, child: nn.Module, x: Tensor) -> Tensor:
         is_outside = len(self.layers) in (0, self.count) and not layers_in(child)
-        if isinstance(child, Projection) or is_outside:
+        if (layer := projection_in(child)) is not None or is_outside:
             with self.operators.paused():
-                return self._project(child, x) if isinstance(child, Projection) else self._outside(child, x)
+                return self._outside(child, x) if layer is None else self._project(child, layer, x)
         require(not isinstance(child, torch.jit.ScriptModule) and disturbance(child) is None)
         self.between.append(child)
         return self.recorder.forward(child)(x)
 
-    def _project(self, layer: Projection, x: Tensor) -> Tensor:
+    def _project(self, caller: nn.Module, layer: Projection, x: Tensor) -> Tensor:
+        self.callers.append(caller)
         self.layers.append(layer)
         if len(self.layers) == self.count:
             self.hidden, self.latest = x, self._fresh(layer.fp8_features[0])
@@ -81,43 +84,54 @@ class _Trial:
 class MLP:
     """The children before the first layer and after the last are called as ever. The rest run as one fused call."""
 
+    callers: tuple[Any, ...] = ()  # empty unless an adapter was around one of the layers
+
     def __init__(
         self, trial: _Trial, order: tuple[int, ...], activation: str, ranks: tuple[int, ...], settings: Settings
     ) -> None:
         self.before, self.after, self.activation = tuple(trial.before), tuple(trial.after), activation
         self.layers = (*[trial.layers[i] for i in order], trial.layers[-1])
+        if trial.callers != trial.layers:
+            self.callers = (*[trial.callers[i] for i in order], trial.callers[-1])
         self.merged = len(order) == 1 and trial.given[0].shape != trial.hidden.shape
         self.between = tuple((child, type(child).forward) for child in trial.between)
         self.ranks, self.settings = ranks, (settings,)
 
-    def obstacle(self, module: nn.Module, x: Tensor) -> Obstacle | None:
+    def adapters(self, module: nn.Module, x: Tensor) -> Adapters | Obstacle:
+        """Those of a fused call, or why there can be none."""
         if x.ndim not in self.ranks:
             return Obstacle(UNEXAMINED, module)
+        callers = self.callers
         for settings in self.settings:
-            if not settings.hold():
+            if settings.hold():
+                continue
+            if (changes := settings.rewrapped()) is None:
                 return Obstacle(CHANGED, module)
+            for old, new in changes:
+                callers = tuple([new if each is old else each for each in callers or self.layers])
         for child, forward in self.between:
             if type(child).forward is not forward:
                 return Obstacle(CHANGED, child)
             if (obstacle := disturbance(child)) is not None:
                 return obstacle
-        return why_apart(*self.layers)
+        return adapters_of(callers, self.layers) if callers else why_apart(*self.layers) or ()
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
         """A norm just before the first layer joins the call."""
         for child in self.before[:-1]:
             x = child(x)
         if not self.before:
-            return self.run_from(Call(x, ()))
+            return self.run_from(Call(x, (), adapters=adapters))
         last = self.before[-1]
         norm = last.__dict__.get("fp8_patch")
         start = None
         if isinstance(norm, FusedNorm) and norm.is_in_place() and hook_on(last) is None:
             start = norm.start(x)
-        return self.run_from(start if isinstance(start, Call) else Call(last(x), ()))
+        start = start if isinstance(start, Call) else Call(last(x), ())
+        return self.run_from(start._replace(adapters=adapters))
 
     def run_from(self, start: Call) -> Tensor:
-        """All but the children before the first layer. `start` has the input, and perhaps a norm."""
+        """All but the children before the first layer. `start` has the input, and perhaps a norm and adapters."""
         (x,) = run_together(self.layers, start._replace(activation=self.activation, merged=self.merged))
         for child in self.after:
             x = child(x)

@@ -7,6 +7,7 @@ forward method, in which only the norm's name is changed: to that of a `Pair`, w
 import functools
 import inspect
 import itertools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -16,16 +17,17 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.fusion import dataflow, probe
-from fp8func.fusion.block import FusedBlock, why_not_shared
+from fp8func.fusion.adapter import adapters_of, note_for
+from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.mlp import MLP, layers_in
 from fp8func.fusion.norm import FusedNorm
-from fp8func.fusion.readers import parameters_of, projection_in
+from fp8func.fusion.readers import parameters_of
 from fp8func.fusion.view import inside_decorators, with_names
-from fp8func.nn.handover import Skipped, hand_over
+from fp8func.nn.handover import Handover, Skipped, hand_over
 from fp8func.nn.obstacles import CHANGED, Obstacle, hook_on, hook_on_input
 from fp8func.nn.patch import Patch, Reporter
-from fp8func.nn.projection import run_together, why_apart
-from fp8func.stages.call import Call
+from fp8func.nn.projection import projection_in, run_together, why_apart
+from fp8func.stages.call import Adapters, Call
 
 _PREFIX = "fp8_call_"  # of the parent's attribute that holds a pair
 _INDIRECT = "{} is compiled by itself, or its forward method was replaced"
@@ -38,13 +40,15 @@ class Readers:
         self.names = names
         self.layers: tuple[Any, ...] = tuple([projection_in(compat.children(module)[name]) for name in names])
 
-    def obstacle(self, module: nn.Module, x: Tensor) -> Obstacle | None:
-        """Each child must be the float8 layer itself, since an adapter would need the norm's output."""
+    def adapters(self, module: nn.Module, x: Tensor) -> Adapters | Obstacle:
+        """Those of a fused call, or why there can be none."""
         children = compat.children(module)
-        for name, layer in zip(self.names, self.layers, strict=True):
-            if children.get(name) is not layer:
-                return Obstacle("an adapter or another module stands in the place of a layer in {}", module)
-        return why_apart(*self.layers)
+        callers = [children.get(name) for name in self.names]
+        if all(map(operator.is_, callers, self.layers)):
+            return why_apart(*self.layers) or ()
+        if not all(map(operator.is_, map(projection_in, callers), self.layers)):
+            return Obstacle("another module stands in the place of a layer in {}", module)
+        return adapters_of(callers, self.layers)
 
 
 class Block:
@@ -89,14 +93,17 @@ class Pair(Reporter):
         start = norm.start(x) if obstacle is None else obstacle
         if isinstance(start, Obstacle):
             return start
-        obstacle = self.readers.obstacle(self.parent if block is None else block.module, x)
-        return start if obstacle is None else obstacle
+        adapters = self.readers.adapters(self.parent if block is None else block.module, x)
+        if isinstance(adapters, Obstacle):
+            return adapters
+        return start._replace(adapters=adapters) if adapters else start
 
     def _apart(self, x: Any) -> Any:
         """The norm's output. The parent's own layers may still share it."""
         y, layers = getattr(self.parent, self.norm_name)(x), self.readers.layers
         can_share = self.block is None and len(layers) > 1 and probe.is_tokens(y)
-        return hand_over(y, layers) if can_share and why_not_shared(self.parent, layers) is None else y
+        note = note_for(self.parent, layers) if can_share else None
+        return hand_over(y, note) if isinstance(note, Handover) else y
 
     def __call__(self, x: Any) -> Any:
         start = self._start(x)

@@ -19,15 +19,9 @@ from torch import Tensor, nn
 from fp8func import compat
 from fp8func.fusion import dataflow, probe
 from fp8func.fusion.operators import require
-from fp8func.nn.projection import Projection
+from fp8func.nn.projection import Projection, projection_in
 
 _UNCOUNTED = {"data", "data_ptr", "numpy", "untyped_storage", "storage", "__array__", "__dlpack__", "from_dlpack"}
-
-
-def projection_in(child: Any) -> Projection | None:
-    """A child that is a float8 layer, or the one inside a peft adapter."""
-    layer = getattr(child, "base_layer", child)
-    return layer if isinstance(layer, Projection) else None
 
 
 def parameters_of(module: nn.Module) -> list[inspect.Parameter]:

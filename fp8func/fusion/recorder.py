@@ -23,6 +23,7 @@ from torch import nn
 
 from fp8func import compat
 from fp8func.fusion.operators import Mismatch, is_operator, require
+from fp8func.nn.projection import projection_in
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, enum.Enum)
 _BUILTINS = ("abs", "bool", "enumerate", "float", "int", "len", "max", "min", "range", "tuple", "zip")
@@ -54,10 +55,33 @@ class Settings:
         self.reads, self.families = reads, families
 
     def hold(self) -> bool:
-        for module, examined, methods in self.families:
+        for module, examined, _ in self.families:
             children = compat.children(module)
             if len(children) != len(examined) or not all(map(operator.is_, children.values(), examined)):
                 return False
+        return self._values_hold()
+
+    def rewrapped(self) -> list[tuple[Any, Any]] | None:
+        """Each child that was replaced, and its successor; None unless the code must still take the same path.
+
+        That is so if only adapters were put around float8 layers or taken off, and the code does nothing but call them.
+        """
+        pairs: list[tuple[Any, Any]] = []
+        for module, examined, _ in self.families:
+            if len(children := compat.children(module)) != len(examined):
+                return None
+            pairs += zip(examined, children.values(), strict=True)
+        changed = [(old, new) for old, new in pairs if old is not new]
+        inspected = [read.root for read in self.reads] + [family.module for family in self.families]
+        for old, new in changed:
+            if (layer := projection_in(old)) is None or projection_in(new) is not layer:
+                return None
+            if sum([each is old for each, _ in pairs]) > 1 or any([each is old for each in inspected]):
+                return None
+        return changed if self._values_hold() else None
+
+    def _values_hold(self) -> bool:
+        for module, _, methods in self.families:
             for name in methods:
                 # Dynamo guards this test, but not one for the name in the module's `__dict__`.
                 if getattr(getattr(module, name), "__code__", None) is not getattr(type(module), name).__code__:
@@ -130,6 +154,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     """Of a tensor, the answer could differ between calls."""
     classes = tuple(_real(kind) for kind in (kinds if type(kinds) is tuple else (kinds,)))
     require(not isinstance(value, torch.Tensor) or classes == (torch.Tensor,))
+    if type(value) is _StandIn and isinstance(value.fp8_real, nn.Module):
+        value.__class__  # noqa: B018  # notes that the code has looked at it
     return isinstance(_real(value), classes)
 
 

@@ -81,8 +81,10 @@ class _Survey:
             return Status(False, _NO_STAGE)
         if not (how == FUSED if how else self.is_found(module)):
             return Status(False, self.why_alone(module))
-        pairs = [each for each in self.reporters.get(module, ()) if isinstance(each, Pair) and each.reason]
-        return Status(True, f"{self.text(pairs[0].reason)}, so no norm is fused with it" if pairs else "")
+        stopped = [each for each in self.reporters.get(module, ()) if each.reason]
+        if pairs := [each for each in stopped if isinstance(each, Pair)]:
+            return Status(True, f"{self.text(pairs[0].reason)}, so no norm is fused with it")
+        return Status(True, self.text(stopped[0].reason) if stopped else "")
 
     def of_head(self, head: nn.Module, patch: FusedLoss) -> Status:
         if has_foreign_forward(patch.module):

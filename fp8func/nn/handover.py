@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.runtime import checks
-from fp8func.stages.call import Call
+from fp8func.stages.call import Adapters, Call
 
 Outputs = list[tuple[nn.Module, Tensor]]  # those that their layers have yet to collect
 
@@ -24,8 +24,10 @@ def collect(outputs: Outputs, layer: nn.Module) -> Any:
 class Handover:
     """A note on a tensor that names its readers. The first runs them all, on that very tensor."""
 
-    def __init__(self, readers: tuple[Any, ...]) -> None:
+    def __init__(self, readers: tuple[Any, ...], callers: tuple[Any, ...], adapters: Adapters) -> None:
         self.readers = readers
+        self.callers = callers  # who collects each output: the reader, or the module of the adapter that is in it
+        self.adapters = adapters
         self.outputs: Outputs | None = None
 
 
@@ -72,14 +74,14 @@ def _check_in_graph(x: Tensor) -> Tensor:
     return torch.empty(int(_is_fresh(x)))
 
 
-def hand_over(x: Any, readers: tuple[Any, ...]) -> Any:
-    """`x` with a note that these layers will read it. Compiled code may not mark its inputs, so it gets an alias."""
+def hand_over(x: Any, note: Handover) -> Any:
+    """`x` with this note. Compiled code may not mark its inputs, so it gets an alias."""
     if torch.compiler.is_compiling():
         x = x.view_as(x)
         _stamp_in_graph(x)
     else:
         x.fp8_stamp = _circumstances(x)
-    x.fp8_handover = Handover(readers)
+    x.fp8_handover = note
     return x
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from fp8func import compat
 
-CHANGED = "{} has changed since fuse, as when an adapter is added"
+CHANGED = "{} has changed since fuse"
 UNEXAMINED = "{} got an input of a kind that was not examined"
 
 

@@ -14,7 +14,7 @@ from fp8func.nn.record import Record, record
 from fp8func.ops import required
 from fp8func.recipe import Recipe
 from fp8func.runtime.run import is_one_stage, run, run_planned
-from fp8func.stages.call import Call, Layer
+from fp8func.stages.call import Adapter, Call, Layer
 
 ALONE, FUSED, COMPOSED = "alone", "fused", "composed"  # the last is a fused call that had to run as plain layers
 
@@ -54,9 +54,15 @@ class Projection(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if type(input) is Skipped:
             return collect(input.outputs, self)
-        if hasattr(input, "fp8_handover") and (output := _shared_output(self, input)) is not None:
+        if hasattr(input, "fp8_handover") and (output := shared_output(self, input)) is not None:
             return output
         return self.fp8_alone(input)
+
+
+def projection_in(child: Any) -> Projection | None:
+    """A child that is a float8 layer, or the one inside a peft adapter."""
+    layer = child if isinstance(child, Projection) else getattr(child, "base_layer", None)
+    return layer if isinstance(layer, Projection) else None
 
 
 def is_untouched(*modules: nn.Module) -> bool:
@@ -77,13 +83,22 @@ def can_join(*layers: Any) -> bool:
     return why_apart(*layers) is None
 
 
-def _shared_output(layer: Projection, x: Any) -> Tensor | None:
+def _is_same(first: Adapter | None, second: Adapter | None) -> bool:
+    if first is None or second is None:
+        return first is None and second is None
+    return first.a is second.a and first.b is second.b and first.scaling == second.scaling
+
+
+def shared_output(caller: nn.Module, x: Any, adapter: Adapter | None = None) -> Tensor | None:
     """The first of a tensor's readers runs them all, and each collects its own output."""
     if (note := handover_of(x)) is None:
         return None
-    if note.outputs is None and any([reader is layer for reader in note.readers]):
-        note.outputs = list(zip(note.readers, run_together(note.readers, Call(x, ())), strict=True))
-    return collect(note.outputs or [], layer)
+    if not any([each is caller and _is_same(note.adapters[i], adapter) for i, each in enumerate(note.callers)]):
+        return None
+    if note.outputs is None:
+        adapters = note.adapters if any([each is not None for each in note.adapters]) else ()
+        note.outputs = list(zip(note.callers, run_together(note.readers, Call(x, (), adapters=adapters)), strict=True))
+    return collect(note.outputs, caller)
 
 
 def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:
@@ -94,7 +109,7 @@ def _without_backward(modules: Sequence[Projection], call: Call) -> list[bool]:
     grad, flags = torch.is_grad_enabled(), []
     norm_trains = any([vector is not None and vector.requires_grad for vector in (call.gain, call.shift)])
     flows = grad and (getattr(call.x, "requires_grad", True) or norm_trains)
-    trained = False
+    trained = grad and any([each.a.requires_grad or each.b.requires_grad for each in call.adapters[:-1] if each])
     for module, layer in zip(modules, call.layers, strict=True):
         trains = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
         follows = trained and bool(call.activation) and layer is call.layers[-1]
@@ -109,7 +124,8 @@ def _recording(modules: Sequence[Projection], flags: list[bool], call: Call) -> 
 
 
 def _is_alone(call: Call) -> bool:
-    return len(call.layers) == 1 and call.gain is None and not call.norm and call.loss is None
+    has_extras = call.gain is not None or call.norm != "" or call.loss is not None or len(call.adapters) > 0
+    return len(call.layers) == 1 and not has_extras
 
 
 def _record_call(modules: Sequence[Projection], call: Call) -> None:

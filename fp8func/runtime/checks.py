@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8func.ops import Scales
-from fp8func.stages.call import Call, Layer
+from fp8func.stages.call import Adapter, Call, Layer
 from fp8func.state.types import LinearState
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
@@ -166,6 +166,15 @@ def _norm(value: Call) -> None:
             raise ValueError(f"the input is on device {x.device} but {name} is on {vector.device}; move one")
 
 
+def _adapter(adapter: Adapter, w: Tensor) -> None:
+    a, b = adapter.a, adapter.b
+    if a.ndim != 2 or a.shape[1] != w.shape[1] or b.shape != (w.shape[0], a.shape[0]):
+        shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+        raise ValueError(f"an adapter's matrices have shapes {shapes}, which do not fit a weight of {tuple(w.shape)}")
+    if not a.device == b.device == w.device:
+        raise ValueError(f"a weight is on device {w.device} but its adapter is on {a.device} and {b.device}; move one")
+
+
 def call(value: Call) -> torch.dtype:
     """The outputs' dtype."""
     x, layers = value.x, value.layers
@@ -179,6 +188,9 @@ def call(value: Call) -> torch.dtype:
     for each in first:
         dtype = layer(x.shape, x.dtype, x, each)
     _norm(value)
+    for i, adapter in enumerate(value.adapters):
+        if adapter is not None:
+            _adapter(adapter, layers[i].weight)
     if value.activation:
         hidden = layers[-1].weight.shape[-1]
         for rows in [each.weight.shape[-2] for each in first]:

@@ -35,14 +35,14 @@ def _new_tensors(result: Any, given: list[Tensor]) -> list[Tensor]:
 def _forward_pass(text: str, tensors: list[Tensor]) -> list[Tensor]:
     stage, template = _decode(text)
     call = fill(template, tensors)
-    tracing.pin(call.layers)
+    tracing.pin((call.layers, call.adapters))
     return _new_tensors(stage.forward(call), tensors)
 
 
 def _backward_pass(text: str, tensors: list[Tensor]) -> list[Tensor]:
     stage, template = _decode(text)
     grads, saved = fill(template, tensors)
-    return _new_tensors(stage.products(grads, saved, no_totals(stage.options))[:3], tensors)
+    return _new_tensors(stage.products(grads, saved, no_totals(stage.options))._replace(scale=None), tensors)
 
 
 def _forward_flops(text: str, shapes: list[Any], **_: Any) -> int:
@@ -100,8 +100,8 @@ class Compiled(Stage[Any]):
         return self.stage.recast_input(saved)
 
     def products(self, grads: Grads, saved: Any, totals: Sequence[Trainable]) -> Gradients:
-        parts = self.stage.products(grads, saved, totals)[:3]
-        return Gradients(*_by_operator(_backward, self.options, (list(grads), saved), parts))
+        parts = self.stage.products(grads, saved, totals)._replace(scale=None)
+        return _by_operator(_backward, self.options, (list(grads), saved), parts)
 
     def through_prologue(self, gradients: Gradients, saved: Any) -> Gradients:
         return self.stage.through_prologue(gradients, saved)

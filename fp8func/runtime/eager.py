@@ -12,7 +12,7 @@ from fp8func.runtime.general import Flat, unflatten
 from fp8func.runtime.options import stage_for
 from fp8func.runtime.passes import Forward, Pending
 from fp8func.runtime.totals import weight_totals
-from fp8func.stages.call import Call, Renewed
+from fp8func.stages.call import AdapterGrads, Call, Renewed
 from fp8func.stages.stage import Stage
 
 _SUMMED = (
@@ -43,7 +43,8 @@ class _Eager(torch.autograd.Function):
         stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads, is_first)
         if stage is not form.stage or not _is_ordinary(cotangents):
             reports = (is_first or stage is form.stage) and not compat.in_transform()
-            return _general_backward(stage, pending, cotangents, saved[0], shown, reports)
+            flat = _general_backward(stage, pending, cotangents, saved[0], shown, reports)
+            return flat or (None,) * len(ctx.needs_input_grad)
         amaxes = [probe.grad for probe in pending.probes]
         totals = weight_totals(ctx, form.weight_edges) if form.weight_edges else []
         run = passes.planned_backward if form.is_planned else passes.backward
@@ -64,6 +65,8 @@ def run_eager(
     inputs = [box, call.x, call.gain, call.shift]
     for layer in call.layers:
         inputs += (layer.weight, layer.bias, None if layer.module else layer.probe)
+    for adapter in call.adapters:
+        inputs += (None, None) if adapter is None else adapter[:2]
     return _apply(*inputs)[:-1], box[1]
 
 
@@ -75,11 +78,11 @@ def _is_ordinary(cotangents: Sequence[Tensor | None]) -> bool:
 
 def _general_backward(
     stage: Stage[Any], pending: Pending, cotangents: Flat, token: Tensor, shown: Sequence[Tensor], reports: bool
-) -> Flat:
+) -> Flat | None:
     saved, shape = pending.backward.saving.unpack(shown, pending.held), pending.shape
     gradients = general.gradients(stage, cotangents[:-1], cotangents[-1], token, saved, shape)
     if gradients is None:
-        return (None,) * (1 + general.flat_length(len(stage.options.layers)))
+        return None
     if gradients.x is not None and len(shape) != 2:
         gradients = gradients._replace(x=gradients.x.view(*shape[:-1], gradients.x.shape[1]))
     return passes.report(pending.backward, gradients, [probe.grad if reports else None for probe in pending.probes])
@@ -88,16 +91,18 @@ def _general_backward(
 def _narrowed(ctx: Any, stage: Stage[Any], grads: Sequence[Tensor | None], is_first: bool) -> Stage[Any]:
     """The stage for just the gradients that this backward pass will use."""
     nodes = (node for node, _ in ctx.next_functions if node is not None)
-    wanted = unflatten([needed and compat.will_run(next(nodes)) for needed in ctx.needs_input_grad[1:]])
+    flags = [needed and compat.will_run(next(nodes)) for needed in ctx.needs_input_grad[1:]]
+    wanted = unflatten(flags, len(stage.options.layers))
+    adapters = wanted.adapters or [AdapterGrads()] * len(wanted.layers)
     layers = tuple(
-        layer._replace(grad_weight=bool(each.weight), grad_bias=bool(each.bias))
-        for layer, each in zip(stage.options.layers, wanted.layers, strict=True)
+        layer._replace(grad_weight=bool(own.weight), grad_bias=bool(own.bias), grad_a=bool(a), grad_b=bool(b))
+        for layer, own, (a, b) in zip(stage.options.layers, wanted.layers, adapters, strict=True)
     )
     options = stage.options._replace(layers=layers, grad_input=bool(wanted.x or wanted.gain or wanted.shift))
     if options == stage.options or not options.differentiable:
         return stage
     # A pass for the weights alone may ask about layers whose outputs it gives no gradient for.
-    lacks_grad = any(grad is None and layer.grad_weight for grad, layer in zip(grads, layers, strict=False))
+    lacks_grad = any(grad is None and layer.trains for grad, layer in zip(grads, layers, strict=False))
     if not is_first and len(grads) > 1 and lacks_grad and not options.grad_input and torch.__version__ < "2.14":
         raise NotImplementedError(_SUMMED)
     return stage_for(options)

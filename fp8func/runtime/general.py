@@ -18,7 +18,7 @@ from fp8func import compat, ops
 from fp8func.runtime.options import second_order_refusal
 from fp8func.runtime.packing import Packed, places_in
 from fp8func.stages import higher_order
-from fp8func.stages.call import Call, Gradients, Layer, Renewed, Trainable, as_tokens
+from fp8func.stages.call import AdapterGrads, Call, Gradients, Layer, Renewed, Trainable, as_tokens
 from fp8func.stages.stage import Stage
 
 Flat = tuple[Tensor | None, ...]
@@ -28,16 +28,21 @@ def flatten(values: Call | Gradients) -> Flat:
     """A call's tensors that can have gradients, or those gradients, in the order that the Functions take them."""
     layers: Sequence[Layer | Trainable] = values.layers
     of_layers = [tensor for layer in layers for tensor in (layer.weight, layer.bias, layer.probe)]
-    return values.x, values.gain, values.shift, *of_layers
+    of_adapters = [tensor for adapter in values.adapters for tensor in (adapter or AdapterGrads())[:2]]
+    return values.x, values.gain, values.shift, *of_layers, *of_adapters
 
 
 def flat_length(layers: int) -> int:
+    """Without adapters."""
     return 3 + 3 * layers
 
 
-def unflatten(flat: Sequence[Any]) -> Gradients:
-    x, gain, shift, *rest = flat
-    return Gradients(x, gain, [Trainable(*rest[i : i + 3]) for i in range(0, len(rest), 3)], shift=shift)
+def unflatten(flat: Sequence[Any], count: int = 1) -> Gradients:
+    """`count` is the number of layers."""
+    (x, gain, shift), end = flat[:3], flat_length(count)
+    layers = [Trainable(*flat[i : i + 3]) for i in range(3, end, 3)]
+    adapters = tuple([AdapterGrads(*flat[i : i + 2]) for i in range(end, len(flat), 2)])
+    return Gradients(x, gain, layers, shift=shift, adapters=adapters)
 
 
 def gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, saved: Any, shape: Any) -> Gradients | None:
@@ -50,7 +55,7 @@ def gradients(stage: Stage[Any], grads: Flat, refusal: Any, token: Tensor, saved
     if not torch.compiler.is_compiling() and any(map(compat.is_legacy_batched, present)):
         raise NotImplementedError("is_grads_batched and vectorize=True cannot batch float8; use torch.func.jacrev")
     packed = Packed(([None if g is None else as_tokens(g) for g in grads], saved), [token])
-    return unflatten(_Backward.apply(stage, packed, *packed.take())[:-1])
+    return unflatten(_Backward.apply(stage, packed, *packed.take())[:-1], len(stage.options.layers))
 
 
 def _zeros(tangents: Flat, outputs: Flat) -> Flat:

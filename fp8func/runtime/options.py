@@ -1,6 +1,7 @@
 """From a call to the stage that runs it."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from fp8func import compat
 from fp8func.ops.spec import LONGEST_ROW
 from fp8func.recipe import Resolved, resolve
-from fp8func.stages.call import Call, LayerOptions, Options
+from fp8func.stages.call import AdapterGrads, Call, LayerOptions, Options
 from fp8func.stages.experts import Experts
 from fp8func.stages.head import Head
 from fp8func.stages.linear import Linear
@@ -22,15 +23,15 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
     training, partitioned = torch.is_grad_enabled(), compiling and not compat.in_transform()
     grad_input = earlier = training and any(map(compat.is_tracked, (call.x, call.gain, call.shift)))
     layers = []
-    for layer in call.layers:
-        weight, bias = (training and compat.is_tracked(tensor) for tensor in (layer.weight, layer.bias))
-        flows = weight or bias or (earlier if call.activation and layer is call.layers[-1] else grad_input)
+    for layer, adapter in itertools.zip_longest(call.layers, call.adapters):
+        tensors = (layer.weight, layer.bias, *(adapter or AdapterGrads())[:2])
+        weight, bias, a, b = (training and compat.is_tracked(tensor) for tensor in tensors)
+        flows = weight or bias or a or b or (earlier if call.activation and layer is call.layers[-1] else grad_input)
         earlier = earlier or flows
         probed = flows and compat.is_tracked(layer.probe)  # a probe alone must not make an output require grad
         precast, recast = layer.cast is not None, layer.recast or partitioned
-        layers.append(
-            LayerOptions(layer.recipe, layer.weight.dtype, precast, layer.module, recast, weight, bias, probed)
-        )
+        own = layer.recipe, layer.weight.dtype, precast, layer.module, recast, weight, bias, probed
+        layers.append(LayerOptions(*own, adapted=adapter is not None, grad_a=a, grad_b=b))
     exact = bool(compat.forward_mode_depth()) or any(resolve(layer.recipe).higher_order for layer in call.layers)
     routing = "" if call.route is None else "shared" if call.route.is_shared(call.x) else "copies"
     return Options(
@@ -78,7 +79,7 @@ def has_stage(call: Call, options: Options) -> bool:
     if call.route is not None and (compat.in_vmap() or compat.forward_mode_depth()):
         raise NotImplementedError("float8 experts support neither vmap nor forward mode; use linear for each")
     first = call.layers[:-1] if call.activation else call.layers
-    if options.producer == "plain" and not call.activation and len(first) == 1:
+    if options.producer == "plain" and not (call.activation or call.adapters) and len(first) == 1:
         return True
     if options.exact or compat.in_vmap() or call.x.dtype == torch.float64 or len({own.module for own in first}) > 1:
         return False

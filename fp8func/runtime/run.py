@@ -94,7 +94,8 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
     """The plan must serve only calls that pass the same checks, and get the same options."""
-    tracing.pin((call.layers, call.loss, call.x.shape[-1], None if call.route else call.gain, call.shift))
+    tracing.pin((call.layers, call.adapters, call.loss))
+    tracing.pin((call.x.shape[-1], None if call.route else call.gain, call.shift))
     tracing.pin_requires_grad(general.flatten(call))
     if call.route is not None:
         call.route.is_shared(call.x)
@@ -116,7 +117,14 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
     x, layers = call.x, call.layers
     if (norm := PRODUCERS[call.producer].unfused) is not None:
         x = norm(call.source(), call.eps)
-    results = [one(x, layer) for layer in (layers[:-1] if call.activation else layers)]
+
+    def adapted(x: Tensor, i: int) -> tuple[Tensor, Renewed]:
+        y, renewed = one(x, layers[i])
+        if call.adapters and (adapter := call.adapters[i]) is not None:
+            y = (y + F.linear(F.linear(x.to(adapter.a.dtype), adapter.a), adapter.b) * adapter.scaling).to(y.dtype)
+        return y, renewed
+
+    results = [adapted(x, i) for i in range(len(layers) - bool(call.activation))]
     outputs, renewed = [y for y, _ in results], [each for _, each in results]
     if call.loss is not None:
         options: Any = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
@@ -127,7 +135,7 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
     if not call.activation:
         return outputs, renewed
     source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)
-    y, last = one(activate(source, call.activation), layers[-1])
+    y, last = adapted(activate(source, call.activation), -1)
     return [y if call.route is None else weighted_sum(y, required(call.gain), call.route)], [*renewed, last]
 
 

@@ -68,6 +68,22 @@ class Layer(NamedTuple):
     recast: bool  # hold the weight for the backward pass, not a cast of it that FSDP could not free
 
 
+class Adapter(NamedTuple):
+    """LoRA on a layer: it adds `scaling * x @ a.T @ b.T` to the output, in high precision."""
+
+    a: Tensor
+    b: Tensor
+    scaling: float
+
+
+class AdapterGrads(NamedTuple):
+    a: Tensor | None = None
+    b: Tensor | None = None
+
+
+Adapters = tuple[Adapter | None, ...]  # one for each layer; empty if no layer has one
+
+
 class Loss(NamedTuple):
     """A cross-entropy's options."""
 
@@ -107,6 +123,7 @@ class Call(NamedTuple):
     norm: str = ""
     shift: Tensor | None = None
     logits: Tensor | None = None  # the one layer's output, if it is known already. A loss then need not compute it.
+    adapters: Adapters = ()  # not with a loss or a route
 
     @property
     def producer(self) -> str:
@@ -133,6 +150,7 @@ class Gradients(NamedTuple):
     layers: list[Trainable]
     scale: Tensor | None = None  # the one that grad_output got, for second derivatives
     shift: Tensor | None = None
+    adapters: tuple[AdapterGrads, ...] = ()
 
 
 class LayerOptions(NamedTuple):
@@ -144,6 +162,13 @@ class LayerOptions(NamedTuple):
     grad_weight: bool
     grad_bias: bool
     probed: bool
+    adapted: bool
+    grad_a: bool  # for its adapter's matrices
+    grad_b: bool
+
+    @property
+    def trains(self) -> bool:
+        return self.grad_weight or self.grad_bias or self.grad_a or self.grad_b
 
 
 class Options(NamedTuple):
@@ -165,4 +190,4 @@ class Options(NamedTuple):
 
     @property
     def differentiable(self) -> bool:
-        return self.grad_input or any(layer.grad_weight or layer.grad_bias for layer in self.layers)
+        return self.grad_input or any(layer.trains for layer in self.layers)

@@ -8,6 +8,7 @@ A float8 GEMM contracts the last axis of both operands, so each operand is neede
 writes both. Derivatives are straight-through: a cast counts as the identity.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from fp8func import tracing
 from fp8func.ops import Amaxes, CastCall, CastSpec, Extent, Operand, Product, Scales, Source, probe, required
 from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.casts.producers.gathered import gather
-from fp8func.stages.call import Call, Gradients, Layer, Options, Renewed, Trainable
+from fp8func.stages import adapters as lora
+from fp8func.stages.call import AdapterGrads, Adapters, Call, Gradients, Layer, Options, Renewed, Trainable
 from fp8func.stages.operands import (
     LayerWork,
     cast_call,
@@ -40,6 +42,7 @@ class SavedLayer(NamedTuple):
 class SavedLinear(NamedTuple):
     x: Operand
     layers: list[SavedLayer]
+    adapters: tuple[lora.SavedAdapter | None, ...] = ()
 
 
 ByLayer = dict[int, Operand]  # the casts of grad_output, for the layers that have one
@@ -62,17 +65,22 @@ class Linear(Stage[SavedLinear]):
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
         weights = cast_weights(self.layers, call.layers)
-        return self.project(call.source(picks), call.layers, weights)
+        return self.project(call.source(picks), call.layers, weights, call.adapters)
 
     def project(
-        self, source: Source, layers: Sequence[Layer], weights: Sequence[Operand]
+        self, source: Source, layers: Sequence[Layer], weights: Sequence[Operand], adapters: Adapters
     ) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
         x = self.input.cast(source, layers[0].state.input)
         renewed, saved = [], []
         for work, layer, w in zip(self.layers, layers, weights, strict=True):
             renewed.append(Renewed(self._renewed_input(x, layer), w.renewed))
             saved.append(SavedLayer(work.weight.to_save(w), layer.state.grad_output, *layer.weight.shape[-2:]))
-        return self._outputs(x, layers, weights), renewed, SavedLinear(self.input.to_save(x), saved)
+        outputs, saved_x = self._outputs(x, layers, weights), self.input.to_save(x)
+        outputs, saved_adapters = lora.forward(self.options, adapters, self._input_values(saved_x), outputs)
+        return outputs, renewed, SavedLinear(saved_x, saved, saved_adapters)
+
+    def _input_values(self, saved: Operand) -> lora.Matrix:
+        return functools.partial(self.input.values, saved.source)  # type: ignore[arg-type]
 
     def _outputs(self, x: Operand, layers: Sequence[Layer], weights: Sequence[Operand]) -> list[Tensor]:
         dtype, source = self.options.dtype, required(x.source)
@@ -100,9 +108,16 @@ class Linear(Stage[SavedLinear]):
         sources = {i: Source(grad, picks=picks) for i, grad in enumerate(grads) if grad is not None}
         tokens = next(iter(sources.values())).shape[0]
         casts = self.cast_gradients(sources, saved, totals)
-        grad_x = self.grad_input(casts, tokens, saved)
+        grad_x, adapters = self.through_adapters(casts, saved, self.grad_input(casts, tokens, saved))
         layers = self.layer_gradients(casts, tokens, saved, totals)
-        return Gradients(grad_x, None, layers, next(iter(casts.values())).scale)
+        return Gradients(grad_x, None, layers, next(iter(casts.values())).scale, adapters=adapters)
+
+    def through_adapters(
+        self, casts: ByLayer, saved: SavedLinear, grad_x: Tensor | None
+    ) -> tuple[Tensor | None, tuple[AdapterGrads, ...]]:
+        """The input's gradient with the adapters' share, and their own gradients."""
+        grad_outputs = {i: required(g.source).x for i, g in casts.items() if self.options.layers[i].adapted}
+        return lora.backward(self.options, saved.adapters, self._input_values(saved.x), grad_outputs, grad_x)
 
     def through_prologue(self, gradients: Gradients, saved: SavedLinear) -> Gradients:
         backward = PRODUCERS[self.options.producer].backward

@@ -11,8 +11,9 @@ from torch import Tensor
 from fp8func import ops
 from fp8func.ops import CastSpec, Float8, Source, required
 from fp8func.ops.casts.producers import activated
+from fp8func.ops.casts.unquantized import produce
 from fp8func.recipe import TENSOR
-from fp8func.stages.call import Call, Gradients, Options, Renewed, Trainable
+from fp8func.stages.call import AdapterGrads, Call, Gradients, Options, Renewed, Trainable
 from fp8func.stages.linear import ByLayer, Linear, SavedLinear, cast_weights
 from fp8func.stages.operands import run_cast
 from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
@@ -35,9 +36,10 @@ class MLP(Stage[SavedMLP]):
 
         gate = self.up.layers[0].grad_output
         is_tensorwise = gate.rule.block == TENSOR
-        # Whether the activation's backward pass is part of the casts of its results. A bias's gradient that no cast
-        # sums needs the values themselves; and one scale must serve both halves of a merged gradient.
+        # Whether the activation's backward pass is part of the casts of its results. An adapter, and a bias's
+        # gradient that no cast sums, need the values themselves; and one scale must serve both halves of a merged one.
         needs_values = any(work.options.grad_bias and not work.grad_output.column_sums for work in self.up.layers)
+        needs_values = needs_values or any(layer.adapted for layer in first)
         self.fuses_backward = not needs_values and (is_tensorwise or not options.merged)
         # Whether that pass also casts the activation again, for the last layer's weight.
         both_tensorwise = is_tensorwise and self.down.input.spec.rule.block == TENSOR
@@ -59,10 +61,11 @@ class MLP(Stage[SavedMLP]):
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedMLP]:
         *first_weights, last_weight = cast_weights(self.up.layers + self.down.layers, call.layers)
-        inner, first_renewed, up = self.up.project(call.source(picks), call.layers[:-1], first_weights)
+        source = call.source(picks)
+        inner, first_renewed, up = self.up.project(source, call.layers[:-1], first_weights, call.adapters[:-1])
         del first_weights  # as large as the weights, for experts
         hidden = Source(inner[0], up=inner[1] if inner[1:] else None)
-        outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:], [last_weight])
+        outputs, last_renewed, down = self.down.project(hidden, call.layers[-1:], [last_weight], call.adapters[-1:])
         return outputs, first_renewed + last_renewed, SavedMLP(up, down)
 
     def recast_input(self, saved: SavedMLP) -> SavedMLP:
@@ -85,30 +88,35 @@ class MLP(Stage[SavedMLP]):
         """`factors` multiply the picked rows of grad_output."""
         source = Source(required(grads[0]), picks=picks, weight=factors)
         tokens = source.shape[0]
-        inner, last, grad_weights = self._through_last_layer(source, saved, totals)
+        inner, last = self._through_last_layer(source, saved, totals)
         if not inner:
-            return Gradients(None, None, [*[Trainable()] * len(self.up.layers), last])
-        grad_x = self.up.grad_input(inner, tokens, saved.up)
+            adapters = (AdapterGrads(),) * len(saved.up.adapters) + last.adapters
+            return Gradients(None, None, [Trainable()] * len(self.up.layers) + last.layers, adapters=adapters)
+        grad_x, adapters = self.up.through_adapters(inner, saved.up, self.up.grad_input(inner, tokens, saved.up))
         if inner[0].columns is None and self.up.layers[0].grad_weight is not None:
             columns = ops.transpose(required(inner[0].rows), self.up.input.spec.emulate)
             inner[0] = inner[0]._replace(rows=None, columns=columns)
-        return Gradients(grad_x, grad_weights, [*self.up.layer_gradients(inner, tokens, saved.up, totals), last])
+        layers = self.up.layer_gradients(inner, tokens, saved.up, totals)
+        return Gradients(grad_x, last.gain, layers + last.layers, adapters=adapters + last.adapters)
 
     def _through_last_layer(
         self, source: Source, saved: SavedMLP, totals: Sequence[Trainable]
-    ) -> tuple[ByLayer, Trainable, Tensor | None]:
-        """The first stage's grad_outputs, cast; the last layer's gradients; and those of experts' weights."""
+    ) -> tuple[ByLayer, Gradients]:
+        """The first stage's grad_outputs, cast; and the last layer's gradients, with experts' weights as the gain."""
         down, tokens = saved.down, source.shape[0]
         outer = self.down.cast_gradients({0: source}, down, totals[-1:])
         inner: ByLayer = {}
         grad_weights = None
+        grad_hidden, adapters = self.down.through_adapters(outer, down, self.down.grad_input(outer, tokens, down))
         if self.up.differentiable:
-            inner, grad_weights = self._through_activation(self.down.grad_input(outer, tokens, down), saved, totals)
+            inner, grad_weights = self._through_activation(grad_hidden, saved, totals)
+        del grad_hidden
         if self.casts_hidden:
             hidden = Float8(required(inner[0].byproduct), required(down.x.scale))
             down = down._replace(x=down.x._replace(columns=hidden))
             inner[0] = inner[0]._replace(byproduct=None)
-        return inner, self.down.layer_gradients(outer, tokens, down, totals[-1:])[0], grad_weights
+        layers = self.down.layer_gradients(outer, tokens, down, totals[-1:])
+        return inner, Gradients(None, grad_weights, layers, adapters=adapters)
 
     def _through_activation(
         self, grad: Tensor | None, saved: SavedMLP, totals: Sequence[Trainable]
@@ -120,11 +128,17 @@ class MLP(Stage[SavedMLP]):
             return inner, inner[0].sums
         return inner, activated.weight_gradient(source, self.options.activation)
 
+    def _inner_gradients(self, sources: Sequence[Source]) -> Sequence[Tensor]:
+        """In high precision."""
+        if self.options.merged:
+            return activated.gradients(sources[0], self.options.activation, True)
+        return [produce(spec, sources[i], self.options.dtype) for i, spec in enumerate(self.gradient_specs)]
+
     def _cast_inner_gradients(self, source: Source, saved: SavedLinear, totals: Sequence[Trainable]) -> ByLayer:
-        if not self.fuses_backward:
-            grads = activated.gradients(source, self.options.activation, self.options.merged)
-            return self.up.cast_gradients(dict(enumerate(map(Source, grads))), saved, totals)
         sources = source, Source(source.x, up=source.grad)
+        if not self.fuses_backward:
+            grads = self._inner_gradients(sources)
+            return self.up.cast_gradients(dict(enumerate(map(Source, grads))), saved, totals)
         calls = [
             self.up.gradient_call(i, spec, sources[i], saved, totals[i]) for i, spec in enumerate(self.gradient_specs)
         ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8func import ops, scaling, tracing
 from fp8func.ops import Amaxes, CastCall, CastSpec, Float8, GemmSpec, Operand, Product, Scales, Source, required
 from fp8func.ops.casts.producers import PRODUCERS
+from fp8func.ops.casts.unquantized import produce
 from fp8func.ops.spec import pad, round_up
 from fp8func.ops.values import NO_AMAXES
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
@@ -89,6 +90,12 @@ class ForwardOperand:
         measure = spec._replace(rule=Rule("dynamic", spec.rule.format), rows=False, report="")
         source = source._replace(moments=self.operators.cast(measure, source).byproduct)
         return run_cast(self.operators, cast_call(spec._replace(producer=self.again), source, scales))
+
+    def values(self, source: Source, dtype: torch.dtype) -> Tensor:
+        """The matrix in high precision, from a saved source."""
+        if self.spec.producer == "plain":
+            return source.x.to(dtype)
+        return produce(self.spec._replace(producer=self.again or self.spec.producer), source, dtype)
 
     def to_save(self, cast: Operand) -> Operand:
         """As much of a cast as the backward pass needs."""
@@ -180,7 +187,7 @@ def shared_input(options: Options, layers: list[LayerWork], operators: Operators
     spec = CastSpec(recipe.input, is_cast, needs_columns and not is_cast_again, report, recipe.emulate)
     spec = spec._replace(producer=options.producer, activation=options.activation, eps=options.eps)
     has_exact_gemm = any(layer.options.grad_weight and layer.grad_weight is None for layer in layers)
-    needs_source = options.exact or has_prologue or has_exact_gemm
+    needs_source = options.exact or has_prologue or has_exact_gemm or any(layer.adapted for layer in options.layers)
     return ForwardOperand(spec, options, operators, needs_columns=needs_columns, needs_source=needs_source)
 
 

@@ -221,7 +221,7 @@ def test_lora(fuse_first):
     fused = adapted(fused) if fuse_first else fp8func.fuse(adapted(copy.deepcopy(converted)))
     with stages() as counts:
         actual = results(fused, batch())
-    assert counts["3"] == counts["2"] == 2  # the adapters read the norms' outputs
+    assert counts == {"norm+3": 2, "1": 2, "norm+silu": 2}  # a head with an adapter computes its logits
     assert_alike(actual, results(adapted(converted), batch()))
 
 

@@ -61,5 +61,6 @@ def test_a_gpu_s_plans_train_as_the_reference_does():
         "norm_rows",
         "add_parts",
         "gemm",
+        "gradients",  # torch's, for adapters on a merged gate and up
         "product",  # torch's GEMM, for a bias in float32
     }

@@ -25,7 +25,7 @@ from fp8func.ops.casts import launches, unquantized
 from fp8func.ops.casts.producers import norm
 from fp8func.ops.gemm import cublaslt, scaled
 from fp8func.ops.gemm.batched import batched_matmul
-from fp8func.stages.call import Call
+from fp8func.stages.call import Adapter, Call
 from tests.functional.layer import integers
 from tests.functional.test_fused import FUNCTIONS
 from tests.fusion.models import Block
@@ -321,11 +321,27 @@ class Encoder(nn.Module):
         return x + run_together(self.mlp, Call(x, (), self.gain, 1e-5, "gelu", norm="layer", shift=self.shift))[0]
 
 
+def train_adapters():
+    """Adapters read what is otherwise only cast: a norm's result, an activation, and its gradients."""
+    results = []
+    for outputs, merged, kind in [((48, 48), False, "rms"), ((96,), True, "layer")]:
+        torch.manual_seed(0)
+        layers = [fp8func.Linear(*sizes, False) for sizes in (*[(32, size) for size in outputs], (48, 32))]
+        adapters = [
+            Adapter(torch.randn(4, each.in_features), torch.randn(each.out_features, 4), 0.1) for each in layers
+        ]
+        x, gain = torch.randn(2, 21, 32), torch.rand(32) + 0.5
+        leaves = [tensor.requires_grad_() for tensor in (x, gain, *[m for each in adapters for m in each[:2]])]
+        (y,) = run_together(layers, Call(x, (), gain, 1e-5, "relu2", merged, norm=kind, adapters=tuple(adapters)))
+        results += [y, *torch.autograd.grad(y.square().sum(), leaves)]
+    return results
+
+
 def simulate_plans():
     """Whole plans as an H100 gets them. A sum's last bit may move a value by one float8 step."""
-    expected = train_block() + train_heads()
+    expected = train_block() + train_heads() + train_adapters()
     simulated.pass_for_hopper()
-    for got, wanted in zip(train_block() + train_heads(), expected, strict=True):
+    for got, wanted in zip(train_block() + train_heads() + train_adapters(), expected, strict=True):
         assert error(got, wanted) < 1e-3, error(got, wanted)
     source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
     steps = (

@@ -112,9 +112,6 @@ class LoRA(FineTune):
         super().finish(model)
         return adamw(model)
 
-    def update_scales(self, model: Any, kind: str) -> None:
-        """Frozen layers have no state to update."""
-
     def checked(self, model: Any) -> AbstractContextManager[list[Tensor]]:
         """Adapters, since the weights that a language model checks are frozen."""
         return Workload.checked(self, model)

@@ -21,7 +21,8 @@ JOBS: dict[str, Callable[[Bench], Workload]] = {
 }
 _PEERS = ("bf16-eager", "bf16-compiled", "torchao-compiled")
 ENTRIES = (*_PEERS, "fused-eager", "fused-compiled")
-_TARGETS = {"short": Target(1.00), "sft": Target(1.10), "vit": Target(1.20)}  # for "fused-eager"
+# For "fused-eager".
+_TARGETS = {"short": Target(1.00), "sft": Target(1.10), "lora": Target(1.25), "vit": Target(1.20)}
 
 
 def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:

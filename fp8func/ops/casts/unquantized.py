@@ -1,6 +1,6 @@
 """Passes over a matrix that cast nothing: a softmax's sums, and a producer's values as they are.
 
-They are for the inside of an operator, and take only symbols or plain tensors.
+Neither is a registered operator: `softmax_sums` takes only symbols or plain tensors.
 """
 
 import torch
@@ -86,21 +86,25 @@ def _sums_by_reference(spec: CastSpec, source: Source) -> Tensor:
     return torch.stack([logits.logsumexp(1), picked, logits.sum(1)])
 
 
+def _layout(spec: CastSpec, source: Source, dtype: torch.dtype) -> tracing.Buffer:
+    return tracing.dense((source.x.shape[0], source.x.shape[1] // PRODUCERS[spec.producer].reads), dtype)
+
+
 @tracing.planned
 def produce_by_kernel(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
-    grid, (rows, columns) = _grid(spec, source), source.x.shape
-    data = tracing.empty("data", tracing.dense((rows, columns), dtype), source.x)
+    grid, layout = _grid(spec, source), _layout(spec, source, dtype)
+    (rows, columns), data = layout.shape, tracing.empty("data", layout, source.x)
     grid.launch(_produce, ceil_div(rows, grid.tile.rows) * ceil_div(columns, grid.tile.columns), data=data)
     return data
 
 
 def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
-    """A producer's matrix, not quantized."""
-    if not spec.emulate and support.has_triton(source.x.device) and source.x.numel():
+    """A producer's matrix, not quantized. It must have one part, and a norm must be given its moments."""
+    if not spec.emulate and tracing.is_direct(*source) and support.has_triton(source.x.device) and source.x.numel():
         return produce_by_kernel(spec, source, dtype)
     return _produce_by_reference(spec, source, dtype)
 
 
-@tracing.step(lambda spec, source, dtype: tracing.dense(source.x.shape, dtype))
+@tracing.step(_layout)
 def _produce_by_reference(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
     return PRODUCERS[spec.producer].reference(source, spec)[0].to(dtype)

@@ -1,0 +1,69 @@
+"""LoRA adapters beside float8 layers. They stay in high precision, and add to the layers' own results in place.
+
+hidden      = input @ a.T
+output     += scaling * hidden @ b.T
+
+grad_hidden = scaling * grad_output @ b
+grad_input += grad_hidden @ a
+grad_a      = grad_hidden.T @ input
+grad_b      = scaling * grad_output.T @ hidden
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8func.ops import exact
+from fp8func.stages.call import Adapter, AdapterGrads, Options
+
+Matrix = Callable[[torch.dtype], Tensor]  # computes the layers' input in a dtype
+
+
+class SavedAdapter(NamedTuple):
+    adapter: Adapter
+    hidden: Tensor
+
+
+def forward(
+    options: Options, adapters: Sequence[Adapter | None], matrix: Matrix, outputs: Sequence[Tensor]
+) -> tuple[list[Tensor], tuple[SavedAdapter | None, ...]]:
+    """The outputs with their adapters' terms, and what the backward pass needs."""
+    matrix, outputs = functools.cache(matrix), list(outputs)
+    saved: list[SavedAdapter | None] = [None] * len(adapters)
+    for i, adapter in enumerate(adapters):
+        if adapter is None:
+            continue
+        dtype = options.dtype if options.autocast else adapter.a.dtype
+        hidden = exact.product(matrix(dtype), adapter.a.to(dtype).mT, 1.0, dtype)
+        outputs[i] = exact.add_product(outputs[i], hidden, adapter.b.to(dtype).mT, adapter.scaling)
+        saved[i] = SavedAdapter(adapter, hidden)
+    return outputs, tuple(saved)
+
+
+def backward(
+    options: Options,
+    saved: Sequence[SavedAdapter | None],
+    matrix: Matrix,
+    grad_outputs: dict[int, Tensor],
+    grad_input: Tensor | None,
+) -> tuple[Tensor | None, tuple[AdapterGrads, ...]]:
+    """`grad_input` with the adapters' terms, and their own gradients. `grad_outputs` are by layer."""
+    matrix, grads = functools.cache(matrix), [AdapterGrads()] * len(saved)
+    for i, grad_output in grad_outputs.items():
+        if (own := saved[i]) is None:
+            continue
+        (a, b, scaling), dtype, wanted = own.adapter, own.hidden.dtype, options.layers[i]
+        grad_output, grad_a, grad_b = grad_output.to(dtype), None, None
+        if wanted.grad_b:
+            grad_b = exact.product(grad_output.mT, own.hidden, scaling, b.dtype)
+        if wanted.grad_a or grad_input is not None:
+            grad_hidden = exact.product(grad_output, b.to(dtype), scaling, dtype)
+        if wanted.grad_a:
+            grad_a = exact.product(grad_hidden.mT, matrix(dtype), 1.0, a.dtype)
+        if grad_input is not None:
+            grad_input = exact.add_product(grad_input, grad_hidden, a.to(dtype), 1.0)
+        grads[i] = AdapterGrads(grad_a, grad_b)
+    return grad_input, tuple(grads)
