@@ -58,19 +58,23 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
-def _has_others(handle: Any) -> bool:
-    """A node shows its Python hooks only to the handle of a new one."""
+def _others(handle: Any) -> dict[int, Any]:
+    """A node shows the dict of its Python hooks only to the handle of a new one."""
     hooks = handle.hooks_dict_ref()
     del hooks[handle.id]
-    return bool(hooks)
+    return hooks
 
 
-def has_pre_hooks(node: Any) -> bool:
-    return _has_others(node.register_prehook(print))
+def has_node_hooks(node: Any) -> bool:
+    """Before or after it. A leaf's node lives on while any graph does, so it keeps the dicts that were found."""
+    notes = node.metadata
+    if (found := notes.get("fp8_hooks")) is None:
+        found = notes["fp8_hooks"] = _others(node.register_prehook(print)), _others(node.register_hook(print))
+    return bool(found[0] or found[1])
 
 
 def has_post_hooks(node: Any) -> bool:
-    return _has_others(node.register_hook(print))
+    return bool(_others(node.register_hook(print)))
 
 
 def note_post_hooks(function: Any) -> None:

@@ -14,8 +14,9 @@ from torch.autograd.graph import increment_version
 from fp8func import compat
 from fp8func.stages.call import Call, Options
 
-# Looking for a weight's hooks costs the host about 20 microseconds. Adding this many bytes costs the GPU as much.
-LEAST_BYTES = 2**24
+# Looking for a weight's hooks costs the host at most what autograd's own addition does. A smaller one gains too little
+# to be worth a second plan.
+LEAST_BYTES = 2**20
 
 
 def weights_worth_adding(options: Options, call: Call) -> dict[int, int]:
@@ -39,7 +40,7 @@ def _total(node: Any) -> Tensor | None:
         return None
     if total.layout is not torch.strided or compat.has_gradient_hooks(weight) or not compat.will_accumulate(node):
         return None
-    return None if compat.has_pre_hooks(node) or compat.has_post_hooks(node) else total
+    return None if compat.has_node_hooks(node) else total
 
 
 def weight_totals(function: Any, edges: dict[int, int]) -> list[Tensor | None]:
