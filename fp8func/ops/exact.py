@@ -30,26 +30,6 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool, factor: float
     torch.addmm(total, a, b, beta=0 if fresh else 1, alpha=factor, out=total, **wider)  # type: ignore[call-overload]
 
 
-def product(a: Tensor, b: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-    """`factor * a @ b`."""
-    if not tracing.is_direct(a, b):
-        return (a @ b).to(dtype) * factor
-    out = tracing.empty("product", tracing.dense((a.shape[0], b.shape[1]), dtype), a)
-    tracing.call(add_product_, out, a, b, True, factor)
-    return out
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor, factor: float) -> Tensor:
-    """`total + factor * a @ b`, in the dtype of `total`. A symbol or a plain `total` is overwritten."""
-    if not tracing.is_direct(total, a, b):
-        return (total + product(a, b, factor, a.dtype)).to(total.dtype)
-    if total.dtype.itemsize < a.dtype.itemsize:  # the operands must not be rounded to it
-        tracing.call(Tensor.add_, total, product(a, b, factor, a.dtype))
-    else:
-        tracing.call(add_product_, total, a, b, False, factor)
-    return total
-
-
 @jit
 def _scale(
     x: Value, factor: Value, out: Value, size: Value, IN_PLACE: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr

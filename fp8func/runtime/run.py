@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8func import compat, tracing
 from fp8func.compat import patches
-from fp8func.ops import Source, required
+from fp8func.ops import Source, required, targets
 from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.casts.producers.activated import activate, split
 from fp8func.ops.casts.producers.softmax import capped
@@ -131,7 +131,9 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
         logits = capped(outputs[0][..., : call.loss.classes], call.loss.cap)
         losses = F.cross_entropy(logits, required(call.target), reduction="none", **options)
         losses = losses.sum(0, keepdim=True) if call.loss.summed else losses
-        return [(losses / call.loss.divisor(required(call.target)) if call.loss.mean else losses)[:, None]], renewed
+        if call.loss.mean:
+            losses = losses / targets.count(required(call.target), call.loss.ignore_index, True)[0]
+        return [losses[:, None]], renewed
     if not call.activation:
         return outputs, renewed
     source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)

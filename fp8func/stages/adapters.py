@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8func.ops import exact
+from fp8func.ops.gemm import low_rank
 from fp8func.stages.call import Adapter, AdapterGrads, Options
 
 Matrix = Callable[[torch.dtype], Tensor]  # computes the layers' input in a dtype
@@ -37,8 +37,8 @@ def forward(
         if adapter is None:
             continue
         dtype = options.dtype if options.autocast else adapter.a.dtype
-        hidden = exact.product(matrix(dtype), adapter.a.to(dtype).mT, 1.0, dtype)
-        outputs[i] = exact.add_product(outputs[i], hidden, adapter.b.to(dtype).mT, adapter.scaling)
+        hidden = low_rank.down(matrix(dtype), adapter.a.mT, 1.0)
+        outputs[i] = low_rank.add_up(outputs[i], hidden, adapter.b.mT, adapter.scaling)
         saved[i] = SavedAdapter(adapter, hidden)
     return outputs, tuple(saved)
 
@@ -58,12 +58,12 @@ def backward(
         (a, b, scaling), dtype, wanted = own.adapter, own.hidden.dtype, options.layers[i]
         grad_output, grad_a, grad_b = grad_output.to(dtype), None, None
         if wanted.grad_b:
-            grad_b = exact.product(grad_output.mT, own.hidden, scaling, b.dtype)
+            grad_b = low_rank.over_tokens(grad_output, own.hidden, scaling, b.dtype, transposed=False)
         if wanted.grad_a or grad_input is not None:
-            grad_hidden = exact.product(grad_output, b.to(dtype), scaling, dtype)
+            grad_hidden = low_rank.down(grad_output, b, scaling)
         if wanted.grad_a:
-            grad_a = exact.product(grad_hidden.mT, matrix(dtype), 1.0, a.dtype)
+            grad_a = low_rank.over_tokens(matrix(dtype), grad_hidden, 1.0, a.dtype, transposed=True)
         if grad_input is not None:
-            grad_input = exact.add_product(grad_input, grad_hidden, a.to(dtype), 1.0)
+            grad_input = low_rank.add_up(grad_input, grad_hidden, a, 1.0)
         grads[i] = AdapterGrads(grad_a, grad_b)
     return grad_input, tuple(grads)

@@ -89,13 +89,10 @@ class Loss(NamedTuple):
 
     ignore_index: int
     summed: bool
-    mean: bool  # the sum is divided by `divisor`
+    mean: bool  # the sum is divided by the number of targets that are not ignored
     smoothing: float
     cap: float | None
     classes: int | None = None  # only so many of a padded weight's rows count
-
-    def divisor(self, target: Tensor) -> Tensor:
-        return (target != self.ignore_index).sum().clamp(min=1)
 
 
 class Call(NamedTuple):

@@ -23,6 +23,7 @@ from fp8func.ops.casts import unquantized
 from fp8func.ops.gemm.operators import multiply
 from fp8func.ops.routing.sums import sum_rows_
 from fp8func.ops.spec import ceil_div, round_up
+from fp8func.ops.targets import mean_row, read
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
 from fp8func.stages import loss_steps
 from fp8func.stages.loss_steps import Targets
@@ -122,9 +123,9 @@ class _Head:
 
     def cast_weight(self, x: Tensor, targets: Targets, scales: Scales) -> None:
         if self.float8 & {"output", "grad_input"} and self.centres_weight:
-            self.w_mean = loss_steps.mean_row(self.w, targets.index, targets.counted)
+            self.w_mean = mean_row(self.w, targets.index, targets.counted, self.recipe.emulate)
         if "output" in self.float8:
-            self.x_mean = loss_steps.mean_row(x, None, targets.counted).to(self.dtype)
+            self.x_mean = mean_row(x, None, targets.counted, self.recipe.emulate).to(self.dtype)
         self.slices = [self._with_cast(part, scales) for part in self.slices]
 
     def _with_cast(self, part: _Slice, scales: Scales) -> _Slice:
@@ -308,7 +309,7 @@ def run_chunks(
     chunks = [slice(i * size if i else 0, (i + 1) * size if i + 1 < count else None) for i in range(count)]
     # Exact logits need nothing else. They go first, to keep the GPU busy while the host issues the small steps.
     ready = [head.logits(x[chunks[0]], None)] if "output" in head.exact else []
-    targets = Targets(*loss_steps.read_targets(target, weight, classes, spec.ignore_index))
+    targets = Targets(*read(target, weight, classes, spec.ignore_index, head.recipe.emulate))
     head.cast_weight(x, targets, w_scales)
     for i, rows in enumerate(chunks):
         own_targets = Targets._make(each[rows] for each in targets)

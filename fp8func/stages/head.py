@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fp8func import compat, ops, scaling, tracing
-from fp8func.ops import Amaxes, CastSpec, Float8, Scales, Source, exact, library, required
+from fp8func.ops import Amaxes, CastSpec, Float8, Scales, Source, exact, library, required, targets
 from fp8func.recipe import TENSOR, Block, Rule, resolve
-from fp8func.stages.call import Call, Gradients, Layer, Loss, Options, Renewed, Trainable
+from fp8func.stages.call import Call, Gradients, Layer, Options, Renewed, Trainable
 from fp8func.stages.chunks import HeadResult, HeadSpec, blank_result, run_chunks
 from fp8func.stages.operands import record
 from fp8func.stages.stage import Grads, Stage
@@ -66,12 +66,6 @@ def _dequantized(cast: Float8, weight: tracing.Buffer, block: Block) -> Tensor:
     if block == TENSOR:  # without a float32 copy
         return data[:rows, :columns].to(weight.dtype).mul_(scale.view(1, 1))
     return scaling.dequantize(data, scale, block)[:rows, :columns].to(weight.dtype).contiguous()
-
-
-@tracing.step(lambda target, loss: (dense((), torch.int64), dense(())))
-def _divisor_and_share(target: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-    divisor = loss.divisor(target)
-    return divisor, divisor.float().reciprocal()
 
 
 @tracing.step(lambda losses, summed, divisor: dense((1 if summed else losses.shape[0], 1)))
@@ -140,7 +134,9 @@ class Head(Stage[SavedHead]):
     def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], SavedHead]:
         # A mean's cotangent is nearly always 1, and the gradients are then final as they are.
         summed = self.loss.summed
-        divisor, share = _divisor_and_share(required(call.target), self.loss) if self.loss.mean else (None, None)
+        divisor = share = None
+        if self.loss.mean:
+            divisor, share = targets.count(required(call.target), self.loss.ignore_index, self.recipe.emulate)
         result = self._run(self.spec if summed else self.forward_spec, call, share)
         renewed = Renewed(None, None) if self.layer.module else self._renewed(call, result)
         saved = SavedHead(result, None) if summed else SavedHead(None, _for_backward(call))

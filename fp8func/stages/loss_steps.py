@@ -7,12 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8func import compat, tracing
+from fp8func import tracing
 from fp8func.ops import exact
 from fp8func.tracing import Buffer, dense
-
-_SAMPLE = 1024  # tokens from which a mean is estimated; any row would give the same softmax
-_OUT_OF_RANGE = "a target is out of range: each must be a row of the weight, or ignore_index"
 
 
 class Targets(NamedTuple):
@@ -23,23 +20,6 @@ class Targets(NamedTuple):
 
 def _vectors(like: Tensor, *dtypes: torch.dtype) -> tuple[Buffer, ...]:
     return tuple([dense(like.shape[:1], dtype) for dtype in dtypes])
-
-
-@tracing.step(lambda target, *_: _vectors(target, torch.int32, torch.bool, torch.float32))
-def read_targets(target: Tensor, weight: Tensor | None, classes: int, ignore_index: int) -> tuple[Tensor, ...]:
-    """The fields of `Targets`."""
-    counted, nearest = target != ignore_index, target.clamp(0, classes - 1)
-    compat.assert_async(((nearest == target) >= counted).all(), _OUT_OF_RANGE)
-    return nearest.int(), counted, counted.float() if weight is None else torch.where(counted, weight, 0.0)
-
-
-@tracing.step(lambda matrix, *_: dense(matrix.shape[1:]))
-def mean_row(matrix: Tensor, index: Tensor | None, counted: Tensor) -> Tensor:
-    """Over a sample of the counted tokens. Each has its own row of the matrix, or else the one that `index` names."""
-    some = slice(None, None, max(1, len(counted) // _SAMPLE))
-    rows, counted = matrix[some] if index is None else matrix.index_select(0, index[some]), counted[some]
-    total = torch.where(counted[:, None], rows, 0.0).sum(0, dtype=torch.float32)
-    return (total / counted.sum()).nan_to_num(0.0, 0.0, 0.0)
 
 
 @tracing.step(lambda w, *_: dense(w.shape[:1]))

@@ -41,6 +41,10 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_add_parts",
         "_softmax_sums",
         "_produce",
+        "_low_rank",
+        "_count_targets",
+        "_read_targets",
+        "_mean_row",
     }
 
 

@@ -30,7 +30,7 @@ from tests.functional.layer import integers
 from tests.functional.test_fused import FUNCTIONS
 from tests.fusion.models import Block
 from tests.helpers import assert_identical, error
-from tests.ops import grouped_cases, simulated, step_cases
+from tests.ops import grouped_cases, simulated, small_cases, step_cases
 from tests.ops.cases import (
     GUARDED,
     JOINED,
@@ -120,6 +120,9 @@ def compile_all(variants):
         x, table = torch.randn(2, 3, 5, 64), torch.randn(1, 5, 64)
         rotate(x, x[:, :1], table, table)
         repeated(64)
+        small_cases.target_passes(300, 0.3, "cpu", False)
+        for rank in (16, 96):
+            small_cases.low_rank_products(300, 1024, rank, torch.bfloat16, "cpu")
         batched_matmul(Float8(data, scale), Float8(data, scale), torch.ones(2, 128), torch.bfloat16, False)
         exact.scale_by_kernel(True, x, scale[0], x.clone())
         for run, _ in grouped_cases.routes("cpu"):
@@ -183,6 +186,10 @@ def interpret_all():
     interpret_column_sums()
     interpret_first_use()
     interpret_experts()
+    for features, rank in [(300, 5), (48, 70)]:
+        small_cases.assert_low_rank_products(150, features, rank, torch.float16, "cpu")
+    for tokens, ignored in [(4300, 0.3), (5, 1.0)]:
+        small_cases.assert_target_passes(tokens, ignored, "cpu")
 
 
 def interpret_first_use():
