@@ -40,14 +40,17 @@ from fp8func.compat.modules import (
     has_hooks,
     hooks_after_forward,
     is_compiled,
+    is_replica,
     own_tensors,
     set_members,
 )
 from fp8func.compat.tensors import (
     PLAIN_TYPES,
     has_memory,
+    hide_from_fsdp1,
     is_direct,
     is_plain,
+    is_symbolic,
     jagged_like,
     layout_test,
     named_arguments,

@@ -36,6 +36,11 @@ def hooks_after_forward(module: torch.nn.Module) -> list[Any] | None:
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 
 
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether it is such a copy. Its parameters are plain attributes."""
+    return "_is_replica" in vars(module)
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, with a child that has two names under both, and with those that are None."""
     return module._modules

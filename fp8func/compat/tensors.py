@@ -33,6 +33,16 @@ def is_direct(*tensors: Tensor | None) -> bool:
     return is_plain(*tensors) and forward_ad._current_level < 0
 
 
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether it stands for a tensor while code is traced, so that its values cannot be read."""
+    return type(tensor) not in PLAIN_TYPES
+
+
+def hide_from_fsdp1(cls: type[Tensor]) -> None:
+    """FSDP1 then leaves parameters of this class alone. It takes them for ones that it has flattened already."""
+    cls._fsdp_flattened = True  # type: ignore[attr-defined]
+
+
 def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
     """Counters that writes in place advance."""
     return tuple([tensor._version for tensor in tensors])
@@ -44,7 +54,7 @@ def jagged_like(x: Any, values: Tensor) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(values, x.offsets(), jagged_dim=x._ragged_idx, **lengths)
 
 
-_WRAPPERS = "float8_all_gather, or reading a weight after to_inference,"
+_WRAPPERS = "float8_all_gather, or to_inference,"
 # For tensor subclasses that hold other tensors. Without the first, every call would pass through Python twice.
 no_torch_function: Any = private("_C._disabled_torch_function_impl", _WRAPPERS)
 wrapper_subclass: Any = private("Tensor._make_wrapper_subclass", _WRAPPERS)

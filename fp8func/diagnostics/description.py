@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8func import scaling
+from fp8func import compat, scaling
 from fp8func.diagnostics import tables
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
@@ -16,10 +16,8 @@ from fp8func.fusion.status import Status, fusion_status
 from fp8func.nn.convert import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import Float8Experts, is_experts, weight_names
 from fp8func.nn.inference import InferenceLayer
-from fp8func.nn.linear import Float8Layer
 from fp8func.nn.projection import Projection
 from fp8func.ops import probe, support
-from fp8func.state.types import delayed_operands
 
 FLAGS = ("float8", "fused", "native")
 _OVERDUE = 100  # backward passes; few accumulate gradients for longer
@@ -56,13 +54,16 @@ class Description:
         return tables.page(tables.table_html(self._table()), f"<p>{self._summary()}</p>")
 
 
-def _state_note(layer: Projection) -> str:
-    if not (isinstance(layer, Float8Layer) and (names := delayed_operands(layer.recipe))):
+def _state_note(layer: Any) -> str:
+    if layer.fp8_probes is None:
         return ""
-    operands, probes = [getattr(layer.fp8_state(), name) for name in names], layer.fp8_probes
+    state, probes = layer.fp8_state(), layer.fp8_probes
+    operands = [operand for operand in (state.input, state.weight, state.grad_output) if operand is not None]
+    if isinstance(layer, InferenceLayer) and not (compat.has_memory(probes.grad) and probes.grad.any()):
+        return ""  # it may only serve
     if any(operand.scale.is_meta for operand in operands):
         return "has not run in training"
-    pending = torch.zeros(1, probe.BUCKETS) if probes is None or probes.grad is None else probes.grad
+    pending = torch.zeros(1, probe.BUCKETS) if probes.grad is None else probes.grad
     if any(scaling.prediction(operand.scale, operand.initialized) > 0 for operand in operands):
         passes = int((pending.sum(-1) / probe.decode(pending)).nan_to_num(0.0, 0.0).max())  # each adds about an amax
         problem = f"its state was last updated about {passes} backward passes ago" if passes >= _OVERDUE else ""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fp8func import scaling
 from fp8func.diagnostics.names import named_states
-from fp8func.nn.linear import require_layers
+from fp8func.nn.linear import stateful_layers
 from fp8func.nn.update import stacks_of
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, group_operands
@@ -27,7 +27,7 @@ def metrics(before: Any, after: Any = None, /) -> dict[str, Tensor]:
     if isinstance(before, nn.Module) != (after is None):
         raise TypeError("metrics takes a model, or two states: the one that a step got and the one that it returned")
     if isinstance(before, nn.Module):
-        layers = require_layers(before, "metrics")
+        layers = stateful_layers(before, "metrics")
         stacks = stacks_of(before, list(layers.values()))
         groups = stacks.current()
         return _metrics(list(layers), groups, stacks.recorded(groups))

@@ -15,7 +15,7 @@ from fp8func.nn.record import Record
 from fp8func.ops.probe import BUCKETS, decode
 from fp8func.recipe import OPERANDS, Recipe
 from fp8func.state.flat import header, layer_tensors, read_layer
-from fp8func.state.types import LEAVES, LinearState, ScaleState, delayed_operands, fresh_state
+from fp8func.state.types import LEAVES, LinearState, ScaleState, fresh_state
 
 PREFIX = "fp8_"
 
@@ -47,9 +47,7 @@ def rewrite_header(recipe: Recipe, destination: dict[str, Tensor], prefix: str) 
 
 
 @torch.inference_mode(False)
-def _fresh_probes(recipe: Recipe, device: torch.device) -> Tensor | None:
-    if not delayed_operands(recipe):
-        return None
+def _fresh_probes(device: torch.device) -> Tensor:
     probes = torch.zeros(3, BUCKETS, dtype=torch.float32, device=device, requires_grad=True)
     probes.grad = torch.zeros_like(probes)
     return probes
@@ -59,12 +57,6 @@ def can_learn(probes: Tensor) -> bool:
     """Whether backward passes can add amaxes to these probes' gradient."""
     is_leaf = probes.requires_grad and probes.is_leaf and not probes.is_inference()
     return is_leaf and probes.dtype == torch.float32 and probes.grad is not None
-
-
-@torch.inference_mode(False)
-def _fresh_buffers(recipe: Recipe, device: torch.device) -> dict[str, Tensor]:
-    entries = layer_tensors(fresh_state(recipe, device=device))
-    return {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
 
 
 def real(device: torch.device) -> torch.device:
@@ -87,9 +79,20 @@ class Stateful(nn.Module):
         """Replace the buffers and the probes with a fresh state's."""
         self.fp8_remove_buffers()
         self.recipe, self.fp8_slot, self.fp8_record = recipe, None, Record()
-        self._buffers.update(_fresh_buffers(recipe, real(device)))
-        self.fp8_probes = _fresh_probes(recipe, real(device))
+        self._fp8_renew(real(device))
         self.fp8_set_persistent(persistent)
+
+    def fp8_fresh_state(self, device: torch.device) -> LinearState:
+        return fresh_state(self.recipe, device=device)
+
+    @torch.inference_mode(False)
+    def _fp8_fresh_buffers(self, device: torch.device) -> dict[str, Tensor]:
+        entries = layer_tensors(self.fp8_fresh_state(device))
+        return {buffer_name(entry): tensor.to(device) for entry, tensor in entries.items()}
+
+    def _fp8_renew(self, device: torch.device) -> None:
+        self._buffers.update(self._fp8_fresh_buffers(device))
+        self.fp8_probes = _fresh_probes(device) if _DTYPES.keys() & self._buffers.keys() else None
 
     @property
     def fp8_persistent(self) -> bool:
@@ -144,7 +147,7 @@ class Stateful(nn.Module):
         in_place = all(tensor.device == device and not tensor.is_inference() for tensor in old.values())
         if in_place and self.fp8_is_readable(device):
             return
-        self._buffers.update(_fresh_buffers(self.recipe, device))
+        self._buffers.update(self._fp8_fresh_buffers(device))
         with torch.no_grad():
             for name in _DTYPES.keys() & old.keys():
                 if not old[name].is_meta:
@@ -155,7 +158,7 @@ class Stateful(nn.Module):
         old = self.fp8_probes
         if old is None or (old.device == device and can_learn(old)):
             return
-        new: Any = _fresh_probes(self.recipe, device)
+        new: Any = _fresh_probes(device)
         if old.is_leaf and old.grad is not None and not old.is_meta:
             new.grad.copy_(old.grad.detach())
         self.fp8_probes = new
@@ -180,8 +183,7 @@ class Stateful(nn.Module):
             self._buffers.update(own)
         device = fn(torch.zeros(1, dtype=torch.uint8, device=before)).device
         if device.type == "meta":
-            self._buffers.update(_fresh_buffers(self.recipe, real(device)))
-            self.fp8_probes = _fresh_probes(self.recipe, real(device))
+            self._fp8_renew(real(device))
         self.fp8_mend(device)
         return self
 
@@ -206,18 +208,22 @@ class Stateful(nn.Module):
         """Take the state from a checkpoint, or start a fresh one if it is the unconverted model's."""
         saved = {key: local(tensor) for key, tensor in state_dict.items() if key.startswith(prefix + PREFIX)}
         self.fp8_mend()
-        state = fresh_state(self.recipe, device="cpu")
+        state = self.fp8_fresh_state(torch.device("cpu"))
         if saved and not any(tensor.is_meta for tensor in saved.values()):
             try:
                 state = read_layer(self.fp8_state(), saved, lambda entry: prefix + buffer_name(entry))
             except (KeyError, ValueError) as error:
                 errors.append(error.args[0])
                 return
-        with torch.no_grad():
-            for entry, tensor in layer_tensors(state).items():
-                local(self._buffers[buffer_name(entry)]).data.copy_(tensor)
-            if self.fp8_probes is not None and self.fp8_probes.grad is not None:
-                self.fp8_probes.grad.zero_()
+        self.fp8_write(state)
+
+    @torch.no_grad()
+    def fp8_write(self, state: LinearState) -> None:
+        """Copy a state into the buffers, in place of whatever this step has recorded."""
+        for entry, tensor in layer_tensors(state).items():
+            local(self._buffers[buffer_name(entry)]).data.copy_(tensor)
+        if self.fp8_probes is not None and self.fp8_probes.grad is not None:
+            self.fp8_probes.grad.zero_()
 
     def fp8_has_weight(self, state_dict: dict[str, Any], prefix: str) -> bool:
         """Pruning and parametrizations store it under longer names."""

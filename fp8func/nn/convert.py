@@ -12,9 +12,12 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Stack, is_experts, weight_names
+from fp8func import compat
+from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
+from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
+from fp8func.nn.frozen_weight import FrozenWeight
 from fp8func.nn.inference import InferenceLayer
-from fp8func.nn.linear import Float8Layer, Linear, float8_layers
+from fp8func.nn.linear import Float8Layer, Linear, StatefulLayer, float8_layers
 from fp8func.nn.patch import unfuse
 from fp8func.recipe import Recipe, as_recipe
 
@@ -95,7 +98,7 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
     """Why a linear layer would not mean the same in float8, or None."""
     cls = type(module)
     if isinstance(module, InferenceLayer):
-        return "to_inference has dropped its weight"
+        return "to_inference has frozen its weight; call revert first"
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "nn.MultiheadAttention reads its weight and never calls it"
     if reason := _forward_obstacle(module):
@@ -109,7 +112,7 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
 
 def _experts_obstacle(module: nn.Module) -> str | None:
     if isinstance(module, Float8Experts):
-        return "to_inference has dropped its weights" if _has_inference_layer(module) else None
+        return "to_inference has frozen its weights; call revert first" if has_frozen_layer(module) else None
     if not hasattr(type(module).forward, "__wrapped__"):  # as the one that transformers dispatches through is
         return f"{type(module).__name__} has a forward method of its own"
     weights = [_stored_weight(module, name) for name in weight_names(module)]
@@ -242,8 +245,10 @@ def convert(
     return model
 
 
-def _require_own_class(caller: str, name: str, layer: Float8Layer) -> None:
-    module, kind = layer.fp8_holder()[0], Float8Experts if isinstance(layer, Stack) else Float8Layer
+def _require_own_class(caller: str, name: str, layer: StatefulLayer) -> None:
+    module, is_frozen = layer.fp8_holder()[0], isinstance(layer, InferenceLayer)
+    kinds = (Float8Experts, FrozenExperts) if isinstance(layer, Part) else (Float8Layer, InferenceLayer)
+    kind = kinds[is_frozen]
     if (cls := type_before_parametrizations(module)) is not float8_class(original_class(module), kind):
         raise ValueError(
             f"{caller} would lose what the subclass {cls.__name__} adds to {name or 'the model'}; "
@@ -251,9 +256,9 @@ def _require_own_class(caller: str, name: str, layer: Float8Layer) -> None:
         )
 
 
-def strip(layer: Float8Layer) -> None:
+def strip(layer: StatefulLayer) -> None:
     """Give a layer its original class again, without its state."""
-    if isinstance(layer, Stack):
+    if isinstance(layer, Part):
         owner = layer.fp8_holder()[0]
         if isinstance(owner, Float8Experts):
             for child in STACKS:
@@ -266,22 +271,35 @@ def strip(layer: Float8Layer) -> None:
     _set_class(layer, original_class(layer))
 
 
-def _has_inference_layer(model: nn.Module) -> bool:
-    return any(isinstance(module, InferenceLayer) for module in model.modules())
+def _thaw(layer: InferenceLayer) -> None:
+    """Put the values of a frozen weight in its place."""
+    holder, name = layer.fp8_holder()
+    with torch.inference_mode(False):
+        compat.own_tensors(holder)[0][name] = nn.Parameter(layer.weight.read())
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert` and `fuse`, in place, and return the model."""
-    layers = dict(float8_layers(model))
-    if _has_inference_layer(model):
-        raise ValueError("revert cannot bring back the weights that to_inference dropped; load the model again")
-    for name, layer in layers.items():
+    """Undo `convert`, `fuse` and `to_inference`, in place, and return the model.
+
+    A frozen layer gets a trainable weight with its dequantized values.
+    """
+    layers: dict[str, StatefulLayer] = dict(float8_layers(model))
+    frozen = {name: module for name, module in model.named_modules() if isinstance(module, InferenceLayer)}
+    for name, layer in (layers | frozen).items():
         _require_own_class("revert", name, layer)
+    for name, layer in frozen.items():
+        holder, attribute = layer.fp8_holder()
+        weight = compat.own_tensors(holder)[0].get(attribute)
+        if not isinstance(weight, FrozenWeight) or weight.fp8_merges is None:
+            raise ValueError(f"the frozen weight of {name or 'the model'} is sharded or computed; revert before that")
     for module in model.modules():
         unfuse(module)
-    for layer in layers.values():
-        strip(layer)
+    for layer in frozen.values():
+        _thaw(layer)
+    for each in (layers | frozen).values():
+        strip(each)
     _set_fast_paths(model)
+    set_save_warning(model)
     return model
 
 
@@ -291,7 +309,6 @@ def freeze(layer: Float8Layer) -> None:
     InferenceLayer.freeze(layer)
     if module is layer:
         return _set_class(layer, float8_class(original_class(layer), InferenceLayer))
-    layer.fp8_weight_data = layer.fp8_weight_data.contiguous()  # type: ignore[operator]
     _set_class(layer, FrozenStack)
     if not any(isinstance(child, Stack) for child in module.children()):
         _set_class(module, float8_class(original_class(module), FrozenExperts))
@@ -300,15 +317,22 @@ def freeze(layer: Float8Layer) -> None:
 def to_inference(model: Model) -> Model:
     """Swap each converted layer's weight for its float8 cast, in place, and return the model.
 
-    The outputs stay the same. There is no way back: save the weights first if they are still to be trained.
+    The outputs stay the same. The high-precision values are lost: save them first if they are still to be trained.
+    For a layer that is frozen already, this frees what unmerging an adapter would need.
     """
     layers = dict(float8_layers(model))
-    if not (layers or _has_inference_layer(model)):
+    if not (layers or has_frozen_layer(model)):
         raise ValueError("to_inference found no float8 layer in this model; call fp8func.convert(model) first")
     for name, layer in layers.items():
         InferenceLayer.check(name, layer)
         _require_own_class("to_inference", name, layer)
     for layer in layers.values():
         freeze(layer)
+    for module in model.modules():
+        if isinstance(module, InferenceLayer):
+            module.fp8_forget_merges()
     _set_fast_paths(model)
+    set_save_warning(model)
+    if not isinstance(model, InferenceLayer | FrozenExperts):  # one layer tells nothing about its model
+        watch_training(model)
     return model

@@ -5,15 +5,19 @@ states of its two stacks, and so look like any other float8 layers to whatever h
 """
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8func import compat
 from fp8func.functional.experts import route_tokens
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import real
+from fp8func.nn.frozen_holder import FrozenHolder, replaced
+from fp8func.nn.frozen_weight import Layout
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
 from fp8func.nn.projection import is_untouched, run_together
@@ -22,6 +26,10 @@ from fp8func.stages.experts import weighted_sum
 
 STACKS = ("fp8_in", "fp8_out")
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+_ADAPTED = (
+    "frozen experts with an adapter compute in high precision, and hold their dequantized weights for the backward "
+    "pass; to keep them in float8, name only linear layers as the adapter's targets"
+)
 
 
 def is_experts(module: Any) -> bool:
@@ -84,10 +92,22 @@ class Part:
 
     fp8_owner: tuple[Any]  # in a tuple, so as not to be a submodule
     fp8_name: str
+    fp8_format_version: Tensor
 
     @property
     def bias(self) -> Tensor | None:
         return bias_of(self.fp8_owner[0], self.fp8_name)
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.fp8_owner[0], self.fp8_name)
+
+    def fp8_holder(self) -> tuple[nn.Module, str]:
+        return self.fp8_owner[0], self.fp8_name
+
+    def fp8_device(self) -> torch.device:
+        devices = [p.device for p in self.fp8_owner[0].parameters() if p.device.type not in ("cpu", "meta")]
+        return devices[0] if devices else real(self.fp8_format_version.device)
 
     def forward(self, input: Tensor) -> Tensor:
         raise TypeError(f"this layer holds the float8 state of {self.fp8_name}; call the module of experts instead")
@@ -100,23 +120,8 @@ class Stack(Part, Float8Layer):
         super().__init__()
         self.fp8_owner, self.fp8_name, self.fp8_transposed = (owner,), name, bool(owner.is_transposed)
 
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return getattr(self.fp8_owner[0], self.fp8_name)
-
-    @weight.deleter
-    def weight(self) -> None:
-        delattr(self.fp8_owner[0], self.fp8_name)
-
-    def fp8_holder(self) -> tuple[nn.Module, str]:
-        return self.fp8_owner[0], self.fp8_name
-
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         return weight.mT if self.fp8_transposed else as_weight(weight, self.recipe)
-
-    def fp8_device(self) -> torch.device:
-        devices = [p.device for p in self.fp8_owner[0].parameters() if p.device.type not in ("cpu", "meta")]
-        return devices[0] if devices else real(self.fp8_format_version.device)  # type: ignore[arg-type]
 
     def fp8_has_weight(self, state_dict: dict[str, Any], prefix: str) -> bool:
         return self.fp8_loading
@@ -124,6 +129,8 @@ class Stack(Part, Float8Layer):
 
 class FrozenStack(Part, InferenceLayer):
     """A `Stack` after `to_inference`."""
+
+    fp8_weight_names = ()
 
 
 class Float8Experts(nn.Module):
@@ -148,11 +155,38 @@ class Float8Experts(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class FrozenExperts(Float8Experts):
-    """After `to_inference`, its weights can still be read under their names."""
+class FrozenExperts(FrozenHolder, Float8Experts):
+    """A module of experts after `to_inference`."""
 
-    gate_up_proj = up_proj = property(lambda self: self.fp8_stacks[0].weight)
-    down_proj = property(lambda self: self.fp8_stacks[1].weight)
+    fp8_weight_names = ("gate_up_proj", "up_proj", "down_proj")
+
+    def fp8_layout_of(self, name: str) -> Layout:
+        return self.fp8_stacks[name == "down_proj"].fp8_layout
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """From an earlier release's pickle, each stack has made its weight, before this module could take it."""
+        super().__setstate__(state)
+        for stack in self.fp8_stacks:
+            if "weight" in (made := compat.own_tensors(stack)[0]):
+                self._parameters[stack.fp8_name] = made.pop("weight")
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if "parametrizations" not in self._modules:
+            return super().forward(*args, **kwargs)
+        # peft adds its change to the stack itself, and a cast of that sum would round the change away.
+        if not torch.compiler.is_compiling():
+            warnings.warn(_ADAPTED, stacklevel=1)
+        stacks: dict[str, Any] = {name: self._parameters.get(name) for name in weight_names(self)}
+        with replaced(self, {name: stack.clone() for name, stack in stacks.items() if stack is not None}):
+            return self.fp8_original.forward(self, *args, **kwargs)  # type: ignore[union-attr]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        try:
+            others = self.fp8_without_weights(state_dict, prefix)
+        except ValueError as error:
+            return args[-1].append(error.args[0])
+        with replaced(self, dict.fromkeys(self.fp8_weight_names)):
+            super(Float8Experts, self)._load_from_state_dict(others, prefix, *args)
 
 
 def _stored_names(name: str) -> tuple[str, str]:

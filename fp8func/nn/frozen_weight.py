@@ -1,128 +1,284 @@
-"""What `.weight` shows after `to_inference`. Reading it and merging into it work; any other write raises."""
+"""The parameter of a frozen layer: float8 bytes and scales, which show the model's dtype and the weight's shape."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8func import compat
+from fp8func import compat, scaling
+from fp8func.nn import merge
+from fp8func.nn.read_only import COPY, ReadOnly, View, are_same, blank_like, refuse_write
+from fp8func.ops import Float8, Operand, Source
+from fp8func.ops.spec import alignment, round_up
+from fp8func.recipe import TENSOR, Block, Rule
+
+ALIASES = frozenset({"aten::detach", "aten::alias"})
+# The writes by which adapters merge.
+MERGES = frozenset({"aten::add_.Tensor", "aten::sub_.Tensor", COPY})
+_DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad
 
 
-def no_weight(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "after to_inference a layer keeps only its weight's float8 cast, which can be neither set nor given a "
-        "gradient; train an adapter on it, or train the converted model and call to_inference afterwards"
-    )
+def trimmed(cast: Float8, shape: Sequence[int], block: Block) -> Float8:
+    """Views of a cast of matrices of this shape, without the padding of its data and scales."""
+    rows, columns = shape[-2:]
+    down, across = (-(-size // extent) if extent else 1 for size, extent in zip((rows, columns), block, strict=True))
+    return Float8(cast.data[..., :rows, :columns], cast.scale if block == TENSOR else cast.scale[..., :down, :across])
 
 
-class _ReadOnly(Tensor):
-    """Values that refuse every write, as do their views."""
+class Layout(NamedTuple):
+    """How a weight is stored."""
 
-    held: Tensor
-    __torch_function__ = compat.no_torch_function
+    shape: tuple[int, ...]  # (out, in), after any number of experts
+    transposed: bool  # the model has it as (in, out)
+    rule: Rule
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        multiple = alignment(self.rule.block)
+        return (*self.shape[:-2], round_up(self.shape[-2], multiple), round_up(self.shape[-1], multiple))
+
+    def turned(self, tensor: Tensor) -> Tensor:
+        """From the stored order of the axes to the model's, or back."""
+        return tensor.mT if self.transposed else tensor
+
+
+class FrozenWeight(ReadOnly):
+    """Any operator can read it. Its `.data` also takes a whole matrix by `=`, `+=`, `-=` or `copy_`.
+
+    `.data` and `detach()` share its memory, and assigning `.data` leaves the old memory as it was, as in torch.
+    """
+
+    fp8_rows: Tensor  # float8, (out, in), padded as the GEMMs need
+    fp8_scales: Tensor
+    fp8_layout: Layout
+    fp8_merges: list[merge.Undo] | None  # shared with its aliases; None in FSDP2's gathered copy, which takes no write
+    fp8_is_data = False  # it came from `.data`
+    fp8_operand: Operand | None = None  # `operand()`, once eager code has asked for it
+    fp8_split: Any = None  # the first of the shards that FSDP2 has just cut it into
 
     @staticmethod
-    def __new__(cls, held: Tensor) -> Self:
-        wrapper = compat.wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=held.device)
-        wrapper.held = held
-        return wrapper
+    def __new__(cls, weight: "FrozenWeight", requires_grad: bool = False) -> "FrozenWeight":  # type: ignore[misc]
+        """As `nn.Parameter`'s. accelerate calls a parameter's class when it moves it."""
+        return nn.Parameter(weight, False).requires_grad_(requires_grad)  # type: ignore[return-value]
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def of(cls, cast: Float8, layout: Layout, dtype: torch.dtype, merges: list[merge.Undo] | None) -> Self:
+        """Around a padded cast, whose data may be given as bytes."""
+        weight = compat.wrapper_subclass(cls, layout.model_shape, dtype=dtype, device=cast.data.device)
+        weight.fp8_rows = cast.data if cast.data.dtype == layout.rule.dtype else cast.data.view(layout.rule.dtype)
+        weight.fp8_scales, weight.fp8_layout, weight.fp8_merges = cast.scale, layout, merges
+        return weight
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Layout, torch.dtype]]:
+        return ["fp8_rows", "fp8_scales"], (self.fp8_layout, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, *_: Any) -> "FrozenWeight":
+        layout, dtype = context
+        return FrozenWeight.of(Float8(tensors["fp8_rows"], tensors["fp8_scales"]), layout, dtype, [])
+
+    def stored(self) -> Float8:
+        """Its memory, with the data as bytes."""
+        return Float8(self.fp8_rows.view(torch.uint8), self.fp8_scales)
+
+    def cast(self) -> Float8:
+        """As `(out, in)` without padding. All but MXFP8's scales are its own memory."""
+        return self._trimmed(scaling.unpacked(self.fp8_scales))
+
+    def _trimmed(self, scales: Tensor) -> Float8:
+        return trimmed(Float8(self.fp8_rows, scales), self.fp8_layout.shape, self.fp8_layout.rule.block)
+
+    def set_cast(self, cast: Float8) -> None:
+        scales = scaling.unpacked(self.fp8_scales)
+        for own, new in zip(self._trimmed(scales), cast, strict=True):
+            own.copy_(new)
+        if scales is not self.fp8_scales:
+            self.fp8_scales.copy_(scaling.packed(scales))
 
     def read(self) -> Tensor:
-        return self.held
+        return self.fp8_layout.turned(dequantized(self)).contiguous()
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.read())
+    def alias(self, dtype: torch.dtype | None = None) -> "FrozenWeight":
+        cast = Float8(self.fp8_rows, self.fp8_scales)
+        return FrozenWeight.of(cast, self.fp8_layout, dtype or self.dtype, self.fp8_merges)
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["held"], None
+    def mapped(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "FrozenWeight":
+        """With `function` of its bytes and of its scales, such as copies."""
+        cast = Float8(*map(function, self.stored()))
+        return FrozenWeight.of(cast, self.fp8_layout, dtype or self.dtype, list(self.fp8_merges or ()))
 
-    @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], *_: Any) -> "_ReadOnly":
-        return _ReadOnly(tensors["held"])
+    def become(self, other: "FrozenWeight") -> None:
+        """Take another's memory, dtype and device."""
+        if (other.dtype, other.device) != (self.dtype, self.device):
+            _DATA.__set__(self, other)
+        self.fp8_rows, self.fp8_scales, self.fp8_merges = other.fp8_rows, other.fp8_scales, other.fp8_merges
+        self.fp8_operand = None
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        written = compat.pytree.tree_leaves(compat.written_arguments(func, args, kwargs or {}))
-        if any(isinstance(leaf, _ReadOnly) for leaf in written):
-            no_weight()
-        args, kwargs = compat.pytree.tree_map_only(_ReadOnly, lambda wrapper: wrapper.read(), (args, kwargs or {}))
-        out = func(*args, **kwargs)
-        return compat.pytree.tree_map_only(Tensor, cls, out) if func.is_view else out
+    def forget_merges(self) -> None:
+        if self.fp8_merges:
+            self.fp8_merges.clear()
 
+    def is_like(self, other: Any) -> bool:
+        return isinstance(other, FrozenWeight) and other.fp8_layout == self.fp8_layout
 
-@torch.compiler.allow_in_graph
-def read_only(values: Tensor) -> Tensor:
-    """The weight in compiled code, which drops the values if they are not used."""
-    return _ReadOnly(values)
+    def _writable_merges(self) -> list[merge.Undo]:
+        if self.fp8_merges is None:
+            raise RuntimeError(
+                "FSDP2 has this frozen weight gathered, and a write to that copy would be lost; "
+                "call reshard() on its module first"
+            )
+        return self.fp8_merges
 
+    def overwrite(self, values: Tensor) -> None:
+        merges, layout = self._writable_merges(), self.fp8_layout
+        if (cast := merge.exact_cast(layout.turned(values), self.cast().scale, layout.rule, self.dtype)) is None:
+            refuse_write()
+        self.set_cast(cast)
+        merges.clear()
 
-class FrozenWeight(_ReadOnly):
-    """The weight in eager code: the original dtype and shape for free, and dequantized values if they are used."""
+    def copy_from(self, other: "FrozenWeight") -> None:
+        self._writable_merges()[:] = other.fp8_merges or ()
+        for own, new in zip(self.stored(), other.stored(), strict=True):
+            own.copy_(new)
 
-    compute: Callable[[], Tensor] | None = None
-    merge: Callable[[Tensor], None] | None = None  # adds a change to the layer's weight
-    requires_grad = property(lambda self: False, no_weight)  # type: ignore[assignment]
-    grad = property(no_weight, no_weight)  # type: ignore[assignment]
+    def write(self, name: str, other: Tensor, alpha: float = 1) -> None:
+        """Run one of `MERGES` with a whole matrix."""
+        merges, layout = self._writable_merges(), self.fp8_layout
+        other = layout.turned(other.read() if isinstance(other, ReadOnly) else other.detach()).to(self.device)
+        if name != COPY:
+            other = other.float() * (alpha if name == "aten::add_.Tensor" else -alpha)
+        if not self.is_meta:
+            old = self.cast()
+            new, merges[:] = merge.written(old, merges, other, name == COPY, layout.rule, self.dtype)
+            if new is not old:
+                self.set_cast(new)
 
-    @classmethod
-    def lazy(cls, like: Tensor, compute: Callable[[], Tensor], merge: Callable[[Tensor], None] | None = None) -> Self:
-        weight = compat.wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        weight.compute, weight.merge = compute, merge
-        return weight
+    def _takes(self, other: Any) -> bool:
+        is_whole = isinstance(other, Tensor) and other.shape == self.shape and not hasattr(other, "placements")
+        return is_whole and not compat.is_symbolic(self.fp8_rows)
+
+    def dispatch(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in ALIASES or (name == "aten::as_strided" and _is_whole(self, *args)):
+            return self.alias()
+        if name == "aten::view":
+            view = View(self.read().view(*args))
+            view.fp8_whole = self
+            return view
+        if name == "aten::_to_copy" and isinstance(self, nn.Parameter):  # FSDP2 and accelerate move parameters so
+            device, dtype = kwargs.get("device") or self.device, kwargs.get("dtype") or self.dtype
+            if device != self.device and dtype == self.dtype:
+                return self.mapped(lambda tensor: tensor.to(device))
+        if name == COPY and self.is_like(args[0]) and self._takes(args[0]):
+            self.copy_from(args[0])
+            return self
+        if name in MERGES and self.fp8_is_data and self._takes(args[0]):
+            self.write(name, args[0], kwargs.get("alpha", 1))
+            return self
+        if name in ("aten::split.Tensor", "aten::new_zeros") and _may_be_sharded(self):
+            from fp8func.nn.frozen_shard import for_sharding  # which imports this module
+
+            return for_sharding(self, name, *args)
+        return None
 
     @property
     def data(self) -> Tensor:
-        return self if self.compute is None else _Data.lazy(self, self.compute, self.merge)
+        data = self.alias()
+        data.fp8_is_data = True
+        return data
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """Older peft merges by assignment, and `weight.data += change` ends by assigning the data to themselves."""
-        if self.merge is None:
-            no_weight()
-        if not (isinstance(value, FrozenWeight) and value.merge == self.merge):
-            self.data.copy_(value)
+        with torch.inference_mode(self.is_inference()), torch.no_grad():
+            self.become(self._assigned(value))
 
-    def read(self) -> Tensor:
-        return self.held if self.compute is None else self.compute().contiguous()
+    def _assigned(self, value: Any) -> "FrozenWeight":
+        """What `self.data = value` makes of it. Only a mere conversion of its values changes the dtype or device."""
+        if self.is_like(value):
+            if value.fp8_rows is not self.fp8_rows:
+                self._writable_merges()
+            return value
+        if not self._takes(value) or self.is_meta or value.is_meta:
+            refuse_write()
+        if value.dtype.itemsize > 1 and value.is_floating_point() and are_same(self.read().to(value), value):
+            same = self.alias(value.dtype)
+            return same if value.device == self.device else same.mapped(lambda tensor: tensor.to(value.device))
+        self._writable_merges()
+        copy = self.mapped(Tensor.clone)
+        copy.write(COPY, value)
+        return copy
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        self.held = self.read()
-        return super().__tensor_flatten__()
+    @property
+    def requires_grad(self) -> bool:
+        return _REQUIRES_GRAD.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.requires_grad_(mode)
 
     def requires_grad_(self, mode: bool = True) -> Self:  # type: ignore[override]
-        return no_weight() if mode else self
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            no_weight()
-        if func in (Tensor.numpy, Tensor.__array__):
-            array = func(args[0].read(), *args[1:], **kwargs or {})
-            array.flags.writeable = False
-            return array
-        if func in (Tensor.tolist, Tensor.__reduce_ex__, Tensor.__deepcopy__):
-            return func(args[0].read().clone(), *args[1:], **kwargs or {})
-        return compat.no_torch_function(func, types, args, kwargs or {})
-
-
-class _Data(FrozenWeight):
-    """`weight.data`, through which peft merges. It takes a whole matrix, by `=`, `+=`, `-=` or `copy_`."""
-
-    def _change(self, other: Any, options: dict[str, Any], of: Callable[[Tensor], Tensor]) -> Self:
-        if self.merge is None or options or not isinstance(other, Tensor) or other.shape != self.shape:
-            no_weight()
-        self.merge(of(other.detach().to(self.device, torch.float32)))
+        """An alias may require grad, as `value_and_grad` needs of every tensor that it is given."""
+        if mode and isinstance(self, nn.Parameter):
+            refuse_write()
+        _REQUIRES_GRAD.__set__(self, mode)
         return self
 
-    def add_(self, other: Any, **options: Any) -> Self:  # type: ignore[override]
-        return self._change(other, options, Tensor.clone)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not isinstance(self, nn.Parameter):
+            return super().__reduce_ex__(protocol)
+        return frozen_parameter, (self.stored(), self.fp8_layout, self.dtype, self.fp8_merges or [])
 
-    def sub_(self, other: Any, **options: Any) -> Self:  # type: ignore[override]
-        return self._change(other, options, Tensor.neg)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not isinstance(self, nn.Parameter):
+            return super().__deepcopy__(memo)
+        return nn.Parameter(self.mapped(Tensor.clone), False)
 
-    def copy_(self, other: Any, **options: Any) -> Self:  # type: ignore[override]
-        """The values that were shown are rounded to the model's dtype, and that rounding is no change."""
-        return self._change(other, options, lambda values: values - self.read())
 
-    __iadd__, __isub__ = add_, sub_  # type: ignore[assignment]
+compat.hide_from_fsdp1(FrozenWeight)
+
+
+def frozen_parameter(cast: Float8, layout: Layout, dtype: torch.dtype, merges: Sequence[merge.Undo] = ()) -> Any:
+    """Pickles name this function."""
+    return nn.Parameter(FrozenWeight.of(cast, layout, dtype, list(merges)), False)
+
+
+def _is_whole(weight: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> bool:
+    return tuple(size) == tuple(weight.shape) and tuple(stride) == weight.stride() and not offset
+
+
+def _may_be_sharded(weight: FrozenWeight) -> bool:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_distributed and isinstance(weight, nn.Parameter) and not compat.is_symbolic(weight.fp8_rows)
+
+
+# Dynamo sees a subclass's inner tensors, but not its methods. So what a layer's call needs are functions.
+
+
+def dequantized(weight: FrozenWeight) -> Tensor:
+    """The values as `(out, in)`."""
+    shape, _, rule = weight.fp8_layout
+    values = scaling.dequantize(weight.fp8_rows, weight.fp8_scales, rule.block)
+    return values[..., : shape[-2], : shape[-1]].to(weight.dtype)
+
+
+def operand(weight: FrozenWeight) -> Operand:
+    """The cast as a stage takes it, in plain tensors. Its source has only the weight's shape, dtype and device."""
+    handle = weight.fp8_layout.turned(blank_like(weight))
+    return Operand(Float8(weight.fp8_rows, weight.fp8_scales), None, weight.fp8_scales, source=Source(handle))
+
+
+def kept_operand(weight: FrozenWeight) -> Operand:
+    """`operand`, kept for the next call unless something traces its making."""
+    if not compat.is_eager() or compat.is_symbolic(weight.fp8_rows):
+        return operand(weight)
+    with torch.inference_mode(False):
+        weight.fp8_operand = operand(weight)
+    return weight.fp8_operand

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.functional.grad import graph_nodes
+from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.state import match_layers
 from fp8func.state.types import LinearState
 
@@ -59,7 +60,10 @@ def functional_call(
     layers = match_layers(model, state, "functional_call")
     slots, outer = {name: [state[name]] for name in state}, [layer.fp8_slot for layer in layers.values()]
     shared = _shared_entries(model, params)
+    frozen = [module for module in model.modules() if isinstance(module, InferenceLayer) and not module.fp8_is_lent]
     try:
+        for module in frozen:
+            module.fp8_is_lent = True
         for name, layer in layers.items():
             layer.fp8_slot = slots[name]
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -67,6 +71,8 @@ def functional_call(
         else:
             output = _call_refusing_checkpoints(model, params, args, kwargs)
     finally:
+        for module in frozen:
+            module.fp8_is_lent = False
         for store, key, value in shared:
             store[key] = value
         for layer, slot in zip(layers.values(), outer, strict=True):

@@ -1,61 +1,50 @@
 """Layers whose weight exists only as its float8 cast."""
 
-import traceback
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8func import scaling
+from fp8func import compat, scaling
 from fp8func.formats import FORMATS
 from fp8func.functional.quantize import quantize_weight
-from fp8func.nn.buffers import PREFIX, buffer_name, real, rewrite_header
-from fp8func.nn.frozen_weight import FrozenWeight, no_weight, read_only
-from fp8func.nn.linear import Float8Layer
-from fp8func.nn.merge import Undo, forget_on_unloading, merged, sketch
-from fp8func.nn.projection import Projection
-from fp8func.ops import Float8, Operand, Scales, Source
-from fp8func.ops.values import NO_SCALES
-from fp8func.recipe import TENSOR, Block, Recipe
+from fp8func.nn.buffers import LEAF_NAMES, PREFIX, Stateful, buffer_name, local, real
+from fp8func.nn.frozen_holder import FrozenHolder, replaced
+from fp8func.nn.frozen_shard import shard_of
+from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_parameter, kept_operand, operand
+from fp8func.nn.frozen_weight import trimmed as trimmed
+from fp8func.nn.linear import PREDICTIONS, Float8Layer, StatefulLayer
+from fp8func.nn.read_only import refuse_write
+from fp8func.nn.tensor_parallel import from_local
+from fp8func.ops import Float8, Source
 from fp8func.stages.call import Layer, Predictions
 from fp8func.state.flat import check_header
-from fp8func.state.types import fresh_state
+from fp8func.state.types import LinearState, fresh_state
 
-_UNREADABLE = (
-    "from_pretrained would give this model's frozen float8 layers random weights: only load_state_dict reads what "
-    "save_pretrained writes for them. To get a checkpoint that transformers loads, call fp8func.hf.save_quantized"
-)
+(_X_HISTORY, *_X_SAVED), _W_NAMES, _G_NAMES = LEAF_NAMES
+_DATA, _SCALES, _LAYOUT = "fp8_weight_data", "fp8_weight_scales", "fp8_weight_layout"
 
 
-def _is_save_pretrained(frame: Any) -> bool:
-    """transformers has no hook for saving, and a layer does not know its model."""
-    return frame.f_code.co_name == "save_pretrained" and frame.f_globals["__name__"] == "transformers.modeling_utils"
+def _layout_entry(layout: Layout) -> list[int]:
+    """What padded bytes do not show: the shape, the format and the block."""
+    return [*layout.shape, FORMATS[layout.rule.format].code, *layout.rule.block]
 
 
-def _layout(shape: Sequence[int], recipe: Recipe) -> list[int]:
-    rule = recipe.rules[1]
-    return [*shape, FORMATS[rule.format].code, *rule.block]
+def _save_only_format_1(layer: Any) -> None:
+    """Of the state, that has only the input's scale."""
+    layer.fp8_set_persistent(True)
+    layer._non_persistent_buffers_set.update({_X_HISTORY, *_G_NAMES} & layer._buffers.keys())
 
 
-def trimmed(cast: Float8, shape: Sequence[int], block: Block) -> Float8:
-    """Views of a cast of matrices of this shape, without the padding of its data and scales."""
-    rows, columns = shape[-2:]
-    down, across = (-(-size // extent) if extent else 1 for size, extent in zip((rows, columns), block, strict=True))
-    return Float8(cast.data[..., :rows, :columns], cast.scale if block == TENSOR else cast.scale[..., :down, :across])
+class InferenceLayer(FrozenHolder, StatefulLayer):
+    """A converted layer after `to_inference`. Gradients still reach its input and its bias, and teach it its scales."""
 
-
-class InferenceLayer(Projection):
-    """A converted layer after `to_inference`. Gradients still reach its input and its bias."""
-
+    weight: Any
     bias: Any
-    fp8_shape: tuple[int, int]
-    fp8_like: Tensor  # one zero, which follows the model's dtype as the weight would have
-    fp8_weight_data: Tensor  # as uint8, which every file format takes and no cast touches
-    fp8_weight_scales: Tensor
-    fp8_weight_layout: Tensor  # what padded bytes do not show: the shape, the format and the block
-    fp8_merges: tuple[Undo, ...] = ()  # those that may yet be unmerged
+    fp8_shape: tuple[int, ...]
+    fp8_weight_names: tuple[str, ...] = ("weight",)
+    fp8_is_lent = False  # during `functional_call`, which may bring any weight, and must leave the state alone
 
     @staticmethod
     def check(name: str, layer: Float8Layer) -> None:
@@ -70,150 +59,193 @@ class InferenceLayer(Projection):
     @staticmethod
     @torch.no_grad()
     def freeze(layer: Any) -> None:
-        """Give a float8 layer this class's buffers in place of its weight."""
+        """Give a float8 layer a frozen weight in place of its own, and drop that operand's state."""
         weight = layer.fp8_weight(layer.weight)
         layer.fp8_mend(weight.device)
         state = fresh_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
-        cast = quantize_weight(weight, state)[0].rows
-        layer.fp8_set_persistent(True)
-        for name in layer.fp8_buffer_names():
-            if not (name.endswith(("_kind", "_version")) or name in ("fp8_input_scale", "fp8_input_initialized")):
-                delattr(layer, name)
-        del layer.weight, layer.fp8_slot, layer.fp8_probes
-        layer.fp8_shape, layout = tuple(weight.shape), _layout(weight.shape, layer.recipe)
-        layer.register_buffer("fp8_weight_data", cast.data.view(torch.uint8))
-        layer.register_buffer("fp8_weight_scales", cast.scale.contiguous())
-        layer.register_buffer("fp8_weight_layout", weight.new_tensor(layout, dtype=torch.int32))
-        layer.register_buffer("fp8_like", torch.zeros((), dtype=weight.dtype, device=real(weight.device)), False)
+        cast = Float8(*[tensor.contiguous() for tensor in quantize_weight(weight, state)[0].rows])
+        layer.fp8_shape = tuple(weight.shape)
+        layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
+        holder, name = layer.fp8_holder()
+        compat.own_tensors(holder)[0][name] = frozen_parameter(cast, layout, weight.dtype)
+        for name in layer._buffers.keys() & _W_NAMES:
+            delattr(layer, name)
+        _save_only_format_1(layer)
+        if state.input is None and state.grad_output is None:
+            layer.fp8_probes = None
+        elif layer.fp8_probes.grad is not None:
+            layer.fp8_probes.grad[1].zero_()
 
-    def _fp8_data(self) -> Tensor:
-        return self.fp8_weight_data.view(self.recipe.rules[1].dtype)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle has the weight in buffers, and no state but the input's scale."""
+        if _DATA not in state["_buffers"]:
+            return super().__setstate__(state)
+        old, merges = state["_buffers"], state.pop("fp8_merges", ())
+        own = {name: buffer for name, buffer in old.items() if not name.startswith(PREFIX)}
+        super().__setstate__(state | {"_buffers": own, "fp8_probes": None})
+        self._non_persistent_buffers_set.discard("fp8_like")
+        self.fp8_reset(self.recipe, old[_DATA].device)
+        _save_only_format_1(self)
+        self._fp8_load_input_scale(old, "")
+        weight = frozen_parameter(Float8(old[_DATA], old[_SCALES]), self.fp8_layout, old["fp8_like"].dtype, merges)
+        self._parameters = {"weight": weight, **self._parameters}
+
+    @property
+    def fp8_layout(self) -> Layout:
+        return Layout(self.fp8_shape, self.fp8_transposed, self.recipe.rules[1])
+
+    def fp8_layout_of(self, name: str) -> Layout:
+        return self.fp8_layout
+
+    def fp8_fresh_state(self, device: torch.device) -> LinearState:
+        return dataclasses.replace(fresh_state(self.recipe, device=device), weight=None)
+
+    def fp8_whole(self) -> FrozenWeight:
+        """The weight. Under FSDP2 it is a gathered copy, for which every rank must ask."""
+        shard = shard_of(self.weight)
+        return self.weight if shard is None else shard.whole()
 
     def fp8_cast(self) -> Float8:
-        """The weight as `(out, in)` without padding. All but MXFP8's scales are in the layer's own memory."""
-        return self._fp8_trimmed(scaling.unpacked(self.fp8_weight_scales))
+        """The weight as `(out, in)` without padding. All but MXFP8's scales are in `fp8_whole`'s own memory."""
+        return self.fp8_whole().cast()
 
-    def _fp8_trimmed(self, scales: Tensor) -> Float8:
-        return trimmed(Float8(self._fp8_data(), scales), self.fp8_shape, self.recipe.rules[1].block)
+    def fp8_set_cast(self, cast: Float8) -> None:
+        whole = self.fp8_whole()
+        whole.set_cast(cast)
+        whole.forget_merges()
+        if (shard := shard_of(self.weight)) is not None:
+            shard.take(whole)
+
+    def fp8_forget_merges(self) -> None:
+        """Free the copies that unmerging would need."""
+        shard = shard_of(self.weight)
+        (self.weight if shard is None else shard).forget_merges()
 
     def fp8_allocate(self) -> None:
         """Give a layer that was frozen on the meta device a weight of zeros, on the CPU."""
-        self.fp8_weight_data = torch.zeros(self.fp8_weight_data.shape, dtype=torch.uint8, device="cpu")
-        self.fp8_weight_scales = torch.ones(self.fp8_weight_scales.shape, dtype=torch.float32, device="cpu")
-        self.fp8_weight_layout = torch.tensor(_layout(self.fp8_shape, self.recipe), dtype=torch.int32, device="cpu")
-
-    def fp8_set_cast(self, cast: Float8) -> None:
-        scales = scaling.unpacked(self.fp8_weight_scales)
-        for own, new in zip(self._fp8_trimmed(scales), cast, strict=True):
-            own.copy_(new)
-        if scales is not self.fp8_weight_scales:
-            self.fp8_weight_scales.copy_(scaling.packed(scales))
-
-    @torch.no_grad()
-    def _fp8_merge(self, change: Tensor) -> None:
-        if not change.isfinite().all():
-            raise ValueError("the change to this float8 weight is not finite, so it was not merged; check the adapter")
-        change, old, rule = change.t() if self.fp8_transposed else change, self.fp8_cast(), self.recipe.rules[1]
-        mark = sketch(change)
-        if self.fp8_merges and self.fp8_merges[-1].is_asked_by(mark):
-            new, merges = self.fp8_merges[-1].before, self.fp8_merges[:-1]
-        else:
-            before = Float8(*(tensor.to("cpu", copy=True) for tensor in old))
-            undo = Undo(before, mark, float(sketch(self._fp8_dequantized()).norm()))
-            new, merges = merged(old, change, rule), (*self.fp8_merges, undo)
-        self.fp8_set_cast(new)
-        self.fp8_merges = merges
-        forget_on_unloading()
-
-    def _fp8_dequantized(self) -> Tensor:
-        values = scaling.dequantize(self._fp8_data(), self.fp8_weight_scales, self.recipe.rules[1].block)
-        return values[..., : self.fp8_shape[-2], : self.fp8_shape[-1]].to(self.fp8_like.dtype)
+        like: Any = self.weight.stored()
+        ones = torch.ones(scaling.unpacked(like.scale).shape, dtype=torch.float32, device="cpu")
+        scales = ones if like.scale.is_floating_point() else scaling.packed(ones)
+        cast = Float8(torch.zeros_like(like.data, device="cpu"), scales)
+        setattr(*self.fp8_holder(), frozen_parameter(cast, self.fp8_layout, self.weight.dtype))
 
     @property
-    def weight(self) -> Tensor:
-        """Models read this for its dtype, and cast their activations to it."""
+    def fp8_weight_data(self) -> Tensor:
+        """The checkpoint's entry. As uint8, which every file format takes and no cast touches."""
+        weight, shard = self.weight, shard_of(self.weight)
+        return weight.stored().data if shard is None else shard.saved_bytes(weight.device_mesh, weight.placements)
 
-        def values() -> Tensor:
-            return self._fp8_dequantized().mT if self.fp8_transposed else self._fp8_dequantized()
+    @property
+    def fp8_weight_scales(self) -> Tensor:
+        shard = shard_of(self.weight)
+        return (self.weight if shard is None else shard).fp8_scales
 
-        if torch.compiler.is_compiling():
-            return read_only(values())
-        blank = self._fp8_blank()
-        merge = self._fp8_merge if blank.ndim == 2 else None  # a stack of experts takes no adapter
-        return FrozenWeight.lazy(blank.mT if self.fp8_transposed else blank, values, merge)
-
-    def _fp8_blank(self) -> Tensor:
-        """The weight's shape, dtype and device, in one element of memory."""
-        like = self._buffers["fp8_like"]
-        if like.device != self.fp8_weight_data.device:  # type: ignore[union-attr]
-            like = torch.zeros_like(like, device=self.fp8_weight_data.device)  # type: ignore[arg-type]
-        return like.expand(self.fp8_shape)  # type: ignore[union-attr]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif not (isinstance(value, FrozenWeight) and value.merge == self._fp8_merge):  # peft assigns a layer's own
-            no_weight()
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        return no_weight() if name == "weight" else super().register_parameter(name, param)
+    @property
+    def fp8_weight_layout(self) -> Tensor:
+        return torch.tensor(_layout_entry(self.fp8_layout), dtype=torch.int32, device=real(self.weight.device))
 
     def fp8_own(self) -> Layer:
-        buffers: dict[str, Any] = self._buffers
-        recipe, rows = self.recipe, Float8(self._fp8_data(), buffers["fp8_weight_scales"])
-        # Only these derivatives read the weight itself; the others need no more than its shape and dtype.
-        is_read = torch.is_grad_enabled() and (recipe.higher_order or "grad_input" in recipe.high_precision)
-        weight = self._fp8_dequantized() if is_read else self._fp8_blank()
-        scale, known, x = buffers.get("fp8_input_scale"), buffers.get("fp8_input_initialized"), NO_SCALES
-        if scale is not None and known is not None and scale.device == known.device == weight.device:
-            x = Scales(None, scale.float(), known.bool())
-        cast, state = Operand(rows, None, rows.scale, source=Source(weight)), Predictions(*x)
-        return Layer(weight, self.bias, None, state, cast, recipe.key, True, False)
+        parameters: dict[str, Any] = self._parameters
+        if "weight" in parameters and "bias" in parameters:  # a tenth of the cost of getattr
+            return self.fp8_layer(parameters["weight"], parameters["bias"])
+        return self.fp8_layer(self.weight, self.bias)
+
+    def fp8_layer(self, weight: Any, bias: Tensor | None) -> Layer:
+        """`fp8_own`, with these as the parameters."""
+        recipe, state = self.recipe, Predictions(*map(self._buffers.get, PREDICTIONS))
+        if type(weight) is not FrozenWeight or weight.fp8_layout.rule != recipe.rules[1]:
+            return Layer(self._fp8_plain(weight), bias, None, state, None, recipe.key, True, True)
+        cast: Any = operand(weight) if torch.compiler.is_compiling() else weight.fp8_operand or kept_operand(weight)
+        if not torch.is_grad_enabled():
+            return Layer(cast.source.x, bias, None, state, cast, recipe.key, True, False)
+        if recipe.higher_order or "grad_input" in recipe.high_precision:  # only these derivatives read the values
+            cast = cast._replace(source=Source(dequantized(weight)))
+        probe = None if self.fp8_is_lent else self.fp8_probes
+        return Layer(cast.source.x, bias, probe, state, cast, recipe.key, True, False)
+
+    def _fp8_plain(self, weight: Tensor) -> Tensor:
+        """Transforms and `nn.DataParallel` hand a layer only its weight's values, which it then casts again."""
+        if hasattr(weight, "placements"):
+            raise TypeError(
+                "this frozen layer's weight is a DTensor; under FSDP2, call the module that fully_shard got, not a "
+                "layer inside it or its forward method. Tensor parallelism does not take layers after to_inference"
+            )
+        if not (self.fp8_is_lent or compat.in_transform() or compat.is_replica(self)):
+            refuse_write()
+        values = weight.detach().clone()
+        return values.mT if self.fp8_transposed else values
+
+    def fp8_checked(self, layer: Layer) -> Layer:
+        checked = super().fp8_checked(layer)
+        return checked._replace(probe=None) if layer.probe is None else checked
 
     def extra_repr(self) -> str:
-        return f"in_features={self.fp8_shape[1]}, out_features={self.fp8_shape[0]}, recipe={self.recipe!r}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let the cast and its scales follow the device, but not the dtype."""
-        old = {name: tensor for name, tensor in self._buffers.items() if name.startswith(PREFIX)}
-        super()._apply(fn, recurse)
-        del old["fp8_like"]
-        for name, tensor in old.items():
-            new: Any = self._buffers[name]
-            if tensor is not None and new.dtype != tensor.dtype:
-                self._buffers[name] = (new if tensor.is_meta else tensor).to(new.device, tensor.dtype)
-        self.fp8_like = torch.zeros_like(self.fp8_like)  # to_empty leaves garbage that no checkpoint replaces
-        return self
+        return f"in_features={self.fp8_shape[-1]}, out_features={self.fp8_shape[-2]}, recipe={self.recipe!r}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if any(_is_save_pretrained(frame) for frame, _ in traceback.walk_stack(None)):
-            warnings.warn(_UNREADABLE, stacklevel=1)
-        if not keep_vars:
-            rewrite_header(self.recipe, destination, prefix)
+        for name in (_DATA, _SCALES, _LAYOUT):
+            destination[prefix + name] = getattr(self, name).detach()
 
-    def _fp8_check(self, state_dict: dict[str, Any], prefix: str) -> None:
-        if prefix + "weight" in state_dict:
-            raise ValueError(f"{prefix}weight is a trainable model's; load it before calling to_inference")
-        if not any(key.startswith(prefix + PREFIX) for key in state_dict):
-            return
-        check_header(self.recipe, state_dict, lambda entry: prefix + buffer_name(entry))
-        for name in self._buffers:
-            if name.startswith(PREFIX) and name != "fp8_like" and prefix + name not in state_dict:
-                raise KeyError(f"the checkpoint has no {prefix + name!r}; it is incomplete")
-        if (saved := state_dict[prefix + "fp8_weight_layout"].tolist()) != _layout(self.fp8_shape, self.recipe):
+    def _fp8_check(self, saved: dict[str, Any], prefix: str, keys: list[str]) -> None:
+        check_header(self.recipe, saved, lambda entry: prefix + buffer_name(entry))
+        for key in keys:
+            if key not in saved:
+                raise KeyError(f"the checkpoint has no {key!r}; it is incomplete")
+        if (layout := saved[prefix + _LAYOUT].tolist()) != _layout_entry(self.fp8_layout):
             raise ValueError(
-                f"{prefix}fp8_weight_layout is {saved}, but {_layout(self.fp8_shape, self.recipe)} here; "
+                f"{prefix}{_LAYOUT} is {layout}, but {_layout_entry(self.fp8_layout)} here; "
                 "load with the layer sizes and the recipe that it was saved with"
             )
+        for name, shape in ((_DATA, self.fp8_layout.padded_shape), (_SCALES, tuple(self.fp8_weight_scales.shape))):
+            if (found := tuple(saved[prefix + name].shape)) != shape:
+                raise ValueError(f"{prefix}{name} has shape {found}, not {shape}; the checkpoint is damaged")
+
+    @torch.no_grad()
+    def _fp8_load_weight(self, data: Any, scales: Tensor, assign: bool) -> None:
+        weight, shard = self.weight, shard_of(self.weight)
+        data = (data.full_tensor() if hasattr(data, "placements") else data).to(torch.uint8).contiguous()
+        cast = Float8(data, local(scales).to(data.device, self.fp8_weight_scales.dtype).contiguous())
+        loaded = frozen_parameter(cast, self.fp8_layout, weight.dtype)
+        if shard is None:
+            return setattr(*self.fp8_holder(), loaded) if assign else weight.copy_from(loaded)
+        if not (assign and shard.is_meta):
+            return shard.take(loaded)
+        own: Any = torch.empty_like(shard, device=data.device)
+        own.take(loaded)
+        sharded = from_local(own, weight.device_mesh, weight.placements, weight.shape)
+        setattr(*self.fp8_holder(), nn.Parameter(sharded, False))
+
+    @torch.no_grad()
+    def _fp8_load_input_scale(self, saved: dict[str, Any], prefix: str) -> None:
+        """The rest of the state starts fresh."""
+        self.fp8_write(self.fp8_fresh_state(torch.device("cpu")))
+        for name in self._buffers.keys() & _X_SAVED:
+            if not saved[prefix + name].is_meta:
+                local(self._buffers[name]).data.copy_(local(saved[prefix + name]))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        metadata, _, missing, _, errors = args
+        buffers = [name for name in self.fp8_buffer_names() if name not in self._non_persistent_buffers_set]
+        keys = [prefix + name for name in (*buffers, _DATA, _SCALES, _LAYOUT)]
+        is_saved = any(key.startswith(prefix + PREFIX) for key in state_dict)
         try:
-            self._fp8_check(state_dict, prefix)
+            others = self.fp8_without_weights(state_dict, prefix)
+            if is_saved:
+                self._fp8_check(state_dict, prefix, keys)
         except (KeyError, ValueError) as error:
-            args[-1].append(error.args[0])
-            return
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        if prefix + "fp8_weight_data" in state_dict:
-            self.fp8_merges = ()
-        self.fp8_like = torch.zeros_like(self.fp8_like, device=real(self.fp8_weight_data.device))
+            return errors.append(error.args[0])
+        own = {prefix + name for name in self.fp8_buffer_names()}.union(keys)
+        self.fp8_set_persistent(False)  # so that torch neither loads nor misses them
+        try:
+            with replaced(self, {"weight": None}):
+                rest = {key: value for key, value in others.items() if key not in own}
+                super(Stateful, self)._load_from_state_dict(rest, prefix, *args)
+        finally:
+            _save_only_format_1(self)
+        if not is_saved:
+            return missing.extend(keys)
+        assign = metadata.get("assign_to_params_buffers", False)
+        self._fp8_load_weight(state_dict[prefix + _DATA], state_dict[prefix + _SCALES], assign)
+        self.fp8_mend()
+        self._fp8_load_input_scale(state_dict, prefix)

@@ -14,48 +14,25 @@ from fp8func.nn.projection import Projection, run_modules
 from fp8func.nn.tensor_parallel import parallel_linear
 from fp8func.recipe import Recipe, as_recipe
 from fp8func.stages.call import Call, Layer, Predictions
-from fp8func.state.types import fresh_state
 
 (_X_HISTORY, *_X_NAMES), (_W_HISTORY, *_W_NAMES), (_, *_G_NAMES) = LEAF_NAMES
 # For each field of `Predictions`, its buffer. A module's casts read no history.
-_PREDICTIONS = ("", *_X_NAMES, "", *_W_NAMES, *_G_NAMES)
+PREDICTIONS = ("", *_X_NAMES, "", *_W_NAMES, *_G_NAMES)
 
 
-class Float8Layer(Stateful, Projection):
-    """What every float8 layer adds to the class that it was converted from."""
-
-    weight: Any
-    bias: Any
+class StatefulLayer(Stateful, Projection):
+    """A layer, trainable or frozen, that learns its scales."""
 
     def fp8_holder(self) -> tuple[nn.Module, str]:
         """The module that has the weight, and under which name."""
         return self, "weight"
-
-    def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
-        """The weight as `linear` takes it."""
-        return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)
-
-    def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
-        """`fp8_own`, with these as the parameters."""
-        state = Predictions(*map(self._buffers.get, _PREDICTIONS))  # a tenth of the cost of getattr
-        if type(weight) is nn.Parameter and not self.fp8_transposed:
-            return Layer(weight, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
-        w = self.fp8_weight(weight)
-        source, cast = (w.source, w.operand(self.recipe)) if isinstance(w, QuantizedWeight) else (w, None)
-        return Layer(source, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
-
-    def fp8_own(self) -> Layer:
-        parameters: dict[str, Any] = self._parameters
-        if "weight" in parameters and "bias" in parameters:
-            return self.fp8_layer(parameters["weight"], parameters["bias"])
-        return self.fp8_layer(self.weight, self.bias)
 
     def fp8_checked(self, layer: Layer) -> Layer:
         device = layer.weight.device
         if not (compat.in_transform() or layer.weight.is_meta):
             self.fp8_mend(device)
         readable = self.fp8_is_readable(device)
-        state = self.fp8_state() if readable else fresh_state(self.recipe, device=device)  # until the next update
+        state = self.fp8_state() if readable else self.fp8_fresh_state(device)  # until the next update
         predictions = layer_of(layer.weight, None, state, True).state
         probes = self.fp8_probes if readable and not compat.is_exporting() else None
         if probes is not None:
@@ -69,6 +46,32 @@ class Float8Layer(Stateful, Projection):
             return layer  # `fp8_checked` will mend the buffers, or has found that it cannot
         x, w = (local(self._buffers[name]) if name in self._buffers else None for name in (_X_HISTORY, _W_HISTORY))
         return layer._replace(probe=None, state=layer.state._replace(input_history=x, weight_history=w), module=False)
+
+
+class Float8Layer(StatefulLayer):
+    """What every trainable float8 layer adds to the class that it was converted from."""
+
+    weight: Any
+    bias: Any
+
+    def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
+        """The weight as `linear` takes it."""
+        return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)
+
+    def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
+        """`fp8_own`, with these as the parameters."""
+        state = Predictions(*map(self._buffers.get, PREDICTIONS))  # a tenth of the cost of getattr
+        if type(weight) is nn.Parameter and not self.fp8_transposed:
+            return Layer(weight, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
+        w = self.fp8_weight(weight)
+        source, cast = (w.source, w.operand(self.recipe)) if isinstance(w, QuantizedWeight) else (w, None)
+        return Layer(source, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
+
+    def fp8_own(self) -> Layer:
+        parameters: dict[str, Any] = self._parameters
+        if "weight" in parameters and "bias" in parameters:
+            return self.fp8_layer(parameters["weight"], parameters["bias"])
+        return self.fp8_layer(self.weight, self.bias)
 
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]
@@ -114,9 +117,16 @@ def float8_layers(model: nn.Module) -> Iterator[tuple[str, Float8Layer]]:
     return ((name, module) for name, module in model.named_modules() if isinstance(module, Float8Layer))
 
 
-def require_layers(model: nn.Module, caller: str) -> dict[str, Float8Layer]:
-    """The layers that have a state. A model that `to_inference` froze has none, and that is no mistake."""
-    layers = dict(float8_layers(model))
-    if not (layers or any(hasattr(module, "fp8_weight_data") for module in model.modules())):
+def stateful_layers(model: nn.Module, caller: str) -> dict[str, StatefulLayer]:
+    """The trainable and the frozen layers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, StatefulLayer)}
+    if not layers:
         raise ValueError(f"{caller} found no float8 layer in this model; call fp8func.convert(model) first")
     return layers
+
+
+def require_layers(model: nn.Module, caller: str) -> dict[str, Float8Layer]:
+    """The trainable layers. A model that `to_inference` froze has none, and that is no mistake."""
+    return {name: layer for name, layer in stateful_layers(model, caller).items() if isinstance(layer, Float8Layer)}

@@ -4,20 +4,26 @@ Such a weight lies exactly on the float8 grid, whose steps are 6 to 12% of a val
 nearly every element of a small change back to where it was, so the rounding is stochastic: right on average.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8func import scaling
+from fp8func.nn.read_only import are_same
 from fp8func.ops import Float8
 from fp8func.recipe import Rule
 
 
+def _amax(values: Tensor, scale: Tensor, rule: Rule) -> Tensor:
+    """A tensorwise scale covers a whole stack."""
+    amax = scaling.block_amax(values, rule.block)
+    return amax if scale.ndim else amax.max()
+
+
 def _scales_for(values: Tensor, scale: Tensor, rule: Rule) -> Tensor:
     """A scale that no longer fits moves by a power of two, which leaves the block's other values on the grid."""
-    amax, usable = scaling.block_amax(values, rule.block), scale.clamp(min=2.0**-126)
+    amax, usable = _amax(values, scale, rule), scale.clamp(min=2.0**-126)
     factor = scaling.scale_of(amax.double() / usable, rule._replace(margin=0, power_of_two=True))
     moves = (amax > 0) & scaling.missed(amax, scale, rule)
     return torch.where(moves, (usable * factor).clamp(min=2.0**-126), usable)
@@ -38,6 +44,21 @@ def merged(old: Float8, change: Tensor, rule: Rule) -> Float8:
     return Float8(torch.where(draws * step < rest.abs(), other, bits).view(rule.dtype), scale)
 
 
+def shows(cast: Float8, values: Tensor, rule: Rule, dtype: torch.dtype) -> bool:
+    """Whether a weight of this dtype with this cast has just these values."""
+    return are_same(scaling.dequantize(*cast, rule.block).to(dtype), values)
+
+
+def exact_cast(values: Tensor, scale: Tensor, rule: Rule, dtype: torch.dtype) -> Float8 | None:
+    """A cast that `shows` these values, as there is for those of another frozen weight; or None."""
+    measured = scaling.scale_of(_amax(scaling.as_seen(values, rule), scale, rule), rule._replace(margin=0))
+    for each in (scale, measured):
+        cast = Float8(scaling.to_float8(values, scaling.spread(each, rule.block, values.shape), rule), each)
+        if shows(cast, values, rule, dtype):
+            return cast
+    return None
+
+
 def sketch(matrix: Tensor) -> Tensor:
     """A few random projections of each row, which keep distances between matrices roughly as they are."""
     generator = torch.Generator().manual_seed(0)
@@ -51,18 +72,37 @@ class Undo(NamedTuple):
     before: Float8
     change: Tensor  # its sketch
     size: float  # the norm of the weight's sketch
+    was_assigned: bool = True  # the caller computed the new values, and so rounded them to the model's dtype
 
-    def is_asked_by(self, change: Tensor) -> bool:
-        """Whether a change's sketch is the opposite of this one, but for the rounding of 16-bit arithmetic."""
-        return float((self.change + change).norm()) <= min(float(self.change.norm()) / 4, self.size / 2**7)
+    def is_cancelled_by(self, change: Tensor, is_assigned: bool, dtype: torch.dtype) -> bool:
+        """Whether a change with this sketch is the opposite of the merge, but for rounding."""
+        norm = float(self.change.norm())
+        rounding = norm / 64  # an adapter may compute its change in 16 bits
+        if is_assigned or self.was_assigned:
+            rounding += self.size * torch.finfo(dtype).eps
+        if is_assigned:  # an adapter that scales or rotates the weight does that to the merge's noise too
+            rounding += norm * torch.finfo(self.before.data.dtype).eps
+        is_opposite = float((self.change * change).sum()) < -norm * float(change.norm()) / 4
+        return is_opposite and float((self.change + change).norm()) <= rounding
 
 
-@functools.cache
-def forget_on_unloading() -> None:
-    """Free a layer's `Undo`s when it takes its adapter's place in a model. peft gives it no other sign of that."""
-
-    def forget(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not torch.compiler.is_compiling():  # the compiler traces this for every slice of a ModuleList, in any model
-            getattr(child, "__dict__", {}).pop("fp8_merges", None)
-
-    nn.modules.module.register_module_module_registration_hook(forget)
+def written(
+    old: Float8, merges: list[Undo], other: Tensor, is_assigned: bool, rule: Rule, dtype: torch.dtype
+) -> tuple[Float8, list[Undo]]:
+    """A weight's cast and merges after `other` is assigned or added to it."""
+    if not other.isfinite().all():
+        raise ValueError("the change to this float8 weight is not finite, so it was not merged; check the adapter")
+    shown = scaling.dequantize(*old, rule.block).to(dtype).float()  # that rounding is no change
+    change = other.float() - shown if is_assigned else other.float()
+    if not change.any():
+        return old, merges
+    mark, exact = sketch(change), exact_cast(other, old.scale, rule, dtype) if is_assigned else None
+    if merges:
+        before = merges[-1].before
+        if exact is None and merges[-1].is_cancelled_by(mark, is_assigned, dtype):
+            return before, merges[:-1]
+        if exact is not None and shows(before, other.cpu(), rule, dtype):
+            return before, merges[:-1]
+    kept = Float8(old.data.to("cpu", copy=True), old.scale.to("cpu", copy=True))
+    undo = Undo(kept, mark, float(sketch(shown).norm()), is_assigned)
+    return exact or merged(old, change, rule), [*merges, undo]

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +13,8 @@ from fp8func import compat, scaling
 from fp8func.functional.grad import record_probes
 from fp8func.nn import idle
 from fp8func.nn.buffers import can_learn
-from fp8func.nn.linear import Float8Layer, require_layers
+from fp8func.nn.frozen_warnings import warn_if_untrained
+from fp8func.nn.linear import StatefulLayer, stateful_layers
 from fp8func.ops import step
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, find_operands, stack, stacked
@@ -25,17 +26,17 @@ class Passenger(Protocol):
 
     precompute: bool
 
-    def send(self, layer: Float8Layer, group: Any, scale: Tensor | None) -> Tensor | None: ...
-    def receive(self, layer: Float8Layer, group: Any, reduced: Tensor | None) -> None: ...
+    def send(self, layer: Any, group: Any, scale: Tensor | None) -> Tensor | None: ...
+    def receive(self, layer: Any, group: Any, reduced: Tensor | None) -> None: ...
     def forget(self) -> None: ...
 
 
-def passengers(layers: Iterable[Float8Layer]) -> list[tuple[Float8Layer, Passenger]]:
+def passengers(layers: Iterable[StatefulLayer]) -> list[tuple[StatefulLayer, Passenger]]:
     pairs = [(layer, layer.fp8_gather) for layer in layers]
     return [(layer, gather) for layer, gather in pairs if gather is not None and gather.precompute]
 
 
-def _buffers(layers: list[Float8Layer]) -> list[Tensor]:
+def _buffers(layers: Sequence[StatefulLayer]) -> list[Tensor]:
     return [buffer for layer in layers for buffer in compat.own_tensors(layer)[1].values() if buffer is not None]
 
 
@@ -52,7 +53,7 @@ def _picks(places: list[tuple[int, int]]) -> tuple[tuple[int, ...], list[int]] |
 class Stacks:
     """The buffers of many layers, sorted into groups once, so that an update spends little on each layer."""
 
-    def __init__(self, layers: list[Float8Layer]) -> None:
+    def __init__(self, layers: Sequence[StatefulLayer]) -> None:
         for layer in layers:
             layer.fp8_mend()
         self.states = [layer.fp8_state() for layer in layers]
@@ -62,7 +63,7 @@ class Stacks:
         self.staging: list[tuple[Tensor, list[Tensor], list[Tensor]]] = []
         self.bound: tuple[list[int], list[step.InPlace]] = [], []  # with the addresses of the probes' gradients
 
-    def watch(self, layers: list[Float8Layer]) -> "Stacks":
+    def watch(self, layers: Sequence[StatefulLayer]) -> "Stacks":
         """Prepare for many updates. Each stack gets a buffer, with its rows and aliases of the leaves that they are.
 
         Writes through these aliases pass autograd's check: a backward pass that is still to come may read a new scale.
@@ -74,7 +75,7 @@ class Stacks:
             self.staging.append((rows, list(rows.split(1)), [leaf.data[None] for leaf in own]))
         return self
 
-    def is_current(self, layers: list[Float8Layer]) -> bool:
+    def is_current(self, layers: Sequence[StatefulLayer]) -> bool:
         """Whether these layers still have the very buffers and probes that were sorted."""
         buffers = _buffers(layers)
         if not (_are_same(buffers, self.buffers) and _are_same([layer.fp8_probes for layer in layers], self.probes)):
@@ -141,7 +142,7 @@ class Stacks:
 _stacks: weakref.WeakKeyDictionary[nn.Module, Stacks] = weakref.WeakKeyDictionary()
 
 
-def stacks_of(model: nn.Module, layers: list[Float8Layer]) -> Stacks:
+def stacks_of(model: nn.Module, layers: Sequence[StatefulLayer]) -> Stacks:
     if torch.compiler.is_compiling() or compat.is_faked():
         return Stacks(layers)
     if (known := _stacks.get(model)) is None or not known.is_current(layers):
@@ -167,9 +168,9 @@ def _require_group(riders: list[Any], group: Any, caller: str) -> None:
         )
 
 
-def _next_weight_scales(groups: list[Group], layers: list[Float8Layer]) -> dict[Float8Layer, Tensor]:
+def _next_weight_scales(groups: list[Group], layers: Sequence[StatefulLayer]) -> dict[StatefulLayer, Tensor]:
     """What each layer would predict for its weight if this rank ended the step alone."""
-    scales: dict[Float8Layer, Tensor] = {}
+    scales: dict[StatefulLayer, Tensor] = {}
     for group in groups:
         predicted = scaling.prediction(*advance(group, step_amax(group)).leaves[1:]).unbind()
         pairs = zip(group.places, predicted, strict=True)
@@ -183,11 +184,12 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
 
     With a process group or device mesh, the step's amaxes first go through one MAX all-reduce.
     """
-    layers = list(require_layers(model, "update_model").values())
+    layers = list(stateful_layers(model, "update_model").values())
     stacks, riders = stacks_of(model, layers), passengers(layers)
     _require_group(riders, group, "update_model")
     if not torch.compiler.is_compiling():
         idle.end_step(model, layers)
+        warn_if_untrained(model)
     parts = [] if riders else stacks.in_place()
     if _is_capturing():
         _captured.append((stacks, parts, stacks.pending()))  # the last two can be replaced while `stacks` lives
@@ -208,7 +210,7 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
 
 def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None) -> RemovableHandle:
     """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop."""
-    layers = require_layers(model, "update_after_step").values()
+    layers = stateful_layers(model, "update_after_step").values()
     _require_group(passengers(layers), group, "update_after_step")
     # accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it.
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):

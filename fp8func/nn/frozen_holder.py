@@ -1,0 +1,91 @@
+"""A module with frozen weights among its parameters: how they are assigned, moved, and kept out of `state_dict`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import compat
+from fp8func.nn.frozen_shard import note_ranks, shard_of
+from fp8func.nn.frozen_weight import FrozenWeight, Layout
+from fp8func.nn.read_only import refuse_write
+
+
+@contextlib.contextmanager
+def replaced(module: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
+    """For a while, give a module other values for some parameters. torch passes over those that are None."""
+    parameters = compat.own_tensors(module)[0]
+    originals = {name: parameters[name] for name in values if name in parameters}
+    parameters.update({name: values[name] for name in originals})
+    try:
+        yield
+    finally:
+        parameters.update(originals)
+
+
+def _applied(weight: FrozenWeight, fn: Callable[[Tensor], Tensor]) -> FrozenWeight:
+    """`fn` moves the bytes and scales, but casts only the dtype that the weight shows."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        bits = tensor.view(torch.int32) if tensor.is_floating_point() else tensor
+        result = fn(bits)
+        if result.dtype != bits.dtype:  # `Module.type` casts integers too
+            return tensor.to(result.device)
+        return tensor if result is bits else result.view(tensor.dtype)
+
+    return weight.mapped(moved, fn(torch.zeros(1, dtype=weight.dtype, device=weight.device)).dtype)
+
+
+class FrozenHolder(nn.Module):
+    """Its frozen weights are saved and loaded by their layers, under the keys of format 1."""
+
+    fp8_weight_names: tuple[str, ...] = ()
+
+    def fp8_layout_of(self, name: str) -> Layout:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.fp8_weight_names and not compat.is_replica(self):
+            self.register_parameter(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """A frozen weight can be replaced only by one that is stored alike, or by FSDP2's shard of that."""
+        if name in self.fp8_weight_names:
+            shard = shard_of(param)
+            layout = getattr(param, "fp8_layout", None) if shard is None else shard.fp8_place.layout
+            if layout != self.fp8_layout_of(name) or param.requires_grad:
+                refuse_write()
+            if shard is not None:
+                note_ranks(shard, param.device_mesh, param.placements)
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        parameters: dict[str, Any] = self._parameters
+        whole = [name for name in self.fp8_weight_names if isinstance(parameters.get(name), FrozenWeight)]
+        for name in whole:
+            weight = parameters[name]
+            new = _applied(weight, fn)
+            if new.is_meta != weight.is_meta:
+                parameters[name] = nn.Parameter(new, False)
+            elif (new.dtype, new.device) != (weight.dtype, weight.device):
+                weight.become(new)
+        with replaced(self, dict.fromkeys(whole)):
+            return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with replaced(self, dict.fromkeys(self.fp8_weight_names)):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def fp8_without_weights(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """torch's distributed checkpoints add the model's own parameters to what they load. Other weights raise."""
+        keys = {prefix + name for name in self.fp8_weight_names}
+        for key in keys & state_dict.keys():
+            if not (isinstance(state_dict[key], FrozenWeight) or shard_of(state_dict[key]) is not None):
+                raise ValueError(f"{key} is a trainable model's; load it before calling to_inference")
+            if not any(other.endswith("fp8_weight_data") for other in state_dict if other.startswith(prefix)):
+                raise ValueError(f"{key} is a frozen parameter, which is not loaded by itself; load the state_dict()")
+        return {key: value for key, value in state_dict.items() if key not in keys}

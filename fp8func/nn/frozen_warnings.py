@@ -1,0 +1,77 @@
+"""Two mistakes that a frozen model invites, and that would otherwise pass in silence."""
+
+import functools
+import warnings
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from fp8func.nn.inference import InferenceLayer
+from fp8func.nn.linear import Float8Layer
+
+_UNREADABLE = (
+    "from_pretrained would give this model's frozen float8 layers random weights: only load_state_dict reads what "
+    "save_pretrained writes for them. To get a checkpoint that transformers loads, call fp8func.hf.save_quantized"
+)
+_UNTRAINED = (
+    "this model is being trained, but all its float8 layers are frozen and it has no adapter, so their weights will "
+    "not change. Add an adapter such as LoRA; or to tune them in full, call fp8func.revert(model), and then convert"
+)
+_checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def has_frozen_layer(model: nn.Module) -> bool:
+    return any(isinstance(module, InferenceLayer) for module in model.modules())
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Pickles name this function."""
+    if has_frozen_layer(model) and not hasattr(model, "peft_config"):  # with adapters, it saves only those
+        warnings.warn(_UNREADABLE, stacklevel=2)
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def set_save_warning(model: nn.Module) -> None:
+    """transformers has no hook for saving, so each of its models with a frozen layer gets a method of its own."""
+    for module in model.modules():
+        if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
+            if has_frozen_layer(module):
+                vars(module).setdefault("save_pretrained", functools.partial(_save_pretrained, module))
+            elif getattr(vars(module).get("save_pretrained"), "func", None) is _save_pretrained:
+                del module.save_pretrained
+
+
+def _is_adapter(module: nn.Module) -> bool:
+    """peft's, or one written by hand: a module around one frozen layer, with two or more matrices that train."""
+    if "peft_config" in vars(module) or hasattr(module, "base_layer"):
+        return True
+    if sum(isinstance(child, InferenceLayer) for child in module.children()) != 1:
+        return False
+    return sum(parameter.requires_grad and parameter.ndim > 1 for parameter in module.parameters()) > 1
+
+
+def warn_if_untrained(model: nn.Module) -> None:
+    """For a model that is being trained. Only the first call looks."""
+    if model in _checked:
+        return
+    _checked.add(model)
+    if not (has_frozen_layer(model) and any(parameter.requires_grad for parameter in model.parameters())):
+        return
+    if not any(isinstance(module, Float8Layer) or _is_adapter(module) for module in model.modules()):
+        warnings.warn(_UNTRAINED, stacklevel=3)
+
+
+def watch_training(model: nn.Module) -> None:
+    """Look at the model when the first gradient reaches its other parameters. It may never see `update_model`."""
+    _checked.discard(model)
+    reference = weakref.ref(model)
+
+    def look(_: Tensor) -> None:
+        for handle in handles:
+            handle.remove()
+        if (alive := reference()) is not None:
+            warn_if_untrained(alive)
+
+    trainable = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    handles = [parameter.register_post_accumulate_grad_hook(look) for parameter in trainable if parameter.is_leaf]
