@@ -43,6 +43,7 @@ from fp8func.compat.modules import (
     is_replica,
     own_tensors,
     set_members,
+    unsaved_names,
 )
 from fp8func.compat.tensors import (
     PLAIN_TYPES,

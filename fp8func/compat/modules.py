@@ -56,6 +56,11 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
     return module._parameters, module._buffers
 
 
+def unsaved_names(module: torch.nn.Module) -> set[str]:
+    """Its buffers that are not persistent. torch's distributed checkpoints pass over a parameter in this set too."""
+    return module._non_persistent_buffers_set
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether `module.compile()` was called."""
     return module._compiled_call_impl is not None

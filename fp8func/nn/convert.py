@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
+from fp8func.nn.frozen_holder import put_thawed
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
 from fp8func.nn.frozen_weight import FrozenWeight
 from fp8func.nn.inference import InferenceLayer
@@ -271,13 +272,6 @@ def strip(layer: StatefulLayer) -> None:
     _set_class(layer, original_class(layer))
 
 
-def _thaw(layer: InferenceLayer) -> None:
-    """Put the values of a frozen weight in its place."""
-    holder, name = layer.fp8_holder()
-    with torch.inference_mode(False):
-        compat.own_tensors(holder)[0][name] = nn.Parameter(layer.weight.read())
-
-
 def revert(model: Model) -> Model:
     """Undo `convert`, `fuse` and `to_inference`, in place, and return the model.
 
@@ -295,7 +289,7 @@ def revert(model: Model) -> Model:
     for module in model.modules():
         unfuse(module)
     for layer in frozen.values():
-        _thaw(layer)
+        put_thawed(*layer.fp8_holder())
     for each in (layers | frozen).values():
         strip(each)
     _set_fast_paths(model)

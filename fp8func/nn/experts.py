@@ -16,7 +16,7 @@ from fp8func import compat
 from fp8func.functional.experts import route_tokens
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import real
-from fp8func.nn.frozen_holder import FrozenHolder, replaced
+from fp8func.nn.frozen_holder import FrozenHolder, put_frozen, replaced
 from fp8func.nn.frozen_weight import Layout
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
@@ -168,7 +168,7 @@ class FrozenExperts(FrozenHolder, Float8Experts):
         super().__setstate__(state)
         for stack in self.fp8_stacks:
             if "weight" in (made := compat.own_tensors(stack)[0]):
-                self._parameters[stack.fp8_name] = made.pop("weight")
+                put_frozen(self, stack.fp8_name, made.pop("weight"))
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         if "parametrizations" not in self._modules:
@@ -182,11 +182,11 @@ class FrozenExperts(FrozenHolder, Float8Experts):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         try:
-            others = self.fp8_without_weights(state_dict, prefix)
+            self.fp8_refuse_weights(state_dict, prefix)
         except ValueError as error:
             return args[-1].append(error.args[0])
         with replaced(self, dict.fromkeys(self.fp8_weight_names)):
-            super(Float8Experts, self)._load_from_state_dict(others, prefix, *args)
+            super(Float8Experts, self)._load_from_state_dict(state_dict, prefix, *args)
 
 
 def _stored_names(name: str) -> tuple[str, str]:

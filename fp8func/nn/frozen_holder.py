@@ -25,6 +25,32 @@ def replaced(module: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator
         parameters.update(originals)
 
 
+@contextlib.contextmanager
+def weights_as_bytes(model: nn.Module) -> Iterator[None]:
+    """For code that measures a model's memory by its parameters, and would count frozen ones in the model's dtype."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            own = compat.own_tensors(module)[0].items()
+            sizes = {name: sum(t.nbytes for t in p.stored()) for name, p in own if isinstance(p, FrozenWeight)}
+            blanks = {name: torch.empty(size, dtype=torch.uint8, device="meta") for name, size in sizes.items()}
+            stack.enter_context(replaced(module, blanks))
+        yield
+
+
+def put_frozen(module: nn.Module, name: str, weight: FrozenWeight) -> None:
+    """Replace a parameter. torch's distributed checkpoints would look for it under its own name, unless told not to."""
+    compat.own_tensors(module)[0][name] = weight
+    compat.unsaved_names(module).add(name)
+
+
+def put_thawed(module: nn.Module, name: str) -> None:
+    """Replace a frozen weight with a trainable one that has its values."""
+    parameters = compat.own_tensors(module)[0]
+    with torch.inference_mode(False):
+        parameters[name] = nn.Parameter(parameters[name].read())
+    compat.unsaved_names(module).discard(name)
+
+
 def _applied(weight: FrozenWeight, fn: Callable[[Tensor], Tensor]) -> FrozenWeight:
     """`fn` moves the bytes and scales, but casts only the dtype that the weight shows."""
 
@@ -80,12 +106,7 @@ class FrozenHolder(nn.Module):
         with replaced(self, dict.fromkeys(self.fp8_weight_names)):
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def fp8_without_weights(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
-        """torch's distributed checkpoints add the model's own parameters to what they load. Other weights raise."""
-        keys = {prefix + name for name in self.fp8_weight_names}
-        for key in keys & state_dict.keys():
-            if not (isinstance(state_dict[key], FrozenWeight) or shard_of(state_dict[key]) is not None):
-                raise ValueError(f"{key} is a trainable model's; load it before calling to_inference")
-            if not any(other.endswith("fp8_weight_data") for other in state_dict if other.startswith(prefix)):
-                raise ValueError(f"{key} is a frozen parameter, which is not loaded by itself; load the state_dict()")
-        return {key: value for key, value in state_dict.items() if key not in keys}
+    def fp8_refuse_weights(self, state_dict: dict[str, Any], prefix: str) -> None:
+        for name in self.fp8_weight_names:
+            if prefix + name in state_dict:
+                raise ValueError(f"{prefix}{name} is a trainable model's; load it before calling to_inference")

@@ -130,7 +130,7 @@ class FrozenShard(ReadOnly):
         # The ranks must agree on the scales, so each merges into the whole weight, and gets the same bytes.
         whole = self.whole()
         whole.write(name, self._gathered(other.clone()), kwargs.get("alpha", 1))
-        self.take(whole)
+        self.copy_part_of(whole)
         return self
 
     def _gathered(self, part: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class FrozenShard(ReadOnly):
         cast = Float8(data, self.fp8_scales.to(data.device, copy=True))
         return FrozenWeight.of(cast, layout, self.dtype, list(self.fp8_merges))
 
-    def take(self, whole: FrozenWeight) -> None:
+    def copy_part_of(self, whole: FrozenWeight) -> None:
         """Copy in this shard's part of a weight."""
         axis = self.fp8_place.axis
         self.fp8_bytes.copy_(_model_bytes(whole).narrow(axis, self.fp8_place.start, self.fp8_bytes.shape[axis]))

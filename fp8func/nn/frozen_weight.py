@@ -101,8 +101,9 @@ class FrozenWeight(ReadOnly):
         scales = scaling.unpacked(self.fp8_scales)
         for own, new in zip(self._trimmed(scales), cast, strict=True):
             own.copy_(new)
-        if scales is not self.fp8_scales:
-            self.fp8_scales.copy_(scaling.packed(scales))
+        if scales is not self.fp8_scales:  # the padding's exponents are 0, and were read as 1
+            packed = scaling.packed(scales)
+            self.fp8_scales.copy_(torch.where((self.fp8_scales == 0) & (packed == 1), 0, packed))
 
     def read(self) -> Tensor:
         return self.fp8_layout.turned(dequantized(self)).contiguous()

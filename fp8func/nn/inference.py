@@ -10,7 +10,7 @@ from fp8func import compat, scaling
 from fp8func.formats import FORMATS
 from fp8func.functional.quantize import quantize_weight
 from fp8func.nn.buffers import LEAF_NAMES, PREFIX, Stateful, buffer_name, local, real
-from fp8func.nn.frozen_holder import FrozenHolder, replaced
+from fp8func.nn.frozen_holder import FrozenHolder, put_frozen, replaced
 from fp8func.nn.frozen_shard import shard_of
 from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_parameter, kept_operand, operand
 from fp8func.nn.frozen_weight import trimmed as trimmed
@@ -31,10 +31,23 @@ def _layout_entry(layout: Layout) -> list[int]:
     return [*layout.shape, FORMATS[layout.rule.format].code, *layout.rule.block]
 
 
+@torch.inference_mode(False)
+def _entries(layout: Layout, device: torch.device) -> dict[str, Tensor]:
+    """A buffer for each key of a saved weight. The first two are placeholders, since the parameter has their values.
+
+    torch's distributed checkpoints load only those keys that name a buffer or a parameter.
+    """
+    return {
+        _DATA: torch.zeros((), dtype=torch.uint8, device=device),
+        _SCALES: torch.zeros((), dtype=torch.float32, device=device),
+        _LAYOUT: torch.tensor(_layout_entry(layout), dtype=torch.int32, device=device),
+    }
+
+
 def _save_only_format_1(layer: Any) -> None:
     """Of the state, that has only the input's scale."""
     layer.fp8_set_persistent(True)
-    layer._non_persistent_buffers_set.update({_X_HISTORY, *_G_NAMES} & layer._buffers.keys())
+    compat.unsaved_names(layer).update({_X_HISTORY, *_G_NAMES} & layer._buffers.keys())
 
 
 class InferenceLayer(FrozenHolder, StatefulLayer):
@@ -67,7 +80,8 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         layer.fp8_shape = tuple(weight.shape)
         layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
         holder, name = layer.fp8_holder()
-        compat.own_tensors(holder)[0][name] = frozen_parameter(cast, layout, weight.dtype)
+        put_frozen(holder, name, frozen_parameter(cast, layout, weight.dtype))
+        layer._buffers.update(_entries(layout, real(weight.device)))
         for name in layer._buffers.keys() & _W_NAMES:
             delattr(layer, name)
         _save_only_format_1(layer)
@@ -78,17 +92,18 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has the weight in buffers, and no state but the input's scale."""
-        if _DATA not in state["_buffers"]:
+        if "fp8_like" not in state["_buffers"]:
             return super().__setstate__(state)
         old, merges = state["_buffers"], state.pop("fp8_merges", ())
         own = {name: buffer for name, buffer in old.items() if not name.startswith(PREFIX)}
         super().__setstate__(state | {"_buffers": own, "fp8_probes": None})
-        self._non_persistent_buffers_set.discard("fp8_like")
+        compat.unsaved_names(self).discard("fp8_like")
         self.fp8_reset(self.recipe, old[_DATA].device)
         _save_only_format_1(self)
         self._fp8_load_input_scale(old, "")
         weight = frozen_parameter(Float8(old[_DATA], old[_SCALES]), self.fp8_layout, old["fp8_like"].dtype, merges)
-        self._parameters = {"weight": weight, **self._parameters}
+        self._parameters = {"weight": None, **self._parameters}  # before the bias
+        put_frozen(self, "weight", weight)
 
     @property
     def fp8_layout(self) -> Layout:
@@ -99,6 +114,9 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
 
     def fp8_fresh_state(self, device: torch.device) -> LinearState:
         return dataclasses.replace(fresh_state(self.recipe, device=device), weight=None)
+
+    def _fp8_fresh_buffers(self, device: torch.device) -> dict[str, Tensor]:
+        return super()._fp8_fresh_buffers(device) | _entries(self.fp8_layout, device)
 
     def fp8_whole(self) -> FrozenWeight:
         """The weight. Under FSDP2 it is a gathered copy, for which every rank must ask."""
@@ -114,7 +132,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         whole.set_cast(cast)
         whole.forget_merges()
         if (shard := shard_of(self.weight)) is not None:
-            shard.take(whole)
+            shard.copy_part_of(whole)
 
     def fp8_forget_merges(self) -> None:
         """Free the copies that unmerging would need."""
@@ -129,20 +147,9 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         cast = Float8(torch.zeros_like(like.data, device="cpu"), scales)
         setattr(*self.fp8_holder(), frozen_parameter(cast, self.fp8_layout, self.weight.dtype))
 
-    @property
-    def fp8_weight_data(self) -> Tensor:
-        """The checkpoint's entry. As uint8, which every file format takes and no cast touches."""
-        weight, shard = self.weight, shard_of(self.weight)
-        return weight.stored().data if shard is None else shard.saved_bytes(weight.device_mesh, weight.placements)
-
-    @property
-    def fp8_weight_scales(self) -> Tensor:
+    def _fp8_scales(self) -> Tensor:
         shard = shard_of(self.weight)
         return (self.weight if shard is None else shard).fp8_scales
-
-    @property
-    def fp8_weight_layout(self) -> Tensor:
-        return torch.tensor(_layout_entry(self.fp8_layout), dtype=torch.int32, device=real(self.weight.device))
 
     def fp8_own(self) -> Layer:
         parameters: dict[str, Any] = self._parameters
@@ -184,8 +191,11 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in (_DATA, _SCALES, _LAYOUT):
-            destination[prefix + name] = getattr(self, name).detach()
+        weight, shard = self.weight, shard_of(self.weight)
+        data = weight.stored().data if shard is None else shard.saved_bytes(weight.device_mesh, weight.placements)
+        destination[prefix + _DATA] = data  # as uint8, which every file format takes and no cast touches
+        destination[prefix + _SCALES] = self._fp8_scales().detach()
+        destination[prefix + _LAYOUT] = _entries(self.fp8_layout, real(weight.device))[_LAYOUT]
 
     def _fp8_check(self, saved: dict[str, Any], prefix: str, keys: list[str]) -> None:
         check_header(self.recipe, saved, lambda entry: prefix + buffer_name(entry))
@@ -197,7 +207,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
                 f"{prefix}{_LAYOUT} is {layout}, but {_layout_entry(self.fp8_layout)} here; "
                 "load with the layer sizes and the recipe that it was saved with"
             )
-        for name, shape in ((_DATA, self.fp8_layout.padded_shape), (_SCALES, tuple(self.fp8_weight_scales.shape))):
+        for name, shape in ((_DATA, self.fp8_layout.padded_shape), (_SCALES, tuple(self._fp8_scales().shape))):
             if (found := tuple(saved[prefix + name].shape)) != shape:
                 raise ValueError(f"{prefix}{name} has shape {found}, not {shape}; the checkpoint is damaged")
 
@@ -205,16 +215,19 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
     def _fp8_load_weight(self, data: Any, scales: Tensor, assign: bool) -> None:
         weight, shard = self.weight, shard_of(self.weight)
         data = (data.full_tensor() if hasattr(data, "placements") else data).to(torch.uint8).contiguous()
-        cast = Float8(data, local(scales).to(data.device, self.fp8_weight_scales.dtype).contiguous())
+        cast = Float8(data, local(scales).to(data.device, self._fp8_scales().dtype).contiguous())
         loaded = frozen_parameter(cast, self.fp8_layout, weight.dtype)
-        if shard is None:
-            return setattr(*self.fp8_holder(), loaded) if assign else weight.copy_from(loaded)
-        if not (assign and shard.is_meta):
-            return shard.take(loaded)
-        own: Any = torch.empty_like(shard, device=data.device)
-        own.take(loaded)
-        sharded = from_local(own, weight.device_mesh, weight.placements, weight.shape)
-        setattr(*self.fp8_holder(), nn.Parameter(sharded, False))
+        if shard is None and assign:
+            setattr(*self.fp8_holder(), loaded)
+        elif shard is None:
+            weight.copy_from(loaded)
+        elif assign and shard.is_meta:
+            own: Any = torch.empty_like(shard, device=data.device)
+            own.copy_part_of(loaded)
+            sharded = from_local(own, weight.device_mesh, weight.placements, weight.shape)
+            setattr(*self.fp8_holder(), nn.Parameter(sharded, False))
+        else:
+            shard.copy_part_of(loaded)
 
     @torch.no_grad()
     def _fp8_load_input_scale(self, saved: dict[str, Any], prefix: str) -> None:
@@ -226,20 +239,19 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         metadata, _, missing, _, errors = args
-        buffers = [name for name in self.fp8_buffer_names() if name not in self._non_persistent_buffers_set]
-        keys = [prefix + name for name in (*buffers, _DATA, _SCALES, _LAYOUT)]
+        keys = [prefix + name for name in self.fp8_buffer_names() if name not in compat.unsaved_names(self)]
         is_saved = any(key.startswith(prefix + PREFIX) for key in state_dict)
         try:
-            others = self.fp8_without_weights(state_dict, prefix)
+            self.fp8_refuse_weights(state_dict, prefix)
             if is_saved:
                 self._fp8_check(state_dict, prefix, keys)
         except (KeyError, ValueError) as error:
             return errors.append(error.args[0])
-        own = {prefix + name for name in self.fp8_buffer_names()}.union(keys)
+        own = {prefix + name for name in self.fp8_buffer_names()}
         self.fp8_set_persistent(False)  # so that torch neither loads nor misses them
         try:
             with replaced(self, {"weight": None}):
-                rest = {key: value for key, value in others.items() if key not in own}
+                rest = {key: value for key, value in state_dict.items() if key not in own}
                 super(Stateful, self)._load_from_state_dict(rest, prefix, *args)
         finally:
             _save_only_format_1(self)

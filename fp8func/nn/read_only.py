@@ -49,9 +49,11 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first, kwargs = args[0] if args else None, kwargs or {}
+        kwargs = kwargs or {}
+        if func.name().startswith("aten::to."):  # it arrives whole only in inference mode, and is seldom a view
+            return func.decompose(*args, **kwargs)
         # A view of an ordinary tensor must not be an inference tensor, even if made in inference mode.
-        is_inference = first.is_inference() if func.is_view else torch.is_inference_mode_enabled()
+        is_inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
         if is_inference == torch.is_inference_mode_enabled():
             return _run(func, args, kwargs)
         with torch.inference_mode(is_inference):

@@ -20,7 +20,18 @@ import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parents[2]
-MODULES = ("sync", "engines", "fsdp2", "tensor_parallel", "functions", "checkpoints", "fused", "experts", "serving")
+MODULES = (
+    "sync",
+    "engines",
+    "fsdp2",
+    "tensor_parallel",
+    "functions",
+    "checkpoints",
+    "fused",
+    "experts",
+    "serving",
+    "frozen",
+)
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}
 

@@ -181,7 +181,7 @@ def test_to_inference(device, kind, recipe):
     ours = pass_through(frozen, *inputs)
     assert_identical(ours[0], expected[0])
     assert error(ours[1], expected[1]) < 0.1  # grad_output's scale is now measured
-    assert all(parameter.ndim < 3 for parameter in frozen.parameters())
+    assert all(parameter.ndim < 3 for parameter in frozen.parameters() if parameter.requires_grad)
     assert 0 < error(frozen.down_proj, weight) < 0.04
     with pytest.raises(RuntimeError, match="to_inference"):
         frozen.down_proj.zero_()

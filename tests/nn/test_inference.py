@@ -40,7 +40,8 @@ def test_it_holds_half_the_bytes(recipe):
     layer = fp8func.Linear(256, 384, dtype=torch.bfloat16, recipe=recipe)
     before, weight = sum(p.nbytes for p in layer.parameters()), weakref.ref(layer.weight)
     fp8func.to_inference(layer)
-    assert sum(t.untyped_storage().nbytes() for t in (*layer.parameters(), *layer.buffers())) <= 0.52 * before
+    held = (*layer.weight.stored(), layer.bias, *layer.buffers())
+    assert sum(t.untyped_storage().nbytes() for t in held) <= 0.52 * before
     assert weight() is None
 
 
@@ -71,9 +72,7 @@ def test_gradients_still_reach_the_input_and_bias(recipe, device):
     [
         lambda layer: layer.weight.requires_grad_(),
         lambda layer: setattr(layer.weight, "requires_grad", True),
-        lambda layer: layer.weight.grad,
-        lambda layer: torch.autograd.grad(layer(batch()).sum(), layer.weight),
-        lambda layer: layer(batch()).sum().backward(inputs=[layer.weight]),
+        lambda layer: layer.requires_grad_(),
         lambda layer: torch.func.functional_call(layer, {"weight": batch()}, batch()),
         lambda layer: setattr(layer, "weight", nn.Parameter(batch())),
         lambda layer: layer.weight.add_(1),
@@ -91,13 +90,20 @@ def test_gradients_still_reach_the_input_and_bias(recipe, device):
         lambda layer: layer.register_parameter("weight", nn.Parameter(batch())),
         lambda layer: torch.compile(lambda: layer.weight[0].add_(1) + 1, backend="aot_eager")(),
         lambda layer: torch.compile(lambda: layer.weight.data.add_(1) + 1, backend="aot_eager")(),
-        fp8func.revert,
         fp8func.convert,
     ],
 )
 def test_the_weight_cannot_be_trained_or_set(ask):
     with pytest.raises((RuntimeError, ValueError), match="to_inference"):
         ask(fp8func.to_inference(fp8func.Linear(16, 16)))
+
+
+def test_autograd_refuses_the_weight_as_it_does_any_frozen_parameter():
+    layer = fp8func.to_inference(fp8func.Linear(16, 16))
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        torch.autograd.grad(layer(batch()).sum(), layer.weight)
+    with pytest.raises(RuntimeError, match=r"require.* grad|requires_grad=False"):
+        layer(batch()).sum().backward(inputs=[layer.weight])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -205,7 +211,7 @@ def test_merging_keeps_the_adapter(device, recipe, dtype, size):
     change = exact_weight(layer) - before
     assert 0.9 < share_kept(change, wanted) < 1.1
     assert error(before + change, before + wanted) < 0.03  # less than a fresh cast's
-    assert snapshot(layer).keys() == keys and not layer.fp8_merges
+    assert snapshot(layer).keys() == keys and not fp8func.to_inference(layer).weight.fp8_merges
 
 
 def test_a_safe_merge_in_bfloat16_keeps_a_small_adapter_too():
@@ -283,7 +289,7 @@ def test_a_broken_adapter_is_refused_and_loses_nothing():
     assert_identical(snapshot(layer), before)
 
 
-def test_a_frozen_model_has_no_state_to_update():
+def test_a_frozen_model_has_no_state_to_pass_around():
     model = fp8func.to_inference(converted())
     wanted = model(batch())
     fp8func.set_state(model, fp8func.get_state(model))

@@ -101,7 +101,8 @@ def test_the_probes_are_no_buffer_and_always_have_a_gradient(device, change, mod
 def test_layers_that_cannot_learn_have_no_probes():
     assert converted(recipe="dynamic")[0].fp8_probes is None
     assert not hasattr(fp8func.revert(converted())[0], "fp8_probes")
-    assert not hasattr(fp8func.to_inference(converted())[0], "fp8_probes")
+    only_the_weight = fp8func.Recipe.dynamic(weight=fp8func.Delayed())
+    assert fp8func.to_inference(converted(recipe=only_the_weight))[0].fp8_probes is None
 
 
 def test_a_deep_copy_has_the_amaxes_of_the_step_in_progress():
