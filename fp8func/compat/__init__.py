@@ -43,6 +43,7 @@ from fp8func.compat.modules import (
     is_replica,
     own_tensors,
     set_members,
+    set_unsaved_parameters,
     unsaved_names,
 )
 from fp8func.compat.tensors import (

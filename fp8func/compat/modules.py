@@ -57,8 +57,29 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def unsaved_names(module: torch.nn.Module) -> set[str]:
-    """Its buffers that are not persistent. torch's distributed checkpoints pass over a parameter in this set too."""
+    """The names of its buffers that are not persistent."""
     return module._non_persistent_buffers_set
+
+
+class _UnsavedNames(set[str]):
+    """Pickles name this class."""
+
+    parameters: frozenset[str] = frozenset()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.parameters or super().__contains__(name)
+
+
+def set_unsaved_parameters(module: torch.nn.Module, names: frozenset[str]) -> None:
+    """Tell torch's distributed checkpoints that these parameters have no key, or they would call each one missing.
+
+    They ask whether a name is among the buffers that are not persistent. torch.export lists those, and must not see it.
+    """
+    buffers = set(module._non_persistent_buffers_set)
+    if names:
+        buffers = _UnsavedNames(buffers)
+        buffers.parameters = names
+    module._non_persistent_buffers_set = buffers
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
-from fp8func.nn.frozen_holder import put_thawed
+from fp8func.nn.frozen_holder import put_weight
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
 from fp8func.nn.frozen_weight import FrozenWeight
 from fp8func.nn.inference import InferenceLayer
@@ -289,7 +289,8 @@ def revert(model: Model) -> Model:
     for module in model.modules():
         unfuse(module)
     for layer in frozen.values():
-        put_thawed(*layer.fp8_holder())
+        with torch.inference_mode(False):
+            put_weight(*layer.fp8_holder(), nn.Parameter(layer.weight.read()))
     for each in (layers | frozen).values():
         strip(each)
     _set_fast_paths(model)

@@ -16,7 +16,7 @@ from fp8func import compat
 from fp8func.functional.experts import route_tokens
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import real
-from fp8func.nn.frozen_holder import FrozenHolder, put_frozen, replaced
+from fp8func.nn.frozen_holder import FrozenHolder, put_weight, replaced
 from fp8func.nn.frozen_weight import Layout
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
@@ -168,7 +168,7 @@ class FrozenExperts(FrozenHolder, Float8Experts):
         super().__setstate__(state)
         for stack in self.fp8_stacks:
             if "weight" in (made := compat.own_tensors(stack)[0]):
-                put_frozen(self, stack.fp8_name, made.pop("weight"))
+                put_weight(self, stack.fp8_name, made.pop("weight"))
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         if "parametrizations" not in self._modules:

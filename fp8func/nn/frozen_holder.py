@@ -37,18 +37,12 @@ def weights_as_bytes(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def put_frozen(module: nn.Module, name: str, weight: FrozenWeight) -> None:
-    """Replace a parameter. torch's distributed checkpoints would look for it under its own name, unless told not to."""
-    compat.own_tensors(module)[0][name] = weight
-    compat.unsaved_names(module).add(name)
-
-
-def put_thawed(module: nn.Module, name: str) -> None:
-    """Replace a frozen weight with a trainable one that has its values."""
+def put_weight(module: nn.Module, name: str, weight: Tensor) -> None:
+    """Replace a trainable parameter with a frozen one, or the other way round."""
     parameters = compat.own_tensors(module)[0]
-    with torch.inference_mode(False):
-        parameters[name] = nn.Parameter(parameters[name].read())
-    compat.unsaved_names(module).discard(name)
+    parameters[name] = weight
+    frozen = [key for key, parameter in parameters.items() if isinstance(parameter, FrozenWeight)]
+    compat.set_unsaved_parameters(module, frozenset(frozen))
 
 
 def _applied(weight: FrozenWeight, fn: Callable[[Tensor], Tensor]) -> FrozenWeight:

@@ -10,7 +10,7 @@ from fp8func import compat, scaling
 from fp8func.formats import FORMATS
 from fp8func.functional.quantize import quantize_weight
 from fp8func.nn.buffers import LEAF_NAMES, PREFIX, Stateful, buffer_name, local, real
-from fp8func.nn.frozen_holder import FrozenHolder, put_frozen, replaced
+from fp8func.nn.frozen_holder import FrozenHolder, put_weight, replaced
 from fp8func.nn.frozen_shard import shard_of
 from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_parameter, kept_operand, operand
 from fp8func.nn.frozen_weight import trimmed as trimmed
@@ -80,7 +80,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         layer.fp8_shape = tuple(weight.shape)
         layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
         holder, name = layer.fp8_holder()
-        put_frozen(holder, name, frozen_parameter(cast, layout, weight.dtype))
+        put_weight(holder, name, frozen_parameter(cast, layout, weight.dtype))
         layer._buffers.update(_entries(layout, real(weight.device)))
         for name in layer._buffers.keys() & _W_NAMES:
             delattr(layer, name)
@@ -103,7 +103,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         self._fp8_load_input_scale(old, "")
         weight = frozen_parameter(Float8(old[_DATA], old[_SCALES]), self.fp8_layout, old["fp8_like"].dtype, merges)
         self._parameters = {"weight": None, **self._parameters}  # before the bias
-        put_frozen(self, "weight", weight)
+        put_weight(self, "weight", weight)
 
     @property
     def fp8_layout(self) -> Layout:
