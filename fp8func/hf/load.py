@@ -19,6 +19,7 @@ from fp8func.hf.names import Stored, locate, module_of, skeleton
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, read_config
 from fp8func.nn.convert import convert, to_inference
 from fp8func.nn.experts import is_experts, weight_names
+from fp8func.nn.frozen_holder import weights_as_bytes
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR
 
@@ -183,7 +184,8 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) 
 
 
 def _place(model: Any, device_map: Any, max_memory: Any) -> None:
-    device_map = placement._get_device_map(model, device_map, max_memory, None)
+    with weights_as_bytes(model):
+        device_map = placement._get_device_map(model, device_map, max_memory, None)
     places = {str(device).partition(":")[0] for device in device_map.values()}
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise ValueError(f"a frozen float8 layer cannot be offloaded, and this device_map would: {device_map}")
@@ -215,6 +217,7 @@ def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
         model = _build(checkpoint, dtype, {"attn_implementation": None} | options | kernels)
         for path in checkpoint.modules:
             checkpoint.fill(model.get_submodule(path), path)
+    to_inference(model)  # for its warnings, which concern the whole model
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate():
         with contextlib.suppress(OSError):  # a checkpoint need not have one

@@ -318,3 +318,16 @@ def test_only_a_save_that_transformers_cannot_read_warns(tmp_path):
         fp8func.revert(model).save_pretrained(tmp_path / "plain")
     assert "save_pretrained" not in vars(model)
     assert_identical(values(type(model).from_pretrained(tmp_path / "plain")), wanted)
+
+
+def test_a_loaded_model_is_placed_by_its_bytes_and_has_the_warnings(tmp_path):
+    model = frozen_llama()
+    fp8func.hf.save_quantized(model, tmp_path, scheme="channel")
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    room = sum(4 * parameter.numel() for parameter in model.parameters()) - 1  # too little for float32
+    assert size < room / 2
+    loaded = fp8func.hf.load_quantized(tmp_path, device_map="sequential", max_memory={"cpu": room})
+    with pytest.warns(UserWarning, match="random weights"):
+        loaded.save_pretrained(tmp_path / "unreadable")
+    with pytest.warns(UserWarning, match="no adapter"):
+        loaded(IDS, labels=IDS).loss.backward()
