@@ -59,6 +59,7 @@ from fp8func.compat.tensors import (
     no_torch_function,
     refuse_memory_access,
     versions,
+    was_sent_by_fsdp1,
     wrapper_subclass,
     written_arguments,
 )

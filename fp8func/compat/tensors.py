@@ -43,6 +43,11 @@ def hide_from_fsdp1(cls: type[Tensor]) -> None:
     cls._fsdp_flattened = True  # type: ignore[attr-defined]
 
 
+def was_sent_by_fsdp1(buffer: Tensor) -> bool:
+    """Whether `sync_module_states` has given it rank 0's values."""
+    return getattr(buffer, "_fsdp_synced", False)
+
+
 def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
     """Counters that writes in place advance."""
     return tuple([tensor._version for tensor in tensors])

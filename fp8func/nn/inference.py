@@ -17,7 +17,7 @@ from fp8func.nn.frozen_weight import trimmed as trimmed
 from fp8func.nn.linear import PREDICTIONS, Float8Layer, StatefulLayer
 from fp8func.nn.read_only import refuse_write
 from fp8func.nn.tensor_parallel import from_local
-from fp8func.ops import Float8, Source
+from fp8func.ops import Float8, Operand, Source
 from fp8func.stages.call import Layer, Predictions
 from fp8func.state.flat import check_header
 from fp8func.state.types import LinearState, fresh_state
@@ -31,14 +31,20 @@ def _layout_entry(layout: Layout) -> list[int]:
     return [*layout.shape, FORMATS[layout.rule.format].code, *layout.rule.block]
 
 
+def _checksum(data: Tensor) -> int:
+    """Enough to tell one weight's bytes from another's."""
+    is_known = not (data.is_meta or compat.is_symbolic(data))
+    return int(data.view(torch.uint8).flatten()[:4096].sum()) if is_known else 0
+
+
 @torch.inference_mode(False)
-def _entries(layout: Layout, device: torch.device) -> dict[str, Tensor]:
+def _entries(layout: Layout, checksum: int, device: torch.device) -> dict[str, Tensor]:
     """A buffer for each key of a saved weight. The first two are placeholders, since the parameter has their values.
 
     torch's distributed checkpoints load only those keys that name a buffer or a parameter.
     """
     return {
-        _DATA: torch.zeros((), dtype=torch.uint8, device=device),
+        _DATA: torch.tensor(checksum, dtype=torch.int64, device=device),
         _SCALES: torch.zeros((), dtype=torch.float32, device=device),
         _LAYOUT: torch.tensor(_layout_entry(layout), dtype=torch.int32, device=device),
     }
@@ -57,6 +63,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
     bias: Any
     fp8_shape: tuple[int, ...]
     fp8_weight_names: tuple[str, ...] = ("weight",)
+    fp8_checksum = 0  # of the bytes that it was frozen or loaded with
     fp8_is_lent = False  # during `functional_call`, which may bring any weight, and must leave the state alone
 
     @staticmethod
@@ -81,7 +88,8 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
         holder, name = layer.fp8_holder()
         put_weight(holder, name, frozen_parameter(cast, layout, weight.dtype))
-        layer._buffers.update(_entries(layout, real(weight.device)))
+        layer.fp8_checksum = _checksum(cast.data)
+        layer._buffers.update(_entries(layout, layer.fp8_checksum, real(weight.device)))
         for name in layer._buffers.keys() & _W_NAMES:
             delattr(layer, name)
         _save_only_format_1(layer)
@@ -116,7 +124,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         return dataclasses.replace(fresh_state(self.recipe, device=device), weight=None)
 
     def _fp8_fresh_buffers(self, device: torch.device) -> dict[str, Tensor]:
-        return super()._fp8_fresh_buffers(device) | _entries(self.fp8_layout, device)
+        return super()._fp8_fresh_buffers(device) | _entries(self.fp8_layout, self.fp8_checksum, device)
 
     def fp8_whole(self) -> FrozenWeight:
         """The weight. Under FSDP2 it is a gathered copy, for which every rank must ask."""
@@ -162,13 +170,23 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         recipe, state = self.recipe, Predictions(*map(self._buffers.get, PREDICTIONS))
         if type(weight) is not FrozenWeight or weight.fp8_layout.rule != recipe.rules[1]:
             return Layer(self._fp8_plain(weight), bias, None, state, None, recipe.key, True, True)
-        cast: Any = operand(weight) if torch.compiler.is_compiling() else weight.fp8_operand or kept_operand(weight)
+        cast: Any = operand(weight) if torch.compiler.is_compiling() else weight.fp8_operand or self._fp8_first(weight)
         if not torch.is_grad_enabled():
             return Layer(cast.source.x, bias, None, state, cast, recipe.key, True, False)
         if recipe.higher_order or "grad_input" in recipe.high_precision:  # only these derivatives read the values
             cast = cast._replace(source=Source(dequantized(weight)))
         probe = None if self.fp8_is_lent else self.fp8_probes
         return Layer(cast.source.x, bias, probe, state, cast, recipe.key, True, False)
+
+    def _fp8_first(self, weight: FrozenWeight) -> Operand:
+        """The cast for a first call. FSDP1 sends rank 0's buffers but no frozen weight, so a buffer tells of that."""
+        sent: Any = self._buffers[_DATA]
+        if compat.was_sent_by_fsdp1(sent) and int(sent) != self.fp8_checksum:
+            raise RuntimeError(
+                "FSDP1's sync_module_states does not send frozen weights, and this rank's differ from rank 0's; "
+                "load the weights on every rank before to_inference, or use FSDP2"
+            )
+        return kept_operand(weight)
 
     def _fp8_plain(self, weight: Tensor) -> Tensor:
         """Transforms and `nn.DataParallel` hand a layer only its weight's values, which it then casts again."""
@@ -195,7 +213,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         data = weight.stored().data if shard is None else shard.saved_bytes(weight.device_mesh, weight.placements)
         destination[prefix + _DATA] = data  # as uint8, which every file format takes and no cast touches
         destination[prefix + _SCALES] = self._fp8_scales().detach()
-        destination[prefix + _LAYOUT] = _entries(self.fp8_layout, real(weight.device))[_LAYOUT]
+        destination[prefix + _LAYOUT] = _entries(self.fp8_layout, 0, real(weight.device))[_LAYOUT]
 
     def _fp8_check(self, saved: dict[str, Any], prefix: str, keys: list[str]) -> None:
         check_header(self.recipe, saved, lambda entry: prefix + buffer_name(entry))
@@ -217,6 +235,8 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         data = (data.full_tensor() if hasattr(data, "placements") else data).to(torch.uint8).contiguous()
         cast = Float8(data, local(scales).to(data.device, self._fp8_scales().dtype).contiguous())
         loaded = frozen_parameter(cast, self.fp8_layout, weight.dtype)
+        self.fp8_checksum = _checksum(data)
+        self._buffers.update(_entries(self.fp8_layout, self.fp8_checksum, self.fp8_device()))
         if shard is None and assign:
             setattr(*self.fp8_holder(), loaded)
         elif shard is None:

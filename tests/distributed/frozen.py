@@ -1,6 +1,7 @@
 """Frozen layers under DDP and both FSDPs. The reference is the same model, unwrapped."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -195,3 +196,23 @@ def fsdp1_leaves_frozen_weights_whole(device, **options):
     model = FullyShardedDataParallel(model, device_id=place, mixed_precision=precision, **options)
     assert_identical(passes(model, device, width=WIDTH), passes(plain, device, width=WIDTH))
     assert_identical(saved(model), saved(plain))
+
+
+@case(2)
+def fsdp1_names_frozen_weights_that_it_did_not_send(device):
+    """A layer is called by itself, since a rank that raised inside the wrapper would leave the other waiting."""
+    models = [fp8func.to_inference(build(device, seed=seed)) for seed in (0, dist.get_rank())]
+    for model in models:
+        for layer in (each for block in model for each in (block.up, block.down)):
+            layer.bias = None
+        place = torch.device(device)
+        with mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"):  # for a GPU
+            FullyShardedDataParallel(
+                nn.Sequential(model, nn.LayerNorm(WIDTH)), device_id=place, sync_module_states=True
+            )
+    wanted = models[0](batch(device, 0))
+    if dist.get_rank() == 0:
+        assert_identical(models[1](batch(device, 0)), wanted)
+    else:
+        with pytest.raises(RuntimeError, match="load the weights on every rank"):
+            models[1](batch(device, 0))
