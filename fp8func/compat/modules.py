@@ -36,6 +36,11 @@ def hooks_after_forward(module: torch.nn.Module) -> list[Any] | None:
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 
 
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether it is such a copy. Its parameters are plain attributes."""
+    return "_is_replica" in vars(module)
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, with a child that has two names under both, and with those that are None."""
     return module._modules
@@ -49,6 +54,32 @@ def set_members(module: torch.nn.Module, modules: dict[str, Any], parameters: di
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's parameter and buffer dicts. Assigning an attribute refuses the plain tensors of transforms."""
     return module._parameters, module._buffers
+
+
+def unsaved_names(module: torch.nn.Module) -> set[str]:
+    """The names of its buffers that are not persistent."""
+    return module._non_persistent_buffers_set
+
+
+class _UnsavedNames(set[str]):
+    """Pickles name this class."""
+
+    parameters: frozenset[str] = frozenset()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.parameters or super().__contains__(name)
+
+
+def set_unsaved_parameters(module: torch.nn.Module, names: frozenset[str]) -> None:
+    """Tell torch's distributed checkpoints that these parameters have no key, or they would call each one missing.
+
+    They ask whether a name is among the buffers that are not persistent. torch.export lists those, and must not see it.
+    """
+    buffers = set(module._non_persistent_buffers_set)
+    if names:
+        buffers = _UnsavedNames(buffers)
+        buffers.parameters = names
+    module._non_persistent_buffers_set = buffers
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
