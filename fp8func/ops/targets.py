@@ -1,4 +1,4 @@
-"""A loss's small passes over its targets. Each takes torch five to ten operators, whose host time a short batch feels."""
+"""A loss's small passes over its targets. In torch each is five to ten operators, which a short batch feels."""
 
 import torch
 from torch import Tensor
