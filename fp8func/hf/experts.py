@@ -35,9 +35,13 @@ def split(cast: Float8, block: Block, count: int, scheme: Scheme) -> list[Float8
 
 def loaded_recipe(scheme: Scheme, has_gate: bool, rows: int) -> Recipe:
     """One whose weight can hold the scales of stored matrices with this many rows. A scale for each row always can."""
-    if scheme is not BLOCK:
+    if scheme.name != BLOCK.name:
         return CHANNEL.loaded
-    return replace(BLOCK.loaded, weight=Dynamic(granularity=(1, 128))) if has_gate and rows % 128 else BLOCK.loaded
+    if has_gate and rows % 128:
+        return replace(
+            scheme.loaded, weight=Dynamic(granularity=(1, 128), power_of_two=scheme.loaded.rules[1].power_of_two)
+        )
+    return scheme.loaded
 
 
 def put(stored: Iterable[Float8], count: int, scheme: Scheme, stack: Float8, block: Block) -> None:

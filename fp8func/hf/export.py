@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fp8func import scaling
 from fp8func.functional.quantize import quantize_weight
-from fp8func.hf import experts
-from fp8func.hf.names import as_saved, locate, module_of
+from fp8func.hf import experts, vllm
+from fp8func.hf.layout import Layout
+from fp8func.hf.names import as_saved, module_of
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, as_scheme
 from fp8func.hf.source import Source, whole
 from fp8func.nn.inference import InferenceLayer, trimmed
@@ -78,34 +79,15 @@ def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> li
 class Export:
     """Building one makes every check, so that reading it is no more than gathering and casting."""
 
-    def __init__(self, model: nn.Module, scheme: str) -> None:
-        self.scheme, self.source = as_scheme(scheme), (source := Source(model))
-        self.stored = locate(source.skeleton, as_saved(source.skeleton, dict(source.expected)))
-        for key in source.layers:
-            self._check(key)
-        scaled = source.layers.items() if self.scheme.has_input_scale else ()
-        self.input_scales = {key: _input_scale(module_of(key), layer, self.scheme) for key, layer in scaled}
-
-    def how(self, key: str) -> str:
-        return self.stored[key].how if key in self.stored else "rearranged"
-
-    def _check(self, key: str) -> None:
-        module = self.source.skeleton.get_submodule(name := module_of(key))
-        if self.source.expected[key].ndim == 3:
-            if self.how(key) == "experts" and not (module.is_transposed or module.has_bias):
-                return
-            problem = "transformers reads float8 experts only where it stores them one by one, without biases"
-        elif type(module) is not nn.Linear:
-            problem = f"it is a {type(module).__name__}, and transformers reads float8 weights only into nn.Linear"
-        elif self.how(key) != "whole":
-            problem = "transformers cuts or joins its weight when it loads it, and would not do so to its scales"
-        else:
-            return
-        raise ValueError(f"{name} cannot be saved in float8: {problem}; leave it out with convert's filter_fn")
+    def __init__(self, source: Source, scheme: Scheme) -> None:
+        self.source, self.layout = source, Layout(source, scheme)
+        self.scheme = self.layout.scheme
+        scaled = self.layout.float8.items() if scheme.has_input_scale else ()
+        self.input_scales = {key: _input_scale(module_of(key), layer, scheme) for key, layer in scaled}
 
     @torch.no_grad()
     def _quantized(self, key: str) -> dict[str, Tensor]:
-        names, scheme, tensors = self.stored[key].keys, self.scheme, {}
+        names, scheme, tensors = self.layout.stored[key].keys, self.scheme, {}
         casts = _stored(self.source.layers[key], self.source.tensors.get(key), len(names), scheme)
         for name, (data, scale) in zip(names, casts, strict=True):
             tensors[name] = data
@@ -114,27 +96,56 @@ class Export:
                 tensors[f"{module_of(name)}.{INPUT_SCALE}"] = self.input_scales[key].to(data.device, copy=True)
         return tensors
 
+    @torch.no_grad()
+    def _high_precision(self, key: str) -> Tensor:
+        if key in self.source.tensors:
+            return whole(self.source.tensors[key])
+        frozen = self.source.layers[key]
+        values = _values(frozen, None).to(self.source.expected[key].dtype)
+        return values.mT if frozen.fp8_transposed else values
+
     def _plain(self, keys: list[str]) -> dict[str, Tensor]:
-        return as_saved(self.source.skeleton, {key: whole(self.source.tensors[key]) for key in keys})
+        return as_saved(self.source.skeleton, {key: self._high_precision(key) for key in keys})
+
+    def _transposed(self, key: str) -> Tensor:
+        """transformers tells the two layouts apart by their shapes alone, so it takes a square stack as it comes."""
+        stack = self._high_precision(key)
+        if stack.shape[1] != stack.shape[2]:
+            return stack.mT
+        warnings.warn(
+            f"{key} has square matrices, which vLLM reads transposed and transformers does not; they are saved for "
+            "transformers. For vLLM, convert the model with experts=True",
+            stacklevel=2,
+        )
+        return stack
 
     def _groups(self) -> Iterator[dict[str, Tensor]]:
+        layout, float8, rearranged = self.layout, self.layout.float8, []
         for key in self.source.expected:
-            if key in self.source.layers:
+            if key in float8:
                 yield self._quantized(key)
-            elif self.how(key) == "whole":
-                yield {self.stored[key].keys[0]: whole(self.source.tensors[key])}
-            elif self.how(key) == "experts":
+            elif layout.text_type in vllm.TRANSPOSED and layout.is_stack(key):
+                yield {layout.stored[key].keys[0]: self._transposed(key)}
+            elif layout.how(key) == "whole":
+                yield {layout.stored[key].keys[0]: self._high_precision(key)}
+            elif layout.how(key) == "experts":
                 yield self._plain([key])
-        yield self._plain([key for key in self.source.expected if self.how(key) == "rearranged"])
+            else:
+                rearranged.append(key)
+        yield self._plain(rearranged)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, tensor.contiguous()) for group in self._groups() for name, tensor in group.items())
 
 
 def quantized_weights(model: nn.Module, *, scheme: str = "block") -> Iterator[tuple[str, Tensor]]:
-    """The tensors that `save_quantized` writes, as `(name, tensor)`, on the model's device.
+    """The model's tensors as `save_quantized` writes them, as `(name, tensor)`, on the model's device.
 
     Each layer is cast when its turn comes, so finish reading before the next optimizer step. Some tensors share the
     model's memory. Under FSDP2 every rank must read them all, and each gets them whole.
     """
-    return iter(Export(model, scheme))
+    wanted = as_scheme(scheme)
+    export = Export(Source(model), wanted)
+    for note in export.layout.notes():
+        warnings.warn(note, stacklevel=2)
+    return iter(export)

@@ -23,6 +23,9 @@ class Files:
         """As safetensors names it: "BF16", "F8_E4M3" and so on."""
         return self.holders[key].get_slice(key).get_dtype()
 
+    def has_float8(self) -> bool:
+        return any(self.dtype(key).startswith("F8") for key in self.holders)
+
     def read(self, key: str) -> Tensor:
         return self.holders[key].get_tensor(key)
 

@@ -1,16 +1,36 @@
-"""Replace the checkpoint in a folder as a whole or not at all. Other files, such as a tokenizer's, stay."""
+"""Replace the checkpoint in a folder as a whole or not at all. Other files, such as a tokenizer's, stay.
 
+A save works in a hidden subfolder. There it writes the new checkpoint, and makes a whole copy of the old one out of
+hard links. Only then does it move the folder's files, so a kill at any moment leaves the old checkpoint in one piece.
+"""
+
+import itertools
+import json
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
-# A loader could prefer any of these to the new files, or read them as well.
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+from fp8func.hf.files import opened
+from fp8func.hf.schemes import read_config
+
+# What a save of ours may have written.
+_OURS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# A checkpoint's weights in any format. A loader could prefer these to the new files, or read them as well.
+_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated)([.-].*)?\.(safetensors|bin)(\.index.*\.json)?")
+_CONFIGS = (CONFIG_NAME, GENERATION_CONFIG_NAME)
+# The files of tokenizers, processors and custom models, which both checkpoints need.
+_SHARED = re.compile(r".*(token|vocab|merges|process|template|tekken|spiece|sentencepiece).*|.*\.py")
+_SHARED_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+
+_WORK = ".saving-"
+_BACKUP = "backup"  # the old checkpoint, under this name only once it is whole
+_REPLACED = "replaced"  # the files that have left the folder
 
 
 def check(folder: Path) -> None:
@@ -20,12 +40,70 @@ def check(folder: Path) -> None:
         raise FileExistsError(f"{folder} holds an adapter, which transformers would load too; choose another folder")
 
 
-def _swap(folder: Path, draft: Path, backup: Path) -> None:
+def _has_files(folder: Path) -> bool:
+    return any(folder.glob("*"))
+
+
+def _left_behind(work: Path) -> Path | None:
+    """The old checkpoint, if the save that worked here had begun to replace it."""
+    if _has_files(work / _REPLACED) and (work / _BACKUP).exists():
+        return work / _BACKUP
+    return work / "old" if _has_files(work / "old") else None  # where earlier releases moved the files, with no backup
+
+
+def check_finished(folder: Path) -> None:
+    """Say where the old checkpoint is, if a save into this folder was killed."""
+    for old in filter(None, map(_left_behind, folder.glob(f"{_WORK}*"))):
+        message = f"a save into {folder} was interrupted, and the checkpoint that it was replacing is in {old}"
+        if not (folder / CONFIG_NAME).exists():
+            raise FileNotFoundError(f"{message}; load that one, or save again")
+        warnings.warn(message, stacklevel=3)
+
+
+def _is_float8(folder: Path, weights: set[str]) -> bool:
+    """Whether the folder holds a checkpoint such as we write, and which is therefore ours to replace."""
+    if not all(map(_OURS.fullmatch, weights)):
+        return False
+    try:
+        read_config(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")).get("quantization_config"))
+        with opened(str(folder), {}) as files:
+            return files.has_float8()
+    except (OSError, ValueError, KeyError, AttributeError):  # whatever cannot be read is kept
+        return False
+
+
+def _weights(folder: Path) -> set[str]:
+    """The names of the folder's weight files. An index can list shards of any name."""
+    present = {path.name for path in folder.iterdir() if path.is_file()}
+    names = set(filter(_WEIGHTS.fullmatch, present))
+    for index in [name for name in names if name.endswith(".json")]:
+        names.update(re.findall(r'"([^"]+\.(?:safetensors|bin))"', (folder / index).read_text(errors="replace")))
+    if any(name.startswith("consolidated") for name in names):
+        names.add("params.json")  # Mistral's own config, which vLLM prefers to config.json
+    return names & present
+
+
+def _back_up(folder: Path, weights: set[str], work: Path) -> None:
+    partial = work / "partial"
+    partial.mkdir()
+    for path in filter(Path.is_file, folder.iterdir()):
+        if path.name in weights:
+            try:
+                os.link(path.resolve(), partial / path.name)
+            except OSError:  # not every file system has hard links
+                shutil.copyfile(path, partial / path.name)
+        elif path.name in _CONFIGS or (path.suffix in _SHARED_SUFFIXES and _SHARED.fullmatch(path.name)):
+            shutil.copyfile(path, partial / path.name)
+    partial.rename(work / _BACKUP)
+
+
+def _swap(folder: Path, leaving: set[str], draft: Path, replaced: Path) -> None:
     """The config leaves first and arrives last, so that nothing can load a mixture, even after a kill."""
     new = sorted((path.name for path in draft.iterdir()), key=lambda name: name == CONFIG_NAME)
-    old = [path.name for path in folder.iterdir() if path.name in new or _WEIGHTS.fullmatch(path.name)]
-    moves = [(folder / name, backup / name) for name in sorted(old, key=lambda name: name != CONFIG_NAME)]
+    old = [path.name for path in folder.iterdir() if path.name in new or path.name in leaving]
+    moves = [(folder / name, replaced / name) for name in sorted(old, key=lambda name: name != CONFIG_NAME)]
     moves += [(draft / name, folder / name) for name in new]
+    replaced.mkdir()
     done = []
     try:
         for source, target in moves:
@@ -33,23 +111,54 @@ def _swap(folder: Path, draft: Path, backup: Path) -> None:
             source.rename(target)
     except BaseException:
         for source, target in reversed(done):
-            if not source.exists():
+            if not os.path.lexists(source):
                 target.rename(source)
         raise
 
 
-@contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder to write to. Its files take the old checkpoint's place if the block ends without an error."""
+def _set_aside(old: Path, folder: Path) -> Path:
+    """Move a checkpoint to a subfolder of its own, which is the first free one of original, original-2 and so on."""
+    names = itertools.chain(["original"], (f"original-{number}" for number in itertools.count(2)))
+    return old.rename(next(folder / name for name in names if not os.path.lexists(folder / name)))
+
+
+def _remove(work: Path) -> None:
+    """The replaced files go first, since they are what marks a save as interrupted."""
+    if (work / _REPLACED).exists():
+        (work / _REPLACED).rename(work / "discarded")
+    shutil.rmtree(work)
+
+
+def replace(folder: Path, write: Callable[[Path], None], keep: bool = False) -> list[str]:
+    """Let `write` fill an empty folder, whose files then take the place of the checkpoint in `folder`.
+
+    The old one moves to a subfolder unless it is float8, or in any case with `keep`. Returns what to tell the user.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))  # on the same disk, so that a move is a rename
-    draft, backup, swapped = work / "new", work / "old", False
+    killed, notes = list(folder.glob(f"{_WORK}*")), []
+    work = Path(tempfile.mkdtemp(prefix=_WORK, dir=folder))  # on the same disk, so that a move is a rename
     try:
-        draft.mkdir()
-        backup.mkdir()
-        yield draft
-        _swap(folder, draft, backup)
-        swapped = True
-    finally:
-        if swapped or not any(backup.glob("*")):  # old files that could not be moved back are kept
-            shutil.rmtree(work)
+        (work / "new").mkdir()
+        write(work / "new")
+        weights = _weights(folder)
+        # Without a config, the weights are what remains of a killed save, whose backup has them all.
+        has_backup = any(_left_behind(each) == each / _BACKUP for each in killed)
+        is_debris = has_backup and not (folder / CONFIG_NAME).exists()
+        is_kept = bool(weights) and not is_debris and (keep or not _is_float8(folder, weights))
+        if weights and not is_debris:
+            _back_up(folder, weights, work)
+        _swap(folder, weights, work / "new", work / _REPLACED)
+    except BaseException:
+        if not _has_files(work / _REPLACED):  # old files that could not be moved back are kept
+            _remove(work)
+        raise
+    if is_kept:
+        place = _set_aside(work / _BACKUP, folder)
+        notes.append(f"the checkpoint that {folder} held is kept, and is now in {place}")
+    _remove(work)
+    for each in killed:
+        if old := _left_behind(each):
+            place = _set_aside(old, folder)
+            notes.append(f"an earlier save into {folder} was interrupted; the checkpoint before it is now in {place}")
+        _remove(each)
+    return notes

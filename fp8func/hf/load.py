@@ -6,14 +6,18 @@ without memory, and that layer is then frozen around the file's bytes.
 
 import contextlib
 import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.integrations import accelerate as placement
+from transformers.utils.hub import cached_file
 
-from fp8func.hf import experts
+from fp8func.hf import experts, folders
+from fp8func.hf.extras import ATTRIBUTE, Extras
 from fp8func.hf.files import HUB_OPTIONS, Files, opened
 from fp8func.hf.names import Stored, locate, module_of, skeleton
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, read_config
@@ -73,9 +77,9 @@ class Checkpoint:
                 self.quantized[name] = own
             else:
                 self.plain += own.keys
-        if not self.quantized:
-            raise ValueError("this checkpoint has no float8 weight; load it with transformers' from_pretrained")
         self._check_strays(scales)
+        used = {module_of(key) for name, own in stored.items() if name in self.expected for key in own.keys}
+        self.extra = self.unused + [key for key in sorted(scales) if module_of(key) not in used]
         self.modules = list(dict.fromkeys(map(module_of, self.quantized)))
         for name in self.modules:
             if plain := [key for key in _weights(model.get_submodule(name), name) if key not in self.quantized]:
@@ -103,7 +107,7 @@ class Checkpoint:
         elif not (stored.how == "whole" and name.endswith(".weight") and type(module).forward is nn.Linear.forward):
             raise ValueError(
                 f"{stored.keys[0]} is quantized, but in {type(module).__name__} it is not one expert or an ordinary "
-                "linear layer's whole weight; load this checkpoint with transformers' from_pretrained"
+                "linear layer's whole weight, so load_quantized cannot read it; start from the high-precision model"
             )
         for key in stored.keys:
             self._check_matrix(key, shape)
@@ -167,6 +171,24 @@ class Checkpoint:
             module.fp8_input_initialized.fill_(True)
 
 
+def _settings(config: Any, name: str, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """The checkpoint's `quantization_config`. ModelOpt writes float8 weights without one."""
+    for holder in (config, config.get_text_config(decoder=True)):
+        if settings := getattr(holder, "quantization_config", None):
+            return settings
+    with contextlib.suppress(OSError):
+        if cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub):
+            return None
+    on_disk = hub | {"local_files_only": True, "force_download": False}  # no download for an error's sake
+    with contextlib.suppress(OSError), opened(name, on_disk) as files:
+        if files.has_float8():
+            return None
+    raise ValueError(
+        "load_quantized cannot read a checkpoint without a quantization_config; load this one with transformers' "
+        "from_pretrained, and call fp8func.convert and fp8func.to_inference"
+    )
+
+
 def _build(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     blank = checkpoint.model
     config, tensors = blank.config, checkpoint.for_transformers(dtype)
@@ -205,9 +227,10 @@ def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
     device_map = placement.check_and_set_device_map(kwargs.pop("device_map", None))
     asked, max_memory = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)), kwargs.pop("max_memory", None)
     kernels = {key: kwargs.pop(key) for key in ("attn_implementation", "experts_implementation") if key in kwargs}
+    folders.check_finished(Path(name, hub.get("subfolder") or ""))
     config, options = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **kwargs)
-    holders = (config, config.get_text_config(decoder=True))
-    scheme = read_config(next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None))
+    settings = _settings(config, name, hub)
+    scheme = read_config(settings)
     dtype, cls = _dtype(asked, config), _model_class(config, kwargs)
     options = {key: value for key, value in options.items() if key in kwargs}
     with opened(name, hub) as files:
@@ -215,6 +238,9 @@ def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
         model = _build(checkpoint, dtype, {"attn_implementation": None} | options | kernels)
         for path in checkpoint.modules:
             checkpoint.fill(model.get_submodule(path), path)
+        setattr(model, ATTRIBUTE, Extras({key: files.read(key) for key in checkpoint.extra}, settings or {}))
+    if not checkpoint.modules:
+        warnings.warn(f"{name} has no float8 weight, so this model has no frozen layer", stacklevel=2)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate():
         with contextlib.suppress(OSError):  # a checkpoint need not have one

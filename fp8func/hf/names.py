@@ -1,6 +1,7 @@
 """How a model's tensors are named in a checkpoint. transformers renames some, and stores experts one by one."""
 
 import copy
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 
 
 def skeleton(cls: Any, config: Any, dtype: torch.dtype) -> Any:
@@ -18,6 +21,25 @@ def skeleton(cls: Any, config: Any, dtype: torch.dtype) -> Any:
             vars(each).pop(name, None)
     with torch.device("meta"):
         return cls._from_config(config, dtype=dtype, attn_implementation="eager")
+
+
+def keep_prefixes(blank: Any, model: Any) -> None:
+    """Let `as_saved` put back the prefixes that transformers took from a checkpoint's names when it loaded `model`.
+
+    Those of a CLIP-like tower always come back, since vLLM reads it under no other names.
+    """
+
+    def identity(transform: Any) -> tuple[Any, ...]:
+        return transform.scope_prefix, *transform.source_patterns
+
+    def is_kept(transform: Any) -> bool:
+        if not isinstance(transform, loading.PrefixChange) or identity(transform) in used:
+            return True
+        tower = transform.scope_prefix
+        return transform.prefix_to_remove == "vision_model" and bool(tower) and not tower.endswith("vision_model")
+
+    used = set(map(identity, getattr(model, "_weight_conversions", None) or ()))
+    blank._weight_conversions = list(filter(is_kept, get_model_conversion_mapping(blank, add_legacy=False)))
 
 
 class Stored(NamedTuple):
@@ -34,6 +56,19 @@ def _stacks(converter: Any) -> bool:
     return steps in ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)])
 
 
+def one_by_one(stack: str, count: int) -> list[str]:
+    """The keys of a stack's matrices, for a model whose experts transformers stores only as stacks."""
+    module, _, name = stack.rpartition(".")
+    parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+    return [f"{module}.{expert}.{part}.weight" for expert in range(count) for part in parts]
+
+
+def _stack_for(key: str) -> str | None:
+    """The inverse of `one_by_one`."""
+    match = _ONE_EXPERT.fullmatch(key)
+    return match and f"{match[1]}.{'down_proj' if match[2] == 'down_proj' else 'gate_up_proj'}"
+
+
 def locate(model: Any, keys: Iterable[str]) -> dict[str, Stored]:
     """A checkpoint's keys, by the tensor that transformers would load them into, which the model may lack."""
     transforms, expected = get_model_conversion_mapping(model), model.state_dict()
@@ -41,11 +76,15 @@ def locate(model: Any, keys: Iterable[str]) -> dict[str, Stored]:
     converters: list[Any] = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     owners = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     found: dict[str, dict[str | None, list[str]]] = {}
+    unstacked: dict[str, list[str]] = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
         if name not in expected and key in expected:
             name, pattern = key, None
-        found.setdefault(name, {}).setdefault(pattern, []).append(key)
+        if name not in expected and (stack := _stack_for(name)) and stack in expected:
+            unstacked.setdefault(stack, []).append(key)  # "gate_proj" sorts before "up_proj"
+        else:
+            found.setdefault(name, {}).setdefault(pattern, []).append(key)
 
     def stored(parts: dict[str | None, list[str]]) -> Stored:
         every = [key for own in parts.values() for key in own]
@@ -58,12 +97,19 @@ def locate(model: Any, keys: Iterable[str]) -> dict[str, Stored]:
             raise ValueError(f"the checkpoint lacks some weights of the experts beside {every[0]}; it is incomplete")
         return Stored([key for row in zip(*columns, strict=True) for key in row], "experts")
 
-    return {name: stored(parts) for name, parts in found.items()}
+    located = {name: stored(parts) for name, parts in found.items()}
+    return located | {name: Stored(own, "experts") for name, own in unstacked.items()}
 
 
 def as_saved(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of a model's tensors, as `save_pretrained` would write them."""
     return loading.revert_weight_conversion(model, tensors)
+
+
+def experts_of(key: str) -> str | None:
+    """The module of experts that a stored tensor belongs to, if any."""
+    parent, found, _ = key.rpartition(".experts.")
+    return f"{parent}.experts" if found else None
 
 
 def module_of(key: str) -> str:

@@ -1,7 +1,7 @@
 """`save_quantized`: a checkpoint that transformers and the inference servers read."""
 
-import math
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,91 +10,88 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
-from transformers.quantizers.quantizers_utils import should_convert_module
 
-from fp8func.hf import folders
+from fp8func.hf import folders, vllm
 from fp8func.hf.export import Export
+from fp8func.hf.extras import ATTRIBUTE, Extras, high_precision_modules
+from fp8func.hf.layout import Layout
 from fp8func.hf.names import module_of
-from fp8func.hf.schemes import BLOCK, write_config
+from fp8func.hf.schemes import BLOCK, CHANNEL, as_scheme, write_config
+from fp8func.hf.source import Source
 
 
-def _ignored(export: Export) -> tuple[list[str], list[str]]:
-    """The layers and the experts left in high precision, under the model's names and under the checkpoint's."""
-    source, layers, experts = export.source, [], []
-    for key, like in source.skeleton.state_dict().items():
-        name = module_of(key)
-        saved = export.stored[key].keys if key in export.stored else []
-        if key in source.layers or isinstance(source.skeleton.get_submodule(name), nn.Embedding):
-            continue
-        if like.ndim == 3 and "experts" in name:
-            experts += [name, *(each.rpartition(".experts.")[0] + ".experts" for each in saved[:1])]
-        elif like.ndim == 2 and key.endswith(".weight"):  # routers too, which are linear layers to vLLM
-            layers += [name, *map(module_of, saved)]
-    return list(dict.fromkeys(layers)), list(dict.fromkeys(experts))
+def _obstacle(layout: Layout) -> str | None:
+    """Why the scheme cannot hold the model. With each of these, a loader would fail or compute wrongly."""
+    for key in layout.float8:
+        if (shape := layout.ragged(key)) and not layout.is_as_loaded(key):
+            return f"{module_of(key)} is {shape}, and transformers misreads sizes that are no multiple of 128"
+    replaced: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION  # such as Llama 4's experts
+    for name, module in layout.model.named_modules():
+        if layout.scheme.method in replaced.get(type(module).__name__, {}).get("quantization_methods", ()):
+            return f"transformers would look for other weights than {name} has, and fill it at random"
+    for key in layout.float8:
+        if layout.scheme.has_input_scale and layout.how(key) == "experts":
+            return f"transformers has no place for the input scales of {module_of(key)}"
+    if layout.scheme.has_input_scale and layout.model_type in vllm.NO_INPUT_SCALES:
+        return "vLLM has no place for its input scales"
+    return None
 
 
-def _ragged(export: Export, key: str) -> str | None:
-    """The shape of a weight's stored matrices, if transformers would take the wrong scales for them."""
-    *experts, rows, columns = export.source.expected[key].shape
-    own = rows * math.prod(experts) // len(export.stored[key].keys)
-    straddles = own % 128 and own < rows and rows > 128  # it joins gate and up, and would share a block between them
-    return f"{own} x {columns}" if straddles or any(n > 128 and n % 128 for n in (own, columns)) else None
-
-
-def _check_blocks(export: Export, ignored: list[str]) -> None:
-    """Each of these would make transformers compute with wrong weights, in silence."""
-    source, inherited = export.source, []
-    skipped = [*ignored, *(source.skeleton._keep_in_fp32_modules or ())]
-    for key, layer in source.layers.items():
-        if not should_convert_module(name := module_of(key), skipped):
-            raise ValueError(
-                f'with scheme="block", transformers would take {name} for a high-precision layer and drop its scales; '
-                'leave it out with convert\'s filter_fn, or pass scheme="channel"'
-            )
-        if shape := _ragged(export, key):
-            if getattr(layer, "fp8_scheme", None) != BLOCK.name:
+def _check(layout: Layout) -> None:
+    if layout.model_type in vllm.NO_IGNORING:
+        decoder, float8 = set(layout.model.get_decoder().modules()), layout.float8
+        for name in layout.linears:
+            if layout.model.get_submodule(name) in decoder and f"{name}.weight" not in float8:
                 raise ValueError(
-                    f'{name} is {shape}, and transformers misreads scheme="block" at such a size, which is no multiple '
-                    'of 128; pass scheme="channel", or leave it out with convert\'s filter_fn'
+                    f"vLLM would read {name} as float8, which it is not; convert all of this architecture's language "
+                    'model but its head, and pass scheme="channel"'
                 )
-            inherited.append(name)
-    if inherited:
-        warnings.warn(
-            f"{inherited[0]} is saved as it was loaded, with a size that is not a multiple of 128. transformers "
-            "misreads such a layer when it dequantizes, as it does without a GPU; hf.load_quantized reads it right",
-            stacklevel=3,
+    if obstacle := _obstacle(layout):
+        others = [each.name for each in (CHANNEL, BLOCK) if not _obstacle(Layout(layout.source, each))]
+        fix = "pass " + " or ".join(f'scheme="{name}"' for name in others)
+        if not others:
+            fix = 'leave out the layers whose sizes are no multiple of 128, and pass scheme="block"'
+        raise ValueError(f'scheme="{layout.scheme.name}" cannot hold this model: {obstacle}; {fix}')
+
+
+def _notes(layout: Layout) -> list[str]:
+    notes = layout.notes()
+    if ragged := list(filter(layout.ragged, layout.float8)):
+        notes.append(
+            f"{module_of(ragged[0])} is saved as it was loaded, with a size that is not a multiple of 128. "
+            "transformers misreads such a layer when it dequantizes, as it does without a GPU; hf.load_quantized "
+            "reads it right"
         )
+    if split := list(filter(layout.splits_a_block, layout.float8)):
+        notes.append(
+            f"{module_of(split[0])} is saved as it was loaded, in blocks that vLLM cannot merge; "
+            'for vLLM, pass scheme="channel"'
+        )
+    if layout.unstacked:
+        notes.append(
+            f"{module_of(layout.unstacked[0])} and its like are saved one by one, as vLLM and hf.load_quantized read "
+            "them. transformers' from_pretrained does not, and would give them random weights; for it, keep the "
+            "experts in high precision by converting without experts=True"
+        )
+    return notes
 
 
-def _check_replaced(export: Export, method: str) -> None:
-    """For some methods transformers swaps a module for one with other weights, as it does Llama 4's experts."""
-    replaced: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
-    for name, module in export.source.skeleton.named_modules():
-        if method in replaced.get(type(module).__name__, {}).get("quantization_methods", ()):
-            raise ValueError(
-                f"with scheme={export.scheme.name!r}, transformers would look for other weights than {name} has, "
-                'and fill it at random; pass scheme="block"'
-            )
+def _experts_pattern(name: str, layout: Layout) -> str:
+    """vLLM asks compressed-tensors about each expert, under a prefix that need not be the checkpoint's."""
+    match = re.search(r"\.\w+\.\d+\..*", name)  # from ".layers.0" on
+    if match and not any(module_of(key).endswith(match[0]) for key in layout.float8):
+        return f"re:.*{re.escape(match[0])}(\\..*)?$"
+    return f"re:{re.escape(name)}(\\..*)?$"
 
 
-def _check_input_scales(export: Export) -> None:
-    for key in export.input_scales:
-        if export.how(key) == "experts":
-            raise ValueError(
-                f'transformers has no place for the input scales of {module_of(key)} in scheme="tensor"; '
-                'pass scheme="channel" or "block", or convert without experts=True'
-            )
-
-
-def _warn_of_head(export: Export) -> None:
-    head = export.source.skeleton.get_output_embeddings()
-    for name in map(module_of, export.source.layers):
-        if export.source.skeleton.get_submodule(name) is head:
-            warnings.warn(
-                f"{name} is saved in float8, and vLLM expects the head in high precision; "
-                f"for that, call fp8func.revert(model.{name}) before saving",
-                stacklevel=3,
-            )
+def _config(layout: Layout, extra_tensors: dict[str, Tensor]) -> dict[str, Any]:
+    layers, experts = layout.ignored()
+    extra_layers, extra_experts = high_precision_modules(extra_tensors)
+    layers, experts = layers + extra_layers, experts + extra_experts
+    for_vllm = vllm.aliases(layout.model.config, layers) + experts
+    if layout.scheme.method != BLOCK.method:
+        for_vllm += [_experts_pattern(name, layout) for name in experts]
+    return write_config(layout.scheme, layers + experts, for_vllm)
 
 
 def _is_writer() -> bool:
@@ -117,31 +114,38 @@ def _by_the_writer(action: Callable[[], Any], everyone_waits: bool) -> None:
         raise RuntimeError(f"save_quantized failed on rank 0 with {outcome[0]}")
 
 
-def _write(export: Export, config: dict[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
+def _write(export: Export, tensors: dict[str, Tensor], folder: Path) -> list[str]:
+    """Returns what the user must be told."""
+    extras: Extras = getattr(export.source.model, ATTRIBUTE, Extras({}, {}))
+    extra_tensors, tensor_notes = extras.tensors_for(export.scheme)
+    tensors = extra_tensors | tensors
+    config, setting_notes = extras.added_to(_config(export.layout, extra_tensors), tensors)
     model = export.source.skeleton
     model.config.quantization_config = config
     if model.can_generate():
         model.generation_config = export.source.model.generation_config
-    with folders.replacing(folder) as draft:
+
+    def write(draft: Path) -> None:
         model.save_pretrained(draft, state_dict=tensors, save_original_format=False)
+
+    return tensor_notes + setting_notes + folders.replace(folder, write, keep=bool(tensor_notes))
 
 
 def save_quantized(model: nn.Module, folder: str | os.PathLike[str], *, scheme: str = "block") -> None:
     """Write a converted transformers model as a float8 checkpoint for serving. The model is left as it is.
 
     `"block"` is the `fp8` method with 128x128 scales; `"channel"` and `"tensor"` are compressed-tensors' FP8_DYNAMIC
-    and FP8. A checkpoint that is in `folder` is replaced only once the new one is complete. Rank 0 writes; under
-    FSDP2 every rank must call this.
+    and FP8. Layers that servers read only in high precision are saved so, with a warning. A float8 checkpoint in
+    `folder` is replaced once the new one is complete, and any other moves to the subfolder `original`. Rank 0
+    writes; under FSDP2 every rank must call this.
     """
-    folder, export = Path(folder), Export(model, scheme)
-    layers, experts = _ignored(export)
-    if export.scheme is BLOCK:
-        _check_blocks(export, layers + experts)
-    sharded, config = export.source.is_sharded, write_config(export.scheme, layers, experts)
-    _check_replaced(export, config["quant_method"])
-    _check_input_scales(export)
-    _warn_of_head(export)
+    folder, wanted = Path(folder), as_scheme(scheme)
+    export = Export(Source(model), wanted)
+    _check(export.layout)
+    sharded, notes = export.source.is_sharded, _notes(export.layout)
     _by_the_writer(lambda: folders.check(folder), sharded)
     if sharded or _is_writer():
         tensors = {name: tensor.cpu() for name, tensor in export if _is_writer()}
-        _by_the_writer(lambda: _write(export, config, tensors, folder), sharded)
+        _by_the_writer(lambda: notes.extend(_write(export, tensors, folder)), sharded)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)

@@ -1,6 +1,5 @@
 """The serving formats: what each stores for a layer, and its `quantization_config`."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +13,7 @@ INPUT_SCALE = "input_scale"
 
 class Scheme(NamedTuple):
     name: str
+    method: str  # its `quant_method`
     scale: str  # the name of a weight's scales
     cast: Recipe  # for a weight whose own recipe has other blocks or another format
     loaded: Recipe  # of the layers that are read from such a checkpoint
@@ -36,11 +36,16 @@ class Scheme(NamedTuple):
         return tuple(-(-size // extent) if extent else 1 for size, extent in zip(shape, self.rule.block, strict=True))
 
 
-# compressed-tensors holds scales in the model's dtype, which only a power of two survives. A stored input scale
-# becomes a guarded prediction, so that fine-tuning on other data is not clipped by it.
-BLOCK = Scheme("block", "weight_scale_inv", Recipe.blockwise(), Recipe.blockwise())
-CHANNEL = Scheme("channel", "weight_scale", Recipe.rowwise(), Recipe.rowwise())
-PER_TENSOR = Scheme("tensor", "weight_scale", Recipe.dynamic(weight=Dynamic(power_of_two=True)), Recipe.delayed())
+# Weights are cast to power-of-two scales. compressed-tensors holds scales in the model's dtype, which only those
+# survive, and vLLM casts blocks again unless they have them. A stored input scale becomes a guarded prediction, so
+# that fine-tuning on other data is not clipped by it.
+_COMPRESSED = "compressed-tensors"
+_BLOCKS = Recipe.blockwise(weight=Dynamic(granularity=(128, 128), power_of_two=True))
+_ONE_SCALE = Recipe.dynamic(weight=Dynamic(power_of_two=True))
+BLOCK = Scheme("block", "fp8", "weight_scale_inv", _BLOCKS, Recipe.blockwise())
+COMPRESSED_BLOCK = BLOCK._replace(method=_COMPRESSED, scale="weight_scale")
+CHANNEL = Scheme("channel", _COMPRESSED, "weight_scale", Recipe.rowwise(), Recipe.rowwise())
+PER_TENSOR = Scheme("tensor", _COMPRESSED, "weight_scale", _ONE_SCALE, Recipe.delayed())
 SCHEMES = {scheme.name: scheme for scheme in (BLOCK, CHANNEL, PER_TENSOR)}
 
 
@@ -51,38 +56,46 @@ def as_scheme(name: str) -> Scheme:
 
 
 def _group(scheme: Scheme) -> dict[str, dict[str, Any]]:
-    """compressed-tensors' presets FP8_DYNAMIC and FP8."""
-    common, static = {"num_bits": 8, "type": "float", "symmetric": True}, scheme.has_input_scale
-    return {
-        "weights": common | {"strategy": scheme.name, "dynamic": False},
-        "input_activations": common | {"strategy": "tensor" if static else "token", "dynamic": not static},
-    }
+    """compressed-tensors' presets FP8_BLOCK, FP8_DYNAMIC and FP8."""
+    common = {"num_bits": 8, "type": "float", "symmetric": True}
+    weights = common | {"strategy": scheme.name, "dynamic": False}
+    inputs = common | {"strategy": "token", "dynamic": True}
+    if scheme.name == BLOCK.name:
+        weights |= {"block_structure": [128, 128]}
+        inputs |= {"strategy": "group", "group_size": 128}
+    elif scheme.has_input_scale:
+        inputs |= {"strategy": "tensor", "dynamic": False}
+    return {"weights": weights, "input_activations": inputs}
 
 
-def write_config(scheme: Scheme, layers: list[str], experts: list[str]) -> dict[str, Any]:
-    """The `quantization_config` of a model in which these layers and experts stay in high precision."""
-    if scheme is BLOCK:
+def write_config(scheme: Scheme, ignored: list[str], ignored_in_vllm: list[str]) -> dict[str, Any]:
+    """The `quantization_config` of a model in which these modules stay in high precision."""
+    if scheme.method == BLOCK.method:
         return {
-            "quant_method": "fp8",
+            "quant_method": scheme.method,
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(scheme.rule.block),
-            "modules_to_not_convert": layers + experts,
-            "ignored_layers": layers + experts,  # vLLM's name for it
+            "modules_to_not_convert": ignored,
+            "ignored_layers": ignored_in_vllm,
         }
     return {
-        "quant_method": "compressed-tensors",
+        "quant_method": scheme.method,
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], **_group(scheme)}},
-        "ignore": layers + [f"re:{re.escape(name)}(\\..*)?$" for name in experts],  # vLLM asks about each expert
+        "ignore": list(dict.fromkeys(ignored + ignored_in_vllm)),
     }
 
 
-def _unreadable(what: str) -> NoReturn:
+def _unreadable(what: str, method: str | None) -> NoReturn:
+    # transformers loads the float8 weights of other methods without their scales, and raises no error.
+    advice = "start from the high-precision model, since from_pretrained may load this one without its scales"
+    if method in ("awq", "bitsandbytes", "gptq", "mxfp4", _COMPRESSED):
+        advice = "load this one with transformers' from_pretrained"
     raise ValueError(
         f"load_quantized cannot read {what}. It reads the fp8 method with 128x128 scales, and compressed-tensors' "
-        "FP8_DYNAMIC and FP8; load any other checkpoint with transformers' from_pretrained"
+        f"FP8_BLOCK, FP8_DYNAMIC and FP8; {advice}"
     )
 
 
@@ -95,22 +108,25 @@ def _is_like(group: Any, scheme: Scheme) -> bool:
 def read_config(config: dict[str, Any] | None) -> Scheme:
     """The scheme that a `quantization_config` describes."""
     if not config:
-        _unreadable("a checkpoint without a quantization_config")
-    if (method := config.get("quant_method")) == "fp8":
+        _unreadable("float8 weights without a quantization_config", None)
+    if (method := config.get("quant_method")) == BLOCK.method:
         wanted = {"weight_block_size": [128, 128], "activation_scheme": "dynamic", "fmt": "e4m3", "expert_dtype": "fp8"}
         for key, value in wanted.items():
             if (found := config.get(key, None if key == "weight_block_size" else value)) != value:
-                _unreadable(f"the fp8 method with {key}={found!r}")
-        return BLOCK
-    if method != "compressed-tensors":
-        _unreadable(f"the quantization method {method!r}")
-    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+                _unreadable(f"the fp8 method with {key}={found!r}", method)
+        # With this setting the scales are powers of two, and a merged adapter must leave them so.
+        return BLOCK._replace(loaded=_BLOCKS) if config.get("scale_fmt") == "ue8m0" else BLOCK
+    if method != _COMPRESSED:
+        _unreadable(f"the quantization method {method!r}", method)
+    for key in ("kv_cache_scheme", "transform_config"):
         if config.get(key):
-            _unreadable(f"compressed-tensors with a {key}")
+            _unreadable(f"compressed-tensors with a {key}", method)
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        _unreadable(f"compressed-tensors with a sparsity_config in the format {sparsity!r}", method)
     if config.get("format") not in ("float-quantized", "naive-quantized"):
-        _unreadable(f"compressed-tensors in the format {config.get('format')!r}")
+        _unreadable(f"compressed-tensors in the format {config.get('format')!r}", method)
     groups = config.get("config_groups") or {}
-    for scheme in (CHANNEL, PER_TENSOR):
+    for scheme in (COMPRESSED_BLOCK, CHANNEL, PER_TENSOR):
         if groups and all(_is_like(group, scheme) for group in groups.values()):
             return scheme
-    _unreadable(f"compressed-tensors with config_groups={groups}")
+    _unreadable(f"compressed-tensors with config_groups={groups}", method)

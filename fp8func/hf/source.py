@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fp8func import scaling
-from fp8func.hf.names import module_of, skeleton
+from fp8func.hf.names import keep_prefixes, module_of, skeleton
 from fp8func.nn.buffers import PREFIX
 from fp8func.nn.experts import Part
 from fp8func.nn.inference import InferenceLayer
@@ -95,6 +95,7 @@ class Source:
     def _build(self, config: Any) -> None:
         cls = next(each for each in type(self.model).__mro__ if not each.__module__.startswith("torch."))  # FSDP2's
         self.skeleton = skeleton(cls, config, self.model.dtype)
+        keep_prefixes(self.skeleton, self.model)
         self.tied: dict[str, str] = self.skeleton.get_expanded_tied_weights_keys(all_submodels=True)
 
     def _held(self, key: str) -> Tensor | None:

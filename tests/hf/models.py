@@ -16,8 +16,8 @@ Q = "model.layers.0.self_attn.q_proj"
 
 
 def llama(**options):
-    """Its MLP has several blocks of scales."""
-    return build("llama", **{"num_hidden_layers": 1, "intermediate_size": 256} | options).eval()
+    """Its MLP has several blocks of scales. Its queries, keys and values are whole blocks, as vLLM needs them."""
+    return build("llama", **{"num_hidden_layers": 1, "intermediate_size": 256, "head_dim": 64} | options).eval()
 
 
 def trained(model, recipe=None, filter_fn=body, **options):
@@ -43,7 +43,7 @@ def quantization_config(folder):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() if path.is_file() else contents(path) for path in folder.iterdir()}
 
 
 def values(data, scale):

@@ -21,6 +21,7 @@ E = "model.layers.0.mlp.experts"
 
 def small(kind="qwen3_moe", hidden=128, **options):
     size = "intermediate_size" if kind == "mixtral" else "moe_intermediate_size"
+    options = options if kind == "deepseek_v3" else {"head_dim": 64} | options
     return moe(kind, **{size: hidden, "num_hidden_layers": 1 + (kind == "deepseek_v3")} | options).eval()
 
 
@@ -115,9 +116,15 @@ def test_blocks_that_reach_from_gate_into_up(tmp_path):
     assert error(up, experts_of(model).gate_up_proj[1, 96:]) < 0.03
 
 
-def test_experts_that_are_stored_as_a_stack_are_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"experts cannot be saved in float8.*one by one"):
-        hf.save_quantized(trained(moe("gpt_oss"), experts=True), tmp_path)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_experts_that_no_server_reads_in_float8_are_saved_in_high_precision(frozen, tmp_path):
+    model = trained(moe("gpt_oss", num_hidden_layers=1), experts=True)
+    model = fp8func.to_inference(model) if frozen else model
+    with pytest.warns(UserWarning, match=r"layers\.\*\.mlp\.experts: servers have no float8 layout"):
+        hf.save_quantized(model, tmp_path, scheme="channel")
+    assert read(tmp_path)["model.layers.0.self_attn.q_proj.weight"].dtype == torch.float8_e4m3fn
+    for loader in (hf.load_quantized, by_transformers):
+        assert_identical(stacks(loader(tmp_path)), stacks(model))
 
 
 def without(text):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 import safetensors.torch
@@ -10,7 +11,7 @@ import fp8func
 from fp8func import hf
 from tests.fusion.models import batch, body, build
 from tests.helpers import assert_identical, error
-from tests.hf.models import SCHEMES, Q, llama, logits, publish, read, trained
+from tests.hf.models import SCHEMES, Q, llama, logits, publish, quantization_config, read, trained
 
 
 @pytest.mark.parametrize(("recipe", "scheme"), [("blockwise", "block"), ("rowwise", "channel"), ("delayed", "tensor")])
@@ -46,17 +47,19 @@ def test_the_published_layout_with_ragged_sizes(device, kind, tmp_path):
     assert_identical(read(tmp_path / "again"), {k: t.float() if "scale" in k else t for k, t in tensors.items()})
 
 
-@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8"])
+@pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "FP8"])
 def test_a_checkpoint_that_compressed_tensors_wrote(preset, tmp_path):
     library = pytest.importorskip("compressed_tensors")
     model, config = (
-        llama().bfloat16(),
+        llama(hidden_size=128 if preset == "FP8_BLOCK" else 32).bfloat16(),
         library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]),
     )
     wanted = logits(model)
     library.quantization.apply_quantization_config(model, config)
     for layer in (each for each in model.modules() if hasattr(each, "weight_scale")):
         amax = layer.weight.abs().amax(1, keepdim=True)
+        if preset == "FP8_BLOCK":
+            amax = layer.weight.abs().unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).amax((1, 3))
         layer.weight_scale.data.copy_((amax.max() if preset == "FP8" else amax) / 448)
         if preset == "FP8":
             layer.input_scale.data.fill_(0.05)
@@ -66,7 +69,8 @@ def test_a_checkpoint_that_compressed_tensors_wrote(preset, tmp_path):
     compressor.update_config(tmp_path)
     loaded = hf.load_quantized(tmp_path)
     assert loaded.dtype == torch.bfloat16 and error(logits(loaded), wanted) < 0.12
-    again = dict(hf.quantized_weights(loaded, scheme="tensor" if preset == "FP8" else "channel"))
+    scheme = {"FP8_BLOCK": "block", "FP8_DYNAMIC": "channel", "FP8": "tensor"}[preset]
+    again = {key.removesuffix("_inv"): tensor for key, tensor in hf.quantized_weights(loaded, scheme=scheme)}
     assert_identical(again, {k: t.float() if "scale" in k else t for k, t in read(tmp_path).items()})
 
 
@@ -95,7 +99,7 @@ DAMAGE = {
     "no scale": ("channel", lambda t: t.pop(S), f"has no {S}"),
     "no block scale": ("block", lambda t: t.pop(S + "_inv"), f"has no {S}_inv"),
     "no input scale": ("tensor", lambda t: t.pop(f"{Q}.input_scale"), f"has no {Q}.input_scale"),
-    "misshapen scale": ("channel", lambda t: t.update({S: t[S][:1].clone()}), rf"{S} is F32 \(1, 1\).*\(32, 1\)"),
+    "misshapen scale": ("channel", lambda t: t.update({S: t[S][:1].clone()}), rf"{S} is F32 \(1, 1\).*\(128, 1\)"),
     "integer scale": ("channel", lambda t: t.update({S: t[S].byte()}), f"{S} is U8"),
     "NaN scale": ("channel", lambda t: t[S][3].fill_(torch.nan), f"{S} has values"),
     "stray scale": ("channel", lambda t: t.update({f"{Q}.input_scale": torch.ones(1)}), "input_scale, which"),
@@ -146,6 +150,7 @@ OTHERS = {
     "packed": ("channel", lambda c: c.update(format="pack-quantized"), "pack-quantized"),
     "int8": ("channel", lambda c: c["config_groups"]["group_0"]["weights"].update(type="int"), "'type': 'int'"),
     "weights alone": ("channel", lambda c: c["config_groups"]["group_0"].pop("input_activations"), "config_groups"),
+    "sparse": ("channel", lambda c: c.update(sparsity_config={"format": "sparse-bitmask"}), "sparse-bitmask"),
     "cache": ("tensor", lambda c: c.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
 }
 
@@ -154,6 +159,48 @@ OTHERS = {
 def test_another_method_is_named(saved, scheme, edit, message, tmp_path):
     with pytest.raises(ValueError, match=f"cannot read .*{message}"):
         hf.load_quantized(rewrite(saved / scheme, tmp_path, edit_config=edit))
+
+
+def test_a_float8_head_from_an_earlier_release_is_read_and_saved_in_high_precision(saved, tmp_path):
+    def quantize_head(tensors):
+        tensors["lm_head.weight"] = (head * 64).to(torch.float8_e4m3fn)
+        tensors["lm_head.weight_scale"] = torch.full((80, 1), 1 / 64)
+
+    head = torch.randint(-7, 8, (80, 32)) / 64
+    loaded = hf.load_quantized(rewrite(saved / "channel", tmp_path, quantize_head, lambda c: c.update(ignore=[])))
+    assert_identical(loaded.lm_head.weight.clone(), head)
+    with pytest.warns(UserWarning, match="lm_head: vLLM"):
+        hf.save_quantized(loaded, tmp_path, scheme="channel")
+    assert_identical(read(tmp_path)["lm_head.weight"], head)
+
+
+UNSCALED = {
+    "ModelOpt": lambda c: c.update(quant_method="modelopt"),
+    "ModelOpt, with its settings in another file": dict.clear,
+    "AutoFP8": lambda c: c.pop("weight_block_size"),
+}
+
+
+@pytest.mark.parametrize("edit", UNSCALED.values(), ids=UNSCALED)
+def test_from_pretrained_is_not_advised_where_it_would_drop_the_scales(saved, edit, tmp_path):
+    with pytest.raises(ValueError, match="; start from the high-precision model, since"):
+        hf.load_quantized(rewrite(saved / "block", tmp_path, edit_config=edit))
+
+
+def test_from_pretrained_is_advised_for_high_precision(tmp_path):
+    llama().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="load this one with transformers' from_pretrained"):
+        hf.load_quantized(tmp_path)
+
+
+def test_a_dense_sparsity_entry_is_read_and_kept(saved, tmp_path):
+    entry = {"format": "dense", "sparsity_structure": "unstructured", "targets": ["Linear"]}
+    loaded = hf.load_quantized(
+        rewrite(saved / "channel", tmp_path, edit_config=lambda c: c.update(sparsity_config=entry))
+    )
+    assert_identical(logits(loaded), logits(hf.load_quantized(saved / "channel")))
+    hf.save_quantized(loaded, tmp_path, scheme="channel")
+    assert quantization_config(tmp_path)["sparsity_config"] == entry
 
 
 def test_a_file_that_is_cut_short_or_absent_is_named(saved, tmp_path):
@@ -166,14 +213,37 @@ def test_a_file_that_is_cut_short_or_absent_is_named(saved, tmp_path):
         hf.load_quantized(tmp_path)
 
 
-def test_a_layer_that_the_model_does_not_have_is_passed_over(saved, tmp_path):
-    """DeepSeek's checkpoints have one more, for predicting a second token."""
+def test_extra_tensors_and_settings_are_saved_again_or_named(saved, tmp_path):
+    """DeepSeek's checkpoints have one more layer than the model, for predicting a second token."""
 
     def extend(tensors):
         tensors.update({k.replace("layers.0", "layers.1"): t.clone() for k, t in tensors.items() if "layers.0" in k})
+        tensors["model.layers.1.eh_proj.weight"] = torch.randn(32, 64)
 
-    models = hf.load_quantized(rewrite(saved / "block", tmp_path, extend)), hf.load_quantized(saved / "block")
-    assert_identical(*map(logits, models))
+    rewrite(saved / "block", tmp_path, extend, lambda config: config.update(scale_fmt="ue8m0"))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    loaded, before = hf.load_quantized(tmp_path), {key: tensor.clone() for key, tensor in read(tmp_path).items()}
+    assert_identical(logits(loaded), logits(hf.load_quantized(saved / "block")))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*dropped")
+        hf.save_quantized(loaded, tmp_path)
+    assert_identical(read(tmp_path), before)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["num_nextn_predict_layers"], config["quantization_config"]["scale_fmt"]) == (1, "ue8m0")
+    assert "model.layers.1.eh_proj" in config["quantization_config"]["ignored_layers"]
+
+    with pytest.warns(UserWarning, match="17 extra tensors.*dropped"), pytest.warns(UserWarning, match="scale_fmt"):
+        hf.save_quantized(loaded, tmp_path, scheme="channel")
+    assert not any("layers.1" in key for key in read(tmp_path)) and "scale_fmt" not in quantization_config(tmp_path)
+    assert_identical(read(tmp_path / "original"), before)
+
+
+def test_a_setting_that_the_scales_contradict_is_dropped(saved, tmp_path):
+    rewrite(saved / "block", tmp_path, lambda t: t[S + "_inv"].mul_(1.5), lambda c: c.update(scale_fmt="ue8m0"))
+    with pytest.warns(UserWarning, match="dropped: scale_fmt='ue8m0'"):
+        hf.save_quantized(hf.load_quantized(tmp_path), tmp_path)
+    assert "scale_fmt" not in quantization_config(tmp_path)
 
 
 PEAK = """

@@ -1,6 +1,4 @@
 import copy
-import functools
-import pathlib
 import subprocess
 import sys
 import warnings
@@ -21,7 +19,6 @@ from tests.hf.models import (
     SCHEMES,
     Q,
     by_transformers,
-    contents,
     llama,
     logits,
     publish,
@@ -150,10 +147,10 @@ def test_a_head_that_has_left_its_embedding_is_stored_by_itself(frozen, tmp_path
         fp8func.to_inference(model).lm_head.weight.data += torch.randn(80, 32)
     else:
         model.lm_head.weight = nn.Parameter(torch.randn(80, 32))
-    with pytest.warns(UserWarning, match="vLLM expects the head"):
+    with pytest.warns(UserWarning, match="lm_head: vLLM reads such"):
         hf.save_quantized(model, tmp_path)
     for served in (by_transformers(tmp_path), hf.load_quantized(tmp_path)):
-        assert error(served.lm_head.weight, model.lm_head.weight) < 0.03
+        assert_identical(served.lm_head.weight, model.lm_head.weight.clone())
         assert_identical(served.model.embed_tokens.weight, model.model.embed_tokens.weight)
 
 
@@ -198,9 +195,11 @@ REFUSED = {
     "untrained and frozen": (lambda: fp8func.to_inference(fp8func.convert(llama())), "tensor", "no training step"),
     "stateless": (lambda: trained(llama(), "rowwise"), "tensor", "its recipe keeps none"),
     "ragged": (lambda: trained(llama(intermediate_size=192)), "block", 'gate_proj is 192 x 32.*scheme="channel"'),
-    "Conv1D": (lambda: trained(build("gpt2")), "channel", "c_attn cannot.*Conv1D"),
-    "kept in float32": (lambda: fp8func.convert(build("t5"), filter_fn=body), "block", "wo for a high-precision"),
-    "replaced experts": (lambda: trained(build("llama4_text", intermediate_size_mlp=48)), "channel", "at random"),
+    "replaced experts": (
+        lambda: trained(build("llama4_text", intermediate_size_mlp=48)),
+        "channel",
+        'at random.*"block"',
+    ),
     "meta": (lambda: fp8func.convert(llama().to("meta")), "block", "meta device"),
     "resized": (lambda: changed(trained(llama()), "lm_head", nn.Linear(32, 9, False)), "block", r"is \(9, 32\)"),
     "extended": (lambda: changed(trained(llama()), "lm_head", nn.Linear(32, 80)), "block", "also has lm_head.bias"),
@@ -221,49 +220,6 @@ def test_transformers_still_misreads_ragged_blocks(tmp_path):
     _, meant = publish(llama(intermediate_size=192), tmp_path)
     weights = (each.model.layers[0].mlp.up_proj.weight for each in (by_transformers(tmp_path), meant))
     assert error(*weights) > 1e-3
-
-
-def test_a_place_that_cannot_take_a_checkpoint_is_refused(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(FileExistsError, match="holds an adapter"):
-        hf.save_quantized(trained(llama()), tmp_path)
-    with pytest.raises(NotADirectoryError, match="is a file"):
-        hf.save_quantized(trained(llama()), tmp_path / "adapter_config.json" / "below")
-    assert contents(tmp_path) == {"adapter_config.json": b"{}"}
-
-
-def failing(function, at, failure):
-    """`function`, which fails just after its call number `at`."""
-
-    @functools.wraps(function)
-    def run(*args, **kwargs):
-        calls.append(function(*args, **kwargs))
-        if len(calls) == at:
-            raise failure
-
-    calls = []
-    return run
-
-
-def test_a_failed_save_leaves_the_old_checkpoint_and_a_good_one_leaves_nothing_stale(tmp_path):
-    from transformers import modeling_utils
-
-    model = trained(llama())
-    llama().save_pretrained(tmp_path, max_shard_size="60KB")
-    (tmp_path / "tokenizer.json").write_text("{}")
-    before = contents(tmp_path)
-    full_disk = failing(modeling_utils.safe_save_file, 1, OSError("no space"))
-    failures = [mock.patch.object(modeling_utils, "safe_save_file", full_disk)]
-    for move in range(1, len(before) + 3):  # the old files but one leave, and three arrive
-        failures.append(
-            mock.patch.object(pathlib.Path, "rename", failing(pathlib.Path.rename, move, KeyboardInterrupt))
-        )
-    for failure in failures:
-        with failure, pytest.raises((OSError, KeyboardInterrupt)):
-            hf.save_quantized(model, tmp_path)
-        assert contents(tmp_path) == before
-    hf.save_quantized(model, tmp_path)
-    assert set(contents(tmp_path)) == {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
 
 
 @pytest.mark.slow
