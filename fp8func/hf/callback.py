@@ -9,8 +9,9 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from fp8func.diagnostics.watch import TOTALS, metrics
+from fp8func.nn import reuse
 from fp8func.nn.linear import require_layers
-from fp8func.nn.update import update_model
+from fp8func.nn.update import innermost, update_model
 
 
 def _may_log(args: Any, state: Any) -> bool:
@@ -27,13 +28,21 @@ def _may_log(args: Any, state: Any) -> bool:
 class Callback(TrainerCallback):
     """For `Trainer` and TRL's trainers: calls `update_model` after each optimizer step, over all the ranks.
 
-    A logged step also gets the totals of `diagnostics.metrics`, as `fp8/miss_rate` and so on.
+    A logged step also gets the totals of `diagnostics.metrics`, as `fp8/miss_rate` and so on. `reuse_weights` is
+    as for `update_after_step`.
     """
 
     _totals: dict[str, Tensor] | None = None
+    _stop_reusing: Any = None
+    reuse_weights = False  # for a subclass that does not call this `__init__`
+
+    def __init__(self, reuse_weights: bool = False) -> None:
+        self.reuse_weights = reuse_weights
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        require_layers(kwargs["model"], "hf.Callback")
+        layers = require_layers(kwargs["model"], "hf.Callback")
+        if self.reuse_weights:
+            self._stop_reusing = reuse.start(list(layers.values()), innermost(kwargs["optimizer"]), self)
         # Trainer calls its reporters, such as TensorBoard's, before a user's callbacks, and passes those no handler.
         for frame in inspect.stack(0):
             if isinstance(handler := frame.frame.f_locals.get("self"), CallbackHandler):
@@ -44,6 +53,11 @@ class Callback(TrainerCallback):
         found = metrics(kwargs["model"]) if _may_log(args, state) else None
         self._totals = found and {f"fp8/{name}": found[name] for name in TOTALS}
         update_model(kwargs["model"], group=dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._stop_reusing is not None:
+            self._stop_reusing()
+            self._stop_reusing = None
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._totals and "loss" in kwargs["logs"]:

@@ -11,6 +11,7 @@ from fp8func.functional.linear import apply, layer_of
 from fp8func.nn.handover import Skipped, collect, handover_of
 from fp8func.nn.obstacles import Obstacle, disturbance
 from fp8func.nn.record import Record, record
+from fp8func.nn.reuse import KeptCast, with_kept_casts
 from fp8func.ops import required
 from fp8func.recipe import Recipe
 from fp8func.runtime.run import is_one_stage, run, run_planned
@@ -26,6 +27,7 @@ class Projection(nn.Module):
     fp8_transposed = False  # the weight is (in, out), as in transformers' Conv1D
     fp8_slot: Any = None
     fp8_record: Record
+    fp8_kept: KeptCast | None = None  # with `reuse_weights`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"fp8_record": Record()} | state)  # an earlier release's pickle has none
@@ -152,6 +154,8 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         return outputs
     has_backward = torch.is_grad_enabled() and getattr(call.x, "requires_grad", False)
     flags = [False] * len(modules) if has_backward else _without_backward(modules, call)
+    if modules[0].fp8_kept is not None and True not in flags:
+        call = with_kept_casts(modules, call)
     if True not in flags and (planned := run_planned(call)) is not None:
         how = ALONE if _is_alone(call) else FUSED
         for module in modules:

@@ -11,10 +11,10 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8func import compat, scaling
 from fp8func.functional.grad import record_probes
-from fp8func.nn import idle
+from fp8func.nn import idle, reuse
 from fp8func.nn.buffers import can_learn
 from fp8func.nn.frozen_warnings import warn_if_untrained
-from fp8func.nn.linear import StatefulLayer, stateful_layers
+from fp8func.nn.linear import StatefulLayer, require_layers, stateful_layers
 from fp8func.ops import step
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, find_operands, stack, stacked
@@ -190,6 +190,7 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     if not torch.compiler.is_compiling():
         idle.end_step(model, layers)
         warn_if_untrained(model)
+    reuse.drop_casts(layers)
     parts = [] if riders else stacks.in_place()
     if _is_capturing():
         _captured.append((stacks, parts, stacks.pending()))  # the last two can be replaced while `stacks` lives
@@ -208,17 +209,34 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     stacks.forget_pending()
 
 
-def update_after_step(model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None) -> RemovableHandle:
-    """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop."""
+def innermost(optimizer: Any) -> Any:
+    """accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def update_after_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None, reuse_weights: bool = False
+) -> RemovableHandle:
+    """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop.
+
+    With `reuse_weights`, eager training casts each weight once in a step, for all microbatches and recomputations. The
+    results are the same bits, and the casts take two bytes for each element of the weights.
+    """
     layers = stateful_layers(model, "update_after_step").values()
     _require_group(passengers(layers), group, "update_after_step")
-    # accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it.
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+    optimizer = innermost(optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"update_after_step takes the model and then its optimizer, got {type(optimizer).__name__}")
     if group is not None:
         compat.group_name(group)
     for layer in layers:
         layer.fp8_mend()  # FSDP leaves the probes behind when it moves a model, and compiled code cannot fetch them
-    return optimizer.register_step_post_hook(lambda *_: update_model(model, group=group))
+
+    def hook(*_: Any) -> None:
+        update_model(model, group=group)
+
+    if reuse_weights:  # until the hook is removed
+        reuse.start(list(require_layers(model, "update_after_step").values()), optimizer, hook)
+    return optimizer.register_step_post_hook(hook)

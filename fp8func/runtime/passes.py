@@ -63,7 +63,7 @@ def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
     outputs = tuple([_like_tokens(y, call.x) for y in matrices])
     if not stage.differentiable:
         return Forward(outputs, tuple(renewed))
-    saving, shown, held = save(saved, call.x, tokens, renewed, has_hooks)
+    saving, shown, held = save(saved, call, tokens, renewed, has_hooks)
     # A hook costs more than a launch, so there a tensor that is shown anyway serves as the token.
     is_token_shown = has_hooks and bool(shown) and shown[0].dtype.is_floating_point
     if is_token_shown:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fp8func.ops import Float8, Route, Source
 from fp8func.runtime.packing import Packed, Place, fill
-from fp8func.stages.call import as_tokens
+from fp8func.stages.call import Call, as_tokens
 from fp8func.tracing import Symbol, trees
 
 
@@ -62,8 +62,14 @@ def _scalar_in(row: int, statistics: Tensor) -> Tensor:
     return statistics[row][0]
 
 
-def save(saved: Any, x: Tensor, tokens: Tensor, renewed: Any, has_hooks: bool) -> tuple[Saving, Any, Any]:
-    """How to unpack `saved`; the tensors to show; and those to hold. `tokens` is `x` as a matrix."""
+def _modules_casts(call: Call) -> set[int]:
+    """The ids of the tensors of weights that modules keep in float8. No hook could free those."""
+    casts = [(layer.cast.rows, layer.cast.columns) for layer in call.layers if layer.module and layer.cast is not None]
+    return {id(leaf) for leaf, _ in _leaves(casts)}
+
+
+def save(saved: Any, call: Call, tokens: Tensor, renewed: Any, has_hooks: bool) -> tuple[Saving, Any, Any]:
+    """How to unpack `saved`; the tensors to show; and those to hold. `tokens` is the call's input as a matrix."""
     known: list[Any] = []
     places: dict[int, Place] = {}
     if scalars := _statistics(saved, renewed, has_hooks):  # in one allocation
@@ -73,13 +79,14 @@ def save(saved: Any, x: Tensor, tokens: Tensor, renewed: Any, has_hooks: bool) -
     statistics = range(len(known))
     if any(leaf is tokens for leaf, _ in _leaves(saved)):  # which spares a plan the view
         places[id(tokens)] = Place(len(known), as_tokens)
-        known.append(x if x.is_contiguous() else tokens)
+        known.append(call.x if call.x.is_contiguous() else tokens)
     packed = Packed(saved, known, places)
-    tensors = packed.take()
+    tensors, kept = packed.take(), _modules_casts(call)
     shown = [
-        place.position
-        for place, role in _leaves(packed.template)
-        if place.position not in statistics and _is_shown(tensors[place.position], role, has_hooks)
+        position
+        for (position, _), role in _leaves(packed.template)
+        if position not in statistics and id(tensors[position]) not in kept
+        if _is_shown(tensors[position], role, has_hooks)
     ]
     held = [position for position in range(len(tensors)) if position not in shown]
     saving = Saving(packed.template, shown + held, bool(scalars))

@@ -1,0 +1,129 @@
+"""Keep each weight's cast from its first use in a step of training until the update that ends the step.
+
+A fused optimizer moves no version counter, so the update must drop the casts. Only the writes in between are left for
+the counter to show.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import compat, ops, tracing
+from fp8func.ops import CastSpec, Operand, Scales, Source, step
+from fp8func.ops.casts.grouped import cast_stack
+from fp8func.recipe import resolve
+from fp8func.runtime import checks
+from fp8func.stages.call import Call, Layer
+
+
+class KeptCast:
+    """One layer's, as its `fp8_kept`."""
+
+    cast: Operand | None = None
+    stamp: tuple[Any, ...] | None = None  # of the weight that was cast
+    weight: Tensor | None = None  # an alias, so that no other tensor gets its address
+
+    def drop(self) -> None:
+        self.cast = self.stamp = self.weight = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has no optimizer that would drop its casts, so it keeps none."""
+        return type(None), ()
+
+
+def _stamp(layer: Layer) -> tuple[Any, ...]:
+    return layer.weight.data_ptr(), compat.versions([layer.weight]), layer.recipe
+
+
+@tracing.planned
+def _cast_together(keys: tuple[str, ...], weights: Sequence[Tensor], scales: Sequence[Scales]) -> list[Operand] | None:
+    """Both layouts of each weight. None for a state that the layer's own checks have yet to mend."""
+    tracing.pin((weights, scales))
+    try:
+        for weight, own in zip(weights, scales, strict=True):
+            checks.placement(own, weight.device)
+    except (TypeError, ValueError):
+        return None
+    casts = []
+    for recipe, weight, own in zip(map(resolve, keys), weights, scales, strict=True):
+        spec = CastSpec(recipe.weight, True, True, "amax" if recipe.weight.kind == "delayed" else "", recipe.emulate)
+        cast = (ops.cast if weight.ndim == 2 else cast_stack)(spec, Source(weight), own)
+        casts.append(Operand(cast.rows, cast.columns, cast.scale, cast.seen))
+    return casts
+
+
+def _can_keep(layer: Layer) -> bool:
+    """Whether float8 GEMMs are all that read the weight, and it is not cast already."""
+    recipe, state = resolve(layer.recipe), layer.state
+    if layer.cast is not None or recipe.higher_order or {"output", "grad_input"} & set(recipe.high_precision):
+        return False
+    return compat.is_plain(layer.weight, state.weight_scale, state.weight_initialized)
+
+
+def _renew(stale: list[tuple[KeptCast, Layer]]) -> None:
+    for kept, _ in stale:
+        kept.drop()
+    if not (stale := [(kept, layer) for kept, layer in stale if _can_keep(layer)]):
+        return
+    keys, weights, scales = zip(*[(layer.recipe, layer.weight, layer.state.weight) for _, layer in stale], strict=True)
+    with torch.no_grad():
+        casts = _cast_together(keys, weights, scales)
+    for (kept, layer), cast in zip(stale, casts or (), strict=False):
+        kept.cast, kept.stamp, kept.weight = cast, _stamp(layer), layer.weight.detach()
+
+
+def with_kept_casts(modules: Sequence[Any], call: Call) -> Call:
+    """The call with its weights cast already, if it is one of eager training. A loss casts its weight otherwise."""
+    if not (compat.is_eager() and torch.is_grad_enabled() and modules[0].training) or call.loss is not None:
+        return call
+    if not all(compat.has_memory(layer.weight) and not layer.weight.is_inference() for layer in call.layers):
+        return call
+    if call.layers[0].weight.is_cuda and step.is_capturing():  # a replay must cast the weight that it finds
+        return call
+    pairs = [(module.fp8_kept, layer) for module, layer in zip(modules, call.layers, strict=True)]
+    if stale := [(kept, layer) for kept, layer in pairs if kept is not None and kept.stamp != _stamp(layer)]:
+        _renew(stale)
+    layers = [layer if kept is None or kept.cast is None else layer._replace(cast=kept.cast) for kept, layer in pairs]
+    return call._replace(layers=tuple(layers))
+
+
+def drop_casts(layers: Sequence[Any]) -> None:
+    for layer in layers:
+        if layer.fp8_kept is not None:
+            layer.fp8_kept.drop()
+
+
+def _is_whole(weight: Any) -> bool:
+    """Not sharded by FSDP2, tensor parallelism, FSDP1 or ZeRO-3, whose savings a whole cast would undo."""
+    return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id"))
+
+
+def _stop(given: list[tuple[Any, KeptCast]]) -> None:
+    for layer, kept in given:
+        if layer.fp8_kept is kept:
+            del layer.fp8_kept
+
+
+def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object) -> Any:
+    """Let trainable layers keep their casts while `owner` lives, or until the result is called.
+
+    A weight that another optimizer trains could change at any time, so its cast is not kept.
+    """
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    given = []
+    for layer in layers:
+        holder, name = layer.fp8_holder()
+        weight = compat.own_tensors(holder)[0].get(name)
+        if _is_whole(weight) and (id(weight) in stepped or not weight.requires_grad):  # type: ignore[union-attr]
+            given.append((layer, KeptCast()))
+    if layers and not given:
+        raise ValueError(
+            "reuse_weights found no float8 layer whose whole weight this optimizer holds; pass the optimizer of those "
+            "weights, or leave the option out if they are sharded or the optimizer trains copies of them"
+        )
+    for layer, kept in given:
+        layer.fp8_kept = kept
+    return weakref.finalize(owner, _stop, given)

@@ -1,0 +1,164 @@
+"""`reuse_weights` casts each weight once in a step, and changes no bit."""
+
+import contextlib
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import fp8func
+from fp8func.nn import reuse
+from tests.fusion.models import batch, body, build, watching_calls
+from tests.helpers import assert_identical
+
+
+@contextlib.contextmanager
+def casts():
+    """How many weights were cast to be kept, and how many a stage had to cast itself."""
+    counts = {"kept": 0, "own": 0}
+
+    def cast_together(keys, *rest, original=reuse._cast_together):
+        counts["kept"] += len(keys)
+        return original(keys, *rest)
+
+    def note(call):
+        counts["own"] += 0 if call.loss else sum(layer.cast is None for layer in call.layers)
+
+    with mock.patch.object(reuse, "_cast_together", cast_together), watching_calls(note):
+        yield counts
+
+
+def train(model, reuse_weights, device):
+    optimizer, results = torch.optim.AdamW(model.parameters(), 1e-2, fused=True), []
+    fp8func.update_after_step(model, optimizer, reuse_weights=reuse_weights)
+    for step in range(3):
+        for length in (12, 7):
+            torch.manual_seed(step)
+            loss = model(**batch(length=length, device=device, seed=step)).loss
+            loss.backward()
+            results.append(loss.detach())
+        optimizer.step()
+        optimizer.zero_grad()
+    return results, model.state_dict()
+
+
+@pytest.mark.parametrize(
+    "kind, recipe, checkpointed",
+    [
+        ("llama", None, False),
+        ("llama", None, True),
+        ("llama", "rowwise", True),
+        ("llama", "blockwise", False),
+        ("gpt2", "dynamic", True),
+        ("qwen3_moe", None, True),
+    ],
+)
+def test_the_same_bits_from_one_cast_a_step(device, kind, recipe, checkpointed):
+    if device == "cuda" and kind == "gpt2":
+        pytest.skip("its position embedding's gradient is summed in no fixed order")
+    model = build(kind, num_hidden_layers=1, attn_implementation="eager").to(device).train()
+    layers = len(fp8func.get_state(fp8func.convert(model, recipe, filter_fn=body, experts=True)))
+    if kind == "llama":
+        fp8func.convert(model.lm_head, recipe)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    expected = train(fp8func.fuse(copy.deepcopy(model)), False, device)
+    with casts() as counts:
+        actual = train(fp8func.fuse(model), True, device)
+    assert counts == {"kept": 3 * layers, "own": 0}
+    assert_identical(actual, expected)
+
+
+@pytest.fixture
+def reusing():
+    """A layer that has kept its cast, its optimizer, the handle and an input."""
+    layer, x = fp8func.Linear(32, 48), torch.randn(5, 32)
+    optimizer = torch.optim.SGD(layer.parameters())
+    handle = fp8func.update_after_step(layer, optimizer, reuse_weights=True)
+    layer(x)
+    return layer, optimizer, handle, x
+
+
+def assert_current(layer, x):
+    assert_identical(layer(x), fp8func.linear(x, layer.weight, fp8func.init_state(), bias=layer.bias)[0])
+
+
+WRITES = {
+    "in place": lambda layer: layer.weight.mul_(3),
+    "loaded": lambda layer: layer.load_state_dict(fp8func.Linear(32, 48).state_dict()),
+    "new data, twice": lambda layer: [setattr(layer.weight, "data", torch.randn(48, 32)) for _ in range(2)],
+    "a new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(48, 32))),
+    "other dtypes": lambda layer: layer.bfloat16().float(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_torch_can_see_drops_the_cast(reusing, write):
+    layer, *_, x = reusing
+    with torch.no_grad():
+        WRITES[write](layer)
+    assert_current(layer, x)
+
+
+def test_evaluation_does_not_use_the_cast(reusing):
+    """An average of the weights is often swapped in through `.data`, which moves no counter."""
+    layer, *_, x = reusing
+    layer.weight.data.mul_(3)
+    with torch.no_grad():
+        assert_current(layer, x)
+    assert_current(layer.eval(), x)
+
+
+def test_a_copy_keeps_no_cast_and_removing_the_hook_ends_it(reusing):
+    layer, _, handle, x = reusing
+    twins = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    handle.remove()
+    for each in (layer, *twins):
+        each(x)
+        each.weight.data.mul_(3)
+        assert_current(each, x)
+
+
+def test_compiled_code_casts_the_weight_that_it_finds(reusing):
+    layer, *_, x = reusing
+    layer.weight.data.mul_(3)
+    assert_identical(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), copy.deepcopy(layer)(x))
+
+
+def test_a_state_that_another_library_has_cast_is_mended_first(reusing):
+    layer, optimizer, _, x = reusing
+    optimizer.step()
+    layer.fp8_weight_scale = layer.fp8_weight_scale.bfloat16()
+    assert_current(layer, x)
+
+
+def test_a_weight_that_another_optimizer_trains_is_not_kept():
+    model = nn.Sequential(fp8func.Linear(32, 32), fp8func.Linear(32, 32))
+    optimizer = torch.optim.SGD(model[0].parameters())
+    fp8func.update_after_step(model, optimizer, reuse_weights=True)
+    with casts() as counts:
+        model(torch.randn(5, 32))
+    assert counts == {"kept": 1, "own": 1}
+    with pytest.raises(ValueError, match="pass the optimizer of those weights"):
+        fp8func.update_after_step(model[1], optimizer, reuse_weights=True)
+
+
+def test_under_trainer(tmp_path):
+    import transformers
+
+    from fp8func import hf
+
+    rows, results = [{key: value[i] for key, value in batch().items()} for i in (0, 1, 2, 0)], []
+    options = {"use_cpu": True, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
+    for reuse_weights in (False, True):
+        model = fp8func.convert(build("llama", num_hidden_layers=1), filter_fn=body)
+        arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", learning_rate=1e-2, **options)
+        with casts() as counts:
+            transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[hf.Callback(reuse_weights)]).train()
+        results.append(model.state_dict())
+    assert counts == {"kept": 14, "own": 0}
+    assert_identical(*results)
+    assert model.model.layers[0].mlp.up_proj.fp8_kept is None
