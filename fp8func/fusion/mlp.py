@@ -1,7 +1,7 @@
 """Modules that are an MLP: one or two projections, an activation, and another projection. They may be nested."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -81,15 +81,23 @@ class _Trial:
         return self.latest
 
 
+class _Way(NamedTuple):
+    """How the hidden values may come from the first layers' outputs."""
+
+    order: tuple[int, ...]  # of the gate's and the up layer's calls
+    activation: str
+    gate_last: bool  # in the output of one merged layer
+
+
 class MLP:
     """The children before the first layer and after the last are called as ever. The rest run as one fused call."""
 
     callers: tuple[Any, ...] = ()  # empty unless an adapter was around one of the layers
+    gate_last = False  # as in a pickle from 0a3256e
 
-    def __init__(
-        self, trial: _Trial, order: tuple[int, ...], activation: str, ranks: tuple[int, ...], settings: Settings
-    ) -> None:
-        self.before, self.after, self.activation = tuple(trial.before), tuple(trial.after), activation
+    def __init__(self, trial: _Trial, way: _Way, ranks: tuple[int, ...], settings: Settings) -> None:
+        order, self.activation, self.gate_last = way
+        self.before, self.after = tuple(trial.before), tuple(trial.after)
         self.layers = (*[trial.layers[i] for i in order], trial.layers[-1])
         if trial.callers != trial.layers:
             self.callers = (*[trial.callers[i] for i in order], trial.callers[-1])
@@ -132,15 +140,16 @@ class MLP:
 
     def run_from(self, start: Call) -> Tensor:
         """All but the children before the first layer. `start` has the input, and perhaps a norm and adapters."""
-        (x,) = run_together(self.layers, start._replace(activation=self.activation, merged=self.merged))
+        call = start._replace(activation=self.activation, merged=self.merged, gate_last=self.gate_last)
+        (x,) = run_together(self.layers, call)
         for child in self.after:
             x = child(x)
         return x
 
 
-def _explains(trial: _Trial, order: tuple[int, ...], activation: str) -> bool:
-    gate, *up = (trial.given[i] for i in order)
-    source = split(Source(gate, up=up[0] if up else None), not up and gate.shape != trial.hidden.shape)
+def _explains(trial: _Trial, way: _Way) -> bool:
+    (gate, *up), activation = (trial.given[i] for i in way.order), way.activation
+    source = split(Source(gate, up=up[0] if up else None), not up and gate.shape != trial.hidden.shape, way.gate_last)
     size = source.x.abs().clamp(min=source.x.square() * (activation == "relu2"))
     expected, size = activate(source, activation), size if source.up is None else size * source.up
     return probe.agrees(trial.hidden, expected, size) and probe.same_gradients(trial.hidden, expected, trial.given)
@@ -156,14 +165,14 @@ def find_mlp(module: nn.Module) -> MLP | None:
             return _Trial(module, recorder, case, operators)
 
         trials, asks_rank = probe.trials(3, run)
-        ways = itertools.product(itertools.permutations(range(count - 1)), activations.NAMES)
-        way = next(way for way in ways if _explains(trials[0], *way))
+        ways = itertools.product(itertools.permutations(range(count - 1)), activations.NAMES, (False, True))
+        way = next(way for way in map(_Way._make, ways) if _explains(trials[0], way))
 
         def matches(others: list[_Trial]) -> bool:
             exact = [trial for trial in others if trial.case.dtype == torch.float32]
-            return all(trial.calls == trials[0].calls for trial in others) and all(_explains(t, *way) for t in exact)
+            return all(trial.calls == trials[0].calls for trial in others) and all(_explains(t, way) for t in exact)
 
         require(matches([*trials, _Trial(module, recorder, probe.Case(3, torch.bfloat16, True), Operators(), True)]))
         ranks = probe.matching_ranks(run, matches, asks_rank)
-        return MLP(trials[0], *way, ranks, recorder.settings())
+        return MLP(trials[0], way, ranks, recorder.settings())
     return None

@@ -44,6 +44,7 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         0.0 if call.producer == "plain" else call.eps,
         call.activation,
         call.merged,
+        call.gate_last,
         partitioned,
         exact,
         call.loss,

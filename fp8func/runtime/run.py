@@ -136,7 +136,7 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
         return [losses[:, None]], renewed
     if not call.activation:
         return outputs, renewed
-    source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged)
+    source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged, call.gate_last)
     y, last = adapted(activate(source, call.activation), -1)
     return [y if call.route is None else weighted_sum(y, required(call.gain), call.route)], [*renewed, last]
 

@@ -121,6 +121,7 @@ class Call(NamedTuple):
     shift: Tensor | None = None
     logits: Tensor | None = None  # the one layer's output, if it is known already. A loss then need not compute it.
     adapters: Adapters = ()  # not with a loss or a route
+    gate_last: bool = False  # in the merged layer's output; not with a route
 
     @property
     def producer(self) -> str:
@@ -180,6 +181,7 @@ class Options(NamedTuple):
     eps: float
     activation: str
     merged: bool
+    gate_last: bool
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None

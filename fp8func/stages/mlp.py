@@ -30,7 +30,7 @@ class MLP(Stage[SavedMLP]):
         self.operators = operators
         *first, last = options.layers
         self.up = Linear(options._replace(layers=tuple(first), activation=""), operators)
-        producer = "merged" if options.merged else "activated"
+        producer = "flipped" if options.gate_last else "merged" if options.merged else "activated"
         inner = options._replace(x_dtype=options.dtype, grad_input=self.up.differentiable, producer=producer, eps=0.0)
         self.down = Linear(inner._replace(layers=(last,)), operators)
 
@@ -131,7 +131,7 @@ class MLP(Stage[SavedMLP]):
     def _inner_gradients(self, sources: Sequence[Source]) -> Sequence[Tensor]:
         """In high precision."""
         if self.options.merged:
-            return activated.gradients(sources[0], self.options.activation, True)
+            return activated.gradients(sources[0], self.options.activation, True, self.options.gate_last)
         return [produce(spec, sources[i], self.options.dtype) for i, spec in enumerate(self.gradient_specs)]
 
     def _cast_inner_gradients(self, source: Source, saved: SavedLinear, totals: Sequence[Trainable]) -> ByLayer:

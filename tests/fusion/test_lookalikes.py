@@ -452,9 +452,9 @@ def test_an_mlp_whose_layers_are_nested(kind, compiled):
     call = torch.compile(fused, fullgraph=True, backend="aot_eager") if compiled else fused
     with stages() as counts:
         outcome(fused, call)
-    # In the gated ones, the gate is the second half.
     fused_as = {"gelu": "norm+gelu", "gelu-approximate": "norm+gelu_tanh", "approximate-geglu": "norm+quick_gelu"}
-    assert set(counts) == {fused_as.get(kind, "1")}
+    fused_as |= {"geglu": "norm+gelu", "swiglu": "norm+silu"}  # their gate is the second half
+    assert set(counts) == {fused_as[kind]}
     assert_alike(converted, fused, call)
     for model in (converted, fused):
         model[1].net[1].p = 0.5

@@ -60,6 +60,8 @@ PRODUCERS = {
     "layer_norm_again-lines": CastSpec(LINES, True, False, producer="layer_norm_again"),
     "swiglu": CastSpec(GUARDED, True, False, "state", producer="merged", activation="silu"),
     "swiglu_grad": CastSpec(GRADIENT, True, False, "probe", producer="merged_grad", activation="silu", hidden="e4m3"),
+    "flipped": CastSpec(GUARDED, True, False, "state", producer="flipped", activation="silu"),
+    "flipped_grad": CastSpec(GRADIENT, True, False, "probe", producer="flipped_grad", activation="silu", hidden="e4m3"),
     "swiglu_grad-dynamic": CastSpec(DYNAMIC, True, False, producer="merged_grad", activation="silu", hidden="e4m3"),
     "centred": CastSpec(GUARDED, True, True, "amax", producer="centred"),
     "centred-squares": CastSpec(SQUARES, True, True, producer="centred"),
@@ -135,7 +137,7 @@ def arguments(x, spec, prediction=2.0):
     if spec.producer.startswith("activated") and spec.activation != "gelu":
         source["up"] = torch.randn_like(x)
     if spec.producer.endswith("_grad"):
-        source["grad"] = torch.randn(rows, columns // (1 + (spec.producer[0] in "mw")), dtype=x.dtype, **options)
+        source["grad"] = torch.randn(rows, columns // (1 + (spec.producer[0] in "mwf")), dtype=x.dtype, **options)
     if spec.producer == "weighted_grad" or (spec.producer == "merged" and spec.columns):
         source["weight"] = torch.rand(rows, **options)
     if spec.producer == "gathered":

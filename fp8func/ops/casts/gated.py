@@ -31,7 +31,7 @@ def _gated_pass(
     tile, m = tl.program_id(0), Matrix(rows, columns, columns, padded_rows, padded_columns, 0, 0.0, None)
     r, c = place(tile, m, ROWS, COLUMNS)
     inverse, up_inverse = reciprocal(tl.load(predicted_scale)), reciprocal(tl.load(up_predicted_scale))
-    gate, up = differentiate(source, source.up, byproduct, r, c, m, FORWARD, BACKWARD)
+    gate, up = differentiate(source, source.x, source.up, byproduct, r, c, m, FORWARD, BACKWARD)
     amax, up_amax = amax_of(gate), amax_of(up)
     part_start = (tile // tl.cdiv(padded_columns, COLUMNS)).to(tl.int64) * columns
     if parts is not None:

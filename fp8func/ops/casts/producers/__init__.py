@@ -12,6 +12,8 @@ PRODUCERS = {
     "activated_grad": activated.BACKWARD,
     "merged": activated.MERGED,
     "merged_grad": activated.MERGED_BACKWARD,
+    "flipped": activated.FLIPPED,
+    "flipped_grad": activated.FLIPPED_BACKWARD,
     "weighted_grad": activated.WEIGHTED_BACKWARD,
     "gathered": gathered.GATHERED,
     "centred": centred.CENTRED,

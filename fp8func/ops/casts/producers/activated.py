@@ -1,4 +1,5 @@
-"""`activation(x)`, times `up` if there is one; and its gradient. In the *merged* forms `x` holds both side by side.
+"""`activation(x)`, times `up` if there is one; and its gradient. In the *merged* forms `x` holds both side by side,
+the gate first. In the *flipped* forms the gate is last.
 
 A gradient's pass has the activation at hand, so it can cast that again, transposed, as its by-product. The gradient
 of a separate `up` needs no producer of its own: it is the activation times the cotangent.
@@ -6,6 +7,8 @@ of a separate `up` needs no producer of its own: it is the activation times the 
 An expert's activation has a `weight` for each row. Its gradient's pass also gives the weights' own gradient, as
 `sums` over each tile's columns.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +26,12 @@ from fp8func.tracing import Buffer, dense
 _WEIGHTED_TILE = Tile(64, 64, 8)
 
 
-def split(source: Source, merged: bool) -> Source:
+def split(source: Source, merged: bool, gate_last: bool = False) -> Source:
     """A source whose gate and up are apart."""
     if not merged:
         return source
-    gate, up = source.x.chunk(2, -1)
-    return source._replace(x=gate, up=up)
+    first, second = source.x.chunk(2, -1)
+    return source._replace(x=second, up=first) if gate_last else source._replace(x=first, up=second)
 
 
 def activate(source: Source, activation: str) -> Tensor:
@@ -42,14 +45,14 @@ def gate_gradient(source: Source, activation: str) -> Tensor:
 
 
 @tracing.step(lambda source, *_: (dense(source.x.shape, source.x.dtype),) * (1 if source.up is None else 2))
-def gradients(source: Source, activation: str, merged: bool) -> tuple[Tensor, ...]:
+def gradients(source: Source, activation: str, merged: bool, gate_last: bool = False) -> tuple[Tensor, ...]:
     """Those of `x` and, if it is separate, of `up`."""
     if source.weight is not None:
         source = source._replace(grad=(required(source.grad) * source.weight[..., None]).to(source.x.dtype))
-    parts = split(source, merged)
+    parts = split(source, merged, gate_last)
     grads = [gate_gradient(parts, activation)]
     grads += [] if parts.up is None else [activate(Source(parts.x, up=source.grad), activation)]
-    return (torch.cat(grads, -1),) if merged else tuple(grads)
+    return (torch.cat(grads[::-1] if gate_last else grads, -1),) if merged else tuple(grads)
 
 
 def _sums_layout(shape: tuple[int, ...]) -> Buffer:
@@ -63,13 +66,16 @@ def weight_gradient(source: Source, activation: str) -> Tensor:
     return terms.unflatten(-1, (-1, _WEIGHTED_TILE.columns)).sum(-1)
 
 
-def _producers(merged: bool) -> tuple[Producer, Producer]:
+def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) -> tuple[Producer, Producer]:
     def forward(source: Source, spec: CastSpec) -> tuple[Tensor, None]:
-        active = activate(split(source, merged), spec.activation)
+        active = activate(split(source, merged, gate_last), spec.activation)
         return active if source.weight is None else active.float() * source.weight[..., None], None
 
     def backward(source: Source, spec: CastSpec) -> tuple[Tensor, Tensor | None]:
-        grad = gradients(source, spec.activation, True)[0] if merged else gate_gradient(source, spec.activation)
+        if merged:
+            (grad,) = gradients(source, spec.activation, True, gate_last)
+        else:
+            grad = gate_gradient(source, spec.activation)
         if source.hidden_scale is None:
             return grad, None
         scale = source.hidden_scale[..., None, None]
@@ -79,7 +85,7 @@ def _producers(merged: bool) -> tuple[Producer, Producer]:
         sizes = (*shape[:-2], round_up(shape[-1] // (1 + merged), 16), round_up(shape[-2], 16))
         return dense(sizes, FORMATS[spec.hidden].dtype) if spec.hidden else None
 
-    parts, tiles = 1 + merged, (_merged_tile, _merged_gradient_tile) if merged else (_tile, _gradient_tile)
+    parts = 1 + merged
     tile = Tile(64, 64, 4) if merged else Tile(32, 128, 4)
     return Producer(forward, tiles[0], Tile(8, 512, 4), parts), Producer(backward, tiles[1], tile, parts, parts, hidden)
 
@@ -97,10 +103,9 @@ def _activate(x: Value, up: Value, r: Value, c: Value, m: Matrix, FORWARD: tl.co
 
 @jit
 def differentiate(
-    source: Source, up: Value, byproduct: Value, r: Value, c: Value, m: Matrix,
+    source: Source, x: Value, up: Value, byproduct: Value, r: Value, c: Value, m: Matrix,
     FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    x = source.x
     gate, grad = load(x, r, c, m, m.stride), load(source.grad, r, c, m, m.columns)
     if up is not None:
         factor = load(up, r, c, m, m.stride)
@@ -128,7 +133,7 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
 def _gradient_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    return (differentiate(source, source.up, hidden, r, c, m, F, B)[0],)
+    return (differentiate(source, source.x, source.up, hidden, r, c, m, F, B)[0],)
 
 
 @jit
@@ -145,10 +150,27 @@ def _merged_tile(
 def _merged_gradient_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    return differentiate(source, source.x + m.columns, hidden, r, c, m, F, B)
+    return differentiate(source, source.x, source.x + m.columns, hidden, r, c, m, F, B)
 
 
-(FORWARD, BACKWARD), (MERGED, MERGED_BACKWARD) = _producers(False), _producers(True)
+@jit
+def _flipped_tile(
+    source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
+) -> tuple:
+    return (_activate(source.x + m.columns, source.x, r, c, m, F),)
+
+
+@jit
+def _flipped_gradient_tile(
+    source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
+) -> tuple:
+    gate, up = differentiate(source, source.x + m.columns, source.x, hidden, r, c, m, F, B)
+    return up, gate
+
+
+FORWARD, BACKWARD = _producers((_tile, _gradient_tile), merged=False)
+MERGED, MERGED_BACKWARD = _producers((_merged_tile, _merged_gradient_tile), merged=True)
+FLIPPED, FLIPPED_BACKWARD = _producers((_flipped_tile, _flipped_gradient_tile), merged=True, gate_last=True)
 WEIGHTED_BACKWARD = MERGED_BACKWARD._replace(
     tile=_WEIGHTED_TILE,
     sums=(lambda source, spec: weight_gradient(source, spec.activation), _sums_layout),
