@@ -55,11 +55,11 @@ from fp8func.compat.tensors import (
     is_symbolic,
     jagged_like,
     layout_test,
+    let_fsdp1_send,
     named_arguments,
     no_torch_function,
     refuse_memory_access,
     versions,
-    was_sent_by_fsdp1,
     wrapper_subclass,
     written_arguments,
 )

@@ -1,5 +1,7 @@
 """Tests for plain tensors, whose memory a kernel can read, and what tensor subclasses need."""
 
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -43,9 +45,23 @@ def hide_from_fsdp1(cls: type[Tensor]) -> None:
     cls._fsdp_flattened = True  # type: ignore[attr-defined]
 
 
-def was_sent_by_fsdp1(buffer: Tensor) -> bool:
-    """Whether `sync_module_states` has given it rank 0's values."""
-    return getattr(buffer, "_fsdp_synced", False)
+class _Detach:
+    """The `detach` of an empty buffer. FSDP1 marks each buffer, and then broadcasts into what that method gives."""
+
+    def __init__(self, buffer: Tensor, sent: Callable[[], Tensor]) -> None:
+        self.buffer, self.sent = weakref.ref(buffer), sent
+        self.plain = functools.partial(torch.empty, 0, dtype=buffer.dtype, device=buffer.device)
+
+    def __call__(self) -> Tensor:
+        return self.sent() if getattr(self.buffer(), "_fsdp_synced", False) else self.plain()
+
+    def __reduce__(self) -> Any:
+        return self.plain.__reduce__()
+
+
+def let_fsdp1_send(buffer: Tensor, sent: Callable[[], Tensor]) -> None:
+    """Have FSDP1's `sync_module_states` send another tensor in place of an empty buffer."""
+    vars(buffer)["detach"] = _Detach(buffer, sent)
 
 
 def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:

@@ -14,7 +14,8 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
-from fp8func.nn.frozen_holder import put_weight
+from fp8func.nn.frozen_holder import note_parents, put_weight
+from fp8func.nn.frozen_shard import local_weight
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
 from fp8func.nn.frozen_weight import FrozenWeight
 from fp8func.nn.inference import InferenceLayer
@@ -325,8 +326,9 @@ def to_inference(model: Model) -> Model:
         freeze(layer)
     for module in model.modules():
         if isinstance(module, InferenceLayer):
-            module.fp8_forget_merges()
+            local_weight(module.weight).forget_merges()
     _set_fast_paths(model)
+    note_parents(model)
     set_save_warning(model)
     if not isinstance(model, InferenceLayer | FrozenExperts):  # one layer tells nothing about its model
         watch_training(model)

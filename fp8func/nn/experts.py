@@ -28,7 +28,7 @@ STACKS = ("fp8_in", "fp8_out")
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 _ADAPTED = (
     "frozen experts with an adapter compute in high precision, and hold their dequantized weights for the backward "
-    "pass; to keep them in float8, name only linear layers as the adapter's targets"
+    "pass; to keep them in float8, leave them out of the adapter's target_parameters"
 )
 
 
@@ -162,6 +162,14 @@ class FrozenExperts(FrozenHolder, Float8Experts):
 
     def fp8_layout_of(self, name: str) -> Layout:
         return self.fp8_stacks[name == "down_proj"].fp8_layout
+
+    @property
+    def parametrizations(self) -> Any:
+        """A module with this attribute gets peft's adapters only for the parameters that are named in full.
+
+        So "all-linear" passes over frozen experts, which an adapter would take out of float8.
+        """
+        return self._modules.get("parametrizations", {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """From an earlier release's pickle, each stack has made its weight, before this module could take it."""

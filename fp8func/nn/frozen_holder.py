@@ -1,6 +1,7 @@
 """A module with frozen weights among its parameters: how they are assigned, moved, and kept out of `state_dict`."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from fp8func import compat
 from fp8func.nn.frozen_shard import note_ranks, shard_of
 from fp8func.nn.frozen_weight import FrozenWeight, Layout
-from fp8func.nn.read_only import refuse_write
+from fp8func.nn.read_only import refuse_write, warn_stays_frozen
 
 
 @contextlib.contextmanager
@@ -45,6 +46,25 @@ def put_weight(module: nn.Module, name: str, weight: Tensor) -> None:
     compat.set_unsaved_parameters(module, frozenset(frozen))
 
 
+def put_memory(module: nn.Module, name: str, new: FrozenWeight) -> None:
+    """Give a frozen weight other memory. The parameter stays the same object, unless it enters or leaves meta."""
+    parameters = compat.own_tensors(module)[0]
+    if new.is_meta == parameters[name].is_meta:
+        parameters[name].become(new)
+    else:
+        parameters[name] = nn.Parameter(new, False)
+
+
+def note_parents(model: nn.Module) -> None:
+    """Tell each frozen weight where its module is. An adapter takes that place, until it is unloaded."""
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if isinstance(child, FrozenHolder) and name != "base_layer":
+                for weight in compat.own_tensors(child)[0].values():
+                    if isinstance(weight, FrozenWeight):
+                        weight.fp8_parent = weakref.ref(parent), name
+
+
 def _applied(weight: FrozenWeight, fn: Callable[[Tensor], Tensor]) -> FrozenWeight:
     """`fn` moves the bytes and scales, but casts only the dtype that the weight shows."""
 
@@ -77,11 +97,23 @@ class FrozenHolder(nn.Module):
         if name in self.fp8_weight_names:
             shard = shard_of(param)
             layout = getattr(param, "fp8_layout", None) if shard is None else shard.fp8_place.layout
-            if layout != self.fp8_layout_of(name) or param.requires_grad:
+            if layout != self.fp8_layout_of(name):
                 refuse_write()
+            if param.requires_grad:  # under FSDP2 the parameter is a DTensor, which does not refuse that itself
+                warn_stays_frozen()
+                param.requires_grad = False
             if shard is not None:
                 note_ranks(shard, param.device_mesh, param.placements)
         super().register_parameter(name, param)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """accelerate's hook would look for a frozen weight under its name in the `state_dict`, so it is not shown it.
+
+        It handles the buffers that stand for the weight instead. A module's parents do not call this method.
+        """
+        named = super().named_parameters(*args, **kwargs)
+        is_hooked = "_old_forward" in vars(self)
+        return (pair for pair in named if not (is_hooked and isinstance(pair[1], FrozenWeight)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         parameters: dict[str, Any] = self._parameters
@@ -89,10 +121,8 @@ class FrozenHolder(nn.Module):
         for name in whole:
             weight = parameters[name]
             new = _applied(weight, fn)
-            if new.is_meta != weight.is_meta:
-                parameters[name] = nn.Parameter(new, False)
-            elif (new.dtype, new.device) != (weight.dtype, weight.device):
-                weight.become(new)
+            if (new.dtype, new.device) != (weight.dtype, weight.device):
+                put_memory(self, name, new)
         with replaced(self, dict.fromkeys(whole)):
             return super()._apply(fn, recurse)
 

@@ -220,6 +220,12 @@ def shard_of(weight: Any) -> FrozenShard | None:
     return local if isinstance(local, FrozenShard) else None
 
 
+def local_weight(weight: Any) -> Any:
+    """This rank's part of a frozen weight: its shard, or else all of it."""
+    shard = shard_of(weight)
+    return weight if shard is None else shard
+
+
 def note_ranks(shard: FrozenShard, mesh: Any, placements: Any) -> None:
     """Only the DTensor around a shard knows which ranks have the others."""
     if not shard.fp8_place.group:

@@ -1,5 +1,6 @@
 """The parameter of a frozen layer: float8 bytes and scales, which show the model's dtype and the weight's shape."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from fp8func import compat, scaling
 from fp8func.nn import merge
-from fp8func.nn.read_only import COPY, ReadOnly, View, are_same, blank_like, refuse_write
+from fp8func.nn.read_only import COPY, ReadOnly, View, are_same, blank_like, refuse_write, warn_stays_frozen
 from fp8func.ops import Float8, Operand, Source
 from fp8func.ops.spec import alignment, round_up
 from fp8func.recipe import TENSOR, Block, Rule
@@ -60,11 +61,18 @@ class FrozenWeight(ReadOnly):
     fp8_merges: list[merge.Undo] | None  # shared with its aliases; None in FSDP2's gathered copy, which takes no write
     fp8_is_data = False  # it came from `.data`
     fp8_operand: Operand | None = None  # `operand()`, once eager code has asked for it
+    fp8_parent: tuple[weakref.ref[nn.Module], str] | None = None  # and the name that its module has there
+    fp8_adapter: weakref.ref[nn.Module] | None = None  # what was in that place at the last merge
     fp8_split: Any = None  # the first of the shards that FSDP2 has just cut it into
 
     @staticmethod
     def __new__(cls, weight: "FrozenWeight", requires_grad: bool = False) -> "FrozenWeight":  # type: ignore[misc]
         """As `nn.Parameter`'s. accelerate calls a parameter's class when it moves it."""
+        if weight.is_meta:
+            raise ValueError(
+                "accelerate cannot offload a frozen float8 weight together with a module around its layer, since the "
+                "state_dict has it under other keys; take that module's class out of preload_module_classes"
+            )
         return nn.Parameter(weight, False).requires_grad_(requires_grad)  # type: ignore[return-value]
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -123,6 +131,13 @@ class FrozenWeight(ReadOnly):
             _DATA.__set__(self, other)
         self.fp8_rows, self.fp8_scales, self.fp8_merges = other.fp8_rows, other.fp8_scales, other.fp8_merges
         self.fp8_operand = None
+        self._tie_merges_to_adapter()
+
+    def _tie_merges_to_adapter(self) -> None:
+        """Only an adapter can unmerge itself, so the copies for that go when it does, as in `merge_and_unload`."""
+        adapter = None if self.fp8_parent is None else getattr(self.fp8_parent[0](), self.fp8_parent[1], None)
+        merges = self.fp8_merges or []
+        self.fp8_adapter = None if adapter is None else weakref.ref(adapter, lambda _: merges.clear())
 
     def forget_merges(self) -> None:
         if self.fp8_merges:
@@ -228,8 +243,9 @@ class FrozenWeight(ReadOnly):
     def requires_grad_(self, mode: bool = True) -> Self:  # type: ignore[override]
         """An alias may require grad, as `value_and_grad` needs of every tensor that it is given."""
         if mode and isinstance(self, nn.Parameter):
-            refuse_write()
-        _REQUIRES_GRAD.__set__(self, mode)
+            warn_stays_frozen()
+        else:
+            _REQUIRES_GRAD.__set__(self, mode)
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:

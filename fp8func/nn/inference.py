@@ -1,7 +1,8 @@
 """Layers whose weight exists only as its float8 cast."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,20 +11,21 @@ from fp8func import compat, scaling
 from fp8func.formats import FORMATS
 from fp8func.functional.quantize import quantize_weight
 from fp8func.nn.buffers import LEAF_NAMES, PREFIX, Stateful, buffer_name, local, real
+from fp8func.nn.frozen_buffers import DATA, SCALES, Buffers, empty_buffers, read_buffer
 from fp8func.nn.frozen_holder import FrozenHolder, put_weight, replaced
-from fp8func.nn.frozen_shard import shard_of
+from fp8func.nn.frozen_shard import local_weight, shard_of
 from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_parameter, kept_operand, operand
 from fp8func.nn.frozen_weight import trimmed as trimmed
 from fp8func.nn.linear import PREDICTIONS, Float8Layer, StatefulLayer
 from fp8func.nn.read_only import refuse_write
 from fp8func.nn.tensor_parallel import from_local
-from fp8func.ops import Float8, Operand, Source
+from fp8func.ops import Float8, Source
 from fp8func.stages.call import Layer, Predictions
 from fp8func.state.flat import check_header
 from fp8func.state.types import LinearState, fresh_state
 
 (_X_HISTORY, *_X_SAVED), _W_NAMES, _G_NAMES = LEAF_NAMES
-_DATA, _SCALES, _LAYOUT = "fp8_weight_data", "fp8_weight_scales", "fp8_weight_layout"
+_LAYOUT = "fp8_weight_layout"
 
 
 def _layout_entry(layout: Layout) -> list[int]:
@@ -31,23 +33,15 @@ def _layout_entry(layout: Layout) -> list[int]:
     return [*layout.shape, FORMATS[layout.rule.format].code, *layout.rule.block]
 
 
-def _checksum(data: Tensor) -> int:
-    """Enough to tell one weight's bytes from another's."""
-    is_known = not (data.is_meta or compat.is_symbolic(data))
-    return int(data.view(torch.uint8).flatten()[:4096].sum()) if is_known else 0
-
-
 @torch.inference_mode(False)
-def _entries(layout: Layout, checksum: int, device: torch.device) -> dict[str, Tensor]:
-    """A buffer for each key of a saved weight. The first two are placeholders, since the parameter has their values.
+def _layout_buffer(layout: Layout, device: torch.device) -> Tensor:
+    return torch.tensor(_layout_entry(layout), dtype=torch.int32, device=device)
 
-    torch's distributed checkpoints load only those keys that name a buffer or a parameter.
-    """
-    return {
-        _DATA: torch.tensor(checksum, dtype=torch.int64, device=device),
-        _SCALES: torch.zeros((), dtype=torch.float32, device=device),
-        _LAYOUT: torch.tensor(_layout_entry(layout), dtype=torch.int32, device=device),
-    }
+
+def _add_weight_buffers(layer: Any, layout: Layout, device: torch.device) -> None:
+    """A buffer for each key of a saved weight."""
+    own = layer._buffers | empty_buffers(layer, device) | {_LAYOUT: _layout_buffer(layout, device)}
+    layer._buffers = Buffers(layer, own)
 
 
 def _save_only_format_1(layer: Any) -> None:
@@ -59,11 +53,9 @@ def _save_only_format_1(layer: Any) -> None:
 class InferenceLayer(FrozenHolder, StatefulLayer):
     """A converted layer after `to_inference`. Gradients still reach its input and its bias, and teach it its scales."""
 
-    weight: Any
-    bias: Any
     fp8_shape: tuple[int, ...]
+    fp8_format_version: Tensor
     fp8_weight_names: tuple[str, ...] = ("weight",)
-    fp8_checksum = 0  # of the bytes that it was frozen or loaded with
     fp8_is_lent = False  # during `functional_call`, which may bring any weight, and must leave the state alone
 
     @staticmethod
@@ -88,8 +80,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
         holder, name = layer.fp8_holder()
         put_weight(holder, name, frozen_parameter(cast, layout, weight.dtype))
-        layer.fp8_checksum = _checksum(cast.data)
-        layer._buffers.update(_entries(layout, layer.fp8_checksum, real(weight.device)))
+        _add_weight_buffers(layer, layout, real(weight.device))
         for name in layer._buffers.keys() & _W_NAMES:
             delattr(layer, name)
         _save_only_format_1(layer)
@@ -99,19 +90,32 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
             layer.fp8_probes.grad[1].zero_()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "fp8_like" in state["_buffers"]:
+            self._fp8_upgrade(state)
+        else:
+            super().__setstate__(state)
+        _add_weight_buffers(self, self.fp8_layout, real(self.fp8_format_version.device))
+
+    def _fp8_upgrade(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has the weight in buffers, and no state but the input's scale."""
-        if "fp8_like" not in state["_buffers"]:
-            return super().__setstate__(state)
         old, merges = state["_buffers"], state.pop("fp8_merges", ())
         own = {name: buffer for name, buffer in old.items() if not name.startswith(PREFIX)}
         super().__setstate__(state | {"_buffers": own, "fp8_probes": None})
         compat.unsaved_names(self).discard("fp8_like")
-        self.fp8_reset(self.recipe, old[_DATA].device)
+        self.fp8_reset(self.recipe, old[DATA].device)
         _save_only_format_1(self)
         self._fp8_load_input_scale(old, "")
-        weight = frozen_parameter(Float8(old[_DATA], old[_SCALES]), self.fp8_layout, old["fp8_like"].dtype, merges)
+        weight = frozen_parameter(Float8(old[DATA], old[SCALES]), self.fp8_layout, old["fp8_like"].dtype, merges)
         self._parameters = {"weight": None, **self._parameters}  # before the bias
         put_weight(self, "weight", weight)
+
+    @property
+    def fp8_weight_data(self) -> Tensor:
+        return read_buffer(self, DATA)
+
+    @property
+    def fp8_weight_scales(self) -> Tensor:
+        return read_buffer(self, SCALES)
 
     @property
     def fp8_layout(self) -> Layout:
@@ -124,7 +128,19 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         return dataclasses.replace(fresh_state(self.recipe, device=device), weight=None)
 
     def _fp8_fresh_buffers(self, device: torch.device) -> dict[str, Tensor]:
-        return super()._fp8_fresh_buffers(device) | _entries(self.fp8_layout, self.fp8_checksum, device)
+        own = empty_buffers(self, device) | {_LAYOUT: _layout_buffer(self.fp8_layout, device)}
+        return super()._fp8_fresh_buffers(device) | own
+
+    def fp8_remove_buffers(self) -> None:
+        super().fp8_remove_buffers()
+        self._buffers = dict(self._buffers)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A move empties the buffers that a loader has set. The weight has their values."""
+        super()._apply(fn, recurse)
+        if any(self._buffers[key].numel() for key in (DATA, SCALES)):  # type: ignore[union-attr]
+            self._buffers.update(empty_buffers(self, self.fp8_device()))
+        return self
 
     def fp8_whole(self) -> FrozenWeight:
         """The weight. Under FSDP2 it is a gathered copy, for which every rank must ask."""
@@ -142,11 +158,6 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         if (shard := shard_of(self.weight)) is not None:
             shard.copy_part_of(whole)
 
-    def fp8_forget_merges(self) -> None:
-        """Free the copies that unmerging would need."""
-        shard = shard_of(self.weight)
-        (self.weight if shard is None else shard).forget_merges()
-
     def fp8_allocate(self) -> None:
         """Give a layer that was frozen on the meta device a weight of zeros, on the CPU."""
         like: Any = self.weight.stored()
@@ -155,38 +166,17 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         cast = Float8(torch.zeros_like(like.data, device="cpu"), scales)
         setattr(*self.fp8_holder(), frozen_parameter(cast, self.fp8_layout, self.weight.dtype))
 
-    def _fp8_scales(self) -> Tensor:
-        shard = shard_of(self.weight)
-        return (self.weight if shard is None else shard).fp8_scales
-
-    def fp8_own(self) -> Layer:
-        parameters: dict[str, Any] = self._parameters
-        if "weight" in parameters and "bias" in parameters:  # a tenth of the cost of getattr
-            return self.fp8_layer(parameters["weight"], parameters["bias"])
-        return self.fp8_layer(self.weight, self.bias)
-
     def fp8_layer(self, weight: Any, bias: Tensor | None) -> Layer:
-        """`fp8_own`, with these as the parameters."""
         recipe, state = self.recipe, Predictions(*map(self._buffers.get, PREDICTIONS))
         if type(weight) is not FrozenWeight or weight.fp8_layout.rule != recipe.rules[1]:
             return Layer(self._fp8_plain(weight), bias, None, state, None, recipe.key, True, True)
-        cast: Any = operand(weight) if torch.compiler.is_compiling() else weight.fp8_operand or self._fp8_first(weight)
+        cast: Any = operand(weight) if torch.compiler.is_compiling() else weight.fp8_operand or kept_operand(weight)
         if not torch.is_grad_enabled():
             return Layer(cast.source.x, bias, None, state, cast, recipe.key, True, False)
         if recipe.higher_order or "grad_input" in recipe.high_precision:  # only these derivatives read the values
             cast = cast._replace(source=Source(dequantized(weight)))
         probe = None if self.fp8_is_lent else self.fp8_probes
         return Layer(cast.source.x, bias, probe, state, cast, recipe.key, True, False)
-
-    def _fp8_first(self, weight: FrozenWeight) -> Operand:
-        """The cast for a first call. FSDP1 sends rank 0's buffers but no frozen weight, so a buffer tells of that."""
-        sent: Any = self._buffers[_DATA]
-        if compat.was_sent_by_fsdp1(sent) and int(sent) != self.fp8_checksum:
-            raise RuntimeError(
-                "FSDP1's sync_module_states does not send frozen weights, and this rank's differ from rank 0's; "
-                "load the weights on every rank before to_inference, or use FSDP2"
-            )
-        return kept_operand(weight)
 
     def _fp8_plain(self, weight: Tensor) -> Tensor:
         """Transforms and `nn.DataParallel` hand a layer only its weight's values, which it then casts again."""
@@ -211,9 +201,9 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight, shard = self.weight, shard_of(self.weight)
         data = weight.stored().data if shard is None else shard.saved_bytes(weight.device_mesh, weight.placements)
-        destination[prefix + _DATA] = data  # as uint8, which every file format takes and no cast touches
-        destination[prefix + _SCALES] = self._fp8_scales().detach()
-        destination[prefix + _LAYOUT] = _entries(self.fp8_layout, 0, real(weight.device))[_LAYOUT]
+        destination[prefix + DATA] = data  # as uint8, which every file format takes and no cast touches
+        destination[prefix + SCALES] = local_weight(self.weight).fp8_scales.detach()
+        destination[prefix + _LAYOUT] = _layout_buffer(self.fp8_layout, real(weight.device))
 
     def _fp8_check(self, saved: dict[str, Any], prefix: str, keys: list[str]) -> None:
         check_header(self.recipe, saved, lambda entry: prefix + buffer_name(entry))
@@ -225,7 +215,10 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
                 f"{prefix}{_LAYOUT} is {layout}, but {_layout_entry(self.fp8_layout)} here; "
                 "load with the layer sizes and the recipe that it was saved with"
             )
-        for name, shape in ((_DATA, self.fp8_layout.padded_shape), (_SCALES, tuple(self._fp8_scales().shape))):
+        for name, shape in (
+            (DATA, self.fp8_layout.padded_shape),
+            (SCALES, tuple(local_weight(self.weight).fp8_scales.shape)),
+        ):
             if (found := tuple(saved[prefix + name].shape)) != shape:
                 raise ValueError(f"{prefix}{name} has shape {found}, not {shape}; the checkpoint is damaged")
 
@@ -233,10 +226,8 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
     def _fp8_load_weight(self, data: Any, scales: Tensor, assign: bool) -> None:
         weight, shard = self.weight, shard_of(self.weight)
         data = (data.full_tensor() if hasattr(data, "placements") else data).to(torch.uint8).contiguous()
-        cast = Float8(data, local(scales).to(data.device, self._fp8_scales().dtype).contiguous())
+        cast = Float8(data, local(scales).to(data.device, local_weight(self.weight).fp8_scales.dtype).contiguous())
         loaded = frozen_parameter(cast, self.fp8_layout, weight.dtype)
-        self.fp8_checksum = _checksum(data)
-        self._buffers.update(_entries(self.fp8_layout, self.fp8_checksum, self.fp8_device()))
         if shard is None and assign:
             setattr(*self.fp8_holder(), loaded)
         elif shard is None:
@@ -278,6 +269,6 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         if not is_saved:
             return missing.extend(keys)
         assign = metadata.get("assign_to_params_buffers", False)
-        self._fp8_load_weight(state_dict[prefix + _DATA], state_dict[prefix + _SCALES], assign)
+        self._fp8_load_weight(state_dict[prefix + DATA], state_dict[prefix + SCALES], assign)
         self.fp8_mend()
         self._fp8_load_input_scale(state_dict, prefix)

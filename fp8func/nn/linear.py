@@ -23,6 +23,19 @@ PREDICTIONS = ("", *_X_NAMES, "", *_W_NAMES, *_G_NAMES)
 class StatefulLayer(Stateful, Projection):
     """A layer, trainable or frozen, that learns its scales."""
 
+    weight: Any
+    bias: Any
+
+    def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
+        """`fp8_own`, with these as the parameters."""
+        raise NotImplementedError
+
+    def fp8_own(self) -> Layer:
+        parameters: dict[str, Any] = self._parameters
+        if "weight" in parameters and "bias" in parameters:  # a tenth of the cost of getattr
+            return self.fp8_layer(parameters["weight"], parameters["bias"])
+        return self.fp8_layer(self.weight, self.bias)
+
     def fp8_holder(self) -> tuple[nn.Module, str]:
         """The module that has the weight, and under which name."""
         return self, "weight"
@@ -51,27 +64,17 @@ class StatefulLayer(Stateful, Projection):
 class Float8Layer(StatefulLayer):
     """What every trainable float8 layer adds to the class that it was converted from."""
 
-    weight: Any
-    bias: Any
-
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         """The weight as `linear` takes it."""
         return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
-        """`fp8_own`, with these as the parameters."""
         state = Predictions(*map(self._buffers.get, PREDICTIONS))  # a tenth of the cost of getattr
         if type(weight) is nn.Parameter and not self.fp8_transposed:
             return Layer(weight, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
         w = self.fp8_weight(weight)
         source, cast = (w.source, w.operand(self.recipe)) if isinstance(w, QuantizedWeight) else (w, None)
         return Layer(source, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
-
-    def fp8_own(self) -> Layer:
-        parameters: dict[str, Any] = self._parameters
-        if "weight" in parameters and "bias" in parameters:
-            return self.fp8_layer(parameters["weight"], parameters["bias"])
-        return self.fp8_layer(self.weight, self.bias)
 
     def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]

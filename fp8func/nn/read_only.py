@@ -1,5 +1,6 @@
 """Tensors that show a frozen weight's values to any operator, and never lose a write in silence."""
 
+import warnings
 from typing import Any, NoReturn, Self
 
 import torch
@@ -18,6 +19,15 @@ def refuse_write() -> NoReturn:
     raise RuntimeError(
         "after to_inference a weight is frozen in float8, and can be neither trained nor written in this way; train "
         "an adapter on it, assign a whole matrix to its .data, or call fp8func.revert(model) for trainable layers"
+    )
+
+
+def warn_stays_frozen() -> None:
+    """Always from this line, so that Python shows it once for all of a model's weights."""
+    warnings.warn(
+        "the weights that to_inference froze in float8 stay frozen, whatever requires_grad is set to; to train them, "
+        "call fp8func.revert(model), and then convert",
+        stacklevel=1,
     )
 
 

@@ -198,21 +198,27 @@ def fsdp1_leaves_frozen_weights_whole(device, **options):
     assert_identical(saved(model), saved(plain))
 
 
-@case(2)
-def fsdp1_names_frozen_weights_that_it_did_not_send(device):
-    """A layer is called by itself, since a rank that raised inside the wrapper would leave the other waiting."""
-    models = [fp8func.to_inference(build(device, seed=seed)) for seed in (0, dist.get_rank())]
-    for model in models:
-        for layer in (each for block in model for each in (block.up, block.down)):
-            layer.bias = None
-        place = torch.device(device)
-        with mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"):  # for a GPU
-            FullyShardedDataParallel(
-                nn.Sequential(model, nn.LayerNorm(WIDTH)), device_id=place, sync_module_states=True
-            )
-    wanted = models[0](batch(device, 0))
-    if dist.get_rank() == 0:
-        assert_identical(models[1](batch(device, 0)), wanted)
-    else:
-        with pytest.raises(RuntimeError, match="load the weights on every rank"):
-            models[1](batch(device, 0))
+@case(2, loaded={"is_empty": False}, on_meta={"is_empty": True})
+def fsdp1_sends_frozen_weights_from_rank_0(device, is_empty):
+    model, plain = (mixed(device, "rowwise", seed) for seed in (dist.get_rank(), 0))
+    model = copy.deepcopy(model)
+    if is_empty and dist.get_rank():  # FSDP1 will find the first part's biases on meta, but nothing in the second
+        model[0].to("meta")
+        for layer in model[1]:
+            layer.weight = nn.Parameter(layer.weight.to("meta"), False)
+    options = {"device_id": torch.device(device), "sync_module_states": True}
+    options["param_init_fn"] = lambda module: module.to_empty(device=device, recurse=False)
+    with mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"):  # for a GPU
+        model[1] = FullyShardedDataParallel(model[1], **options)
+        model = FullyShardedDataParallel(model, **options)
+    assert_identical((saved(model), passes(model, device)), (saved(plain), passes(plain, device)))
+
+
+@case(1, 2)
+def frozen_shards_stay_frozen_when_all_parameters_are_switched_on(device):
+    model, plain = shard(mixed(device, "rowwise"), mesh_of(device), dtype=None), mixed(device, "rowwise")
+    with pytest.warns(UserWarning, match="stay frozen.*revert"):
+        results = passes(model.requires_grad_(), device)
+    assert_identical((results, saved(model)), (passes(plain, device), saved(plain)))
+    for ours, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (ours.requires_grad, ours.grad is None) == (wanted.requires_grad, wanted.grad is None)

@@ -4,9 +4,9 @@ import copy
 import ctypes
 import pickle
 import warnings
+import weakref
 from types import SimpleNamespace
 
-import accelerate
 import peft
 import pytest
 import torch
@@ -196,9 +196,14 @@ def test_several_adapters_unmerge_exactly_and_after_a_copy():
         assert_identical(snapshot(each)[key], before[key])
 
 
-def test_a_merge_registers_no_global_hook():
-    with_adapter(fp8func.Linear(16, 16))[0].merge_and_unload()
-    assert not nn.modules.module._global_module_registration_hooks
+@pytest.mark.parametrize("safe", [False, True])
+def test_unloading_frees_the_copy_for_unmerging_without_a_global_hook(safe):
+    model = peft.get_peft_model(frozen(), peft.LoraConfig(target_modules=["linear"], init_lora_weights=False))
+    model.merge_adapter(safe_merge=safe)
+    layer = model.base_model.model.linear.base_layer
+    kept, merged = weakref.ref(layer.weight.fp8_merges[0].before.data), snapshot(layer)
+    assert_identical(snapshot(model.double().float().unload().linear), merged)
+    assert kept() is None and not nn.modules.module._global_module_registration_hooks
 
 
 def test_an_adapter_on_frozen_experts_computes_what_it_does_on_their_values(device):
@@ -262,10 +267,11 @@ def test_inference_mode_changes_nothing_about_the_weight():
 
 def test_libraries_that_move_a_parameter_themselves_leave_it_frozen(device):
     target, model = "meta" if device == "cpu" else device, frozen()
-    accelerate.utils.set_module_tensor_to_device(model, "linear.weight", target)
+    moved = model.linear.weight.to(device)
+    model.linear.weight = type(moved)(moved, requires_grad=False)  # as accelerate does
     torch.utils.swap_tensors(model.conv.weight, nn.Parameter(model.conv.weight.to(target), False))  # as FSDP2 does
-    for layer in (model.linear, model.conv):
-        assert layer.fp8_cast().data.device.type == layer.weight.device.type == target
+    for layer, wanted in ((model.linear, device), (model.conv, target)):
+        assert layer.fp8_cast().data.device.type == layer.weight.device.type == wanted
 
 
 def test_a_checkpoint_that_lacks_a_frozen_layer_or_is_cut_short_is_named():

@@ -70,9 +70,6 @@ def test_gradients_still_reach_the_input_and_bias(recipe, device):
 @pytest.mark.parametrize(
     "ask",
     [
-        lambda layer: layer.weight.requires_grad_(),
-        lambda layer: setattr(layer.weight, "requires_grad", True),
-        lambda layer: layer.requires_grad_(),
         lambda layer: torch.func.functional_call(layer, {"weight": batch()}, batch()),
         lambda layer: setattr(layer, "weight", nn.Parameter(batch())),
         lambda layer: layer.weight.add_(1),
@@ -211,7 +208,7 @@ def test_merging_keeps_the_adapter(device, recipe, dtype, size):
     change = exact_weight(layer) - before
     assert 0.9 < share_kept(change, wanted) < 1.1
     assert error(before + change, before + wanted) < 0.03  # less than a fresh cast's
-    assert snapshot(layer).keys() == keys and not fp8func.to_inference(layer).weight.fp8_merges
+    assert snapshot(layer).keys() == keys and not layer.weight.fp8_merges
 
 
 def test_a_safe_merge_in_bfloat16_keeps_a_small_adapter_too():
