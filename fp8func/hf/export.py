@@ -14,7 +14,8 @@ from fp8func.hf.layout import Layout
 from fp8func.hf.names import as_saved, module_of
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, as_scheme
 from fp8func.hf.source import Source, whole
-from fp8func.nn.inference import InferenceLayer, trimmed
+from fp8func.nn.frozen_weight import trimmed
+from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.state import get_state
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR

@@ -15,7 +15,6 @@ from fp8func.nn.frozen_buffers import DATA, SCALES, Buffers, empty_buffers, read
 from fp8func.nn.frozen_holder import FrozenHolder, put_weight, replaced
 from fp8func.nn.frozen_shard import local_weight, shard_of
 from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_parameter, kept_operand, operand
-from fp8func.nn.frozen_weight import trimmed as trimmed
 from fp8func.nn.linear import PREDICTIONS, Float8Layer, StatefulLayer
 from fp8func.nn.read_only import refuse_write
 from fp8func.nn.tensor_parallel import from_local

@@ -26,6 +26,9 @@ class KeptCast:
     stamp: tuple[Any, ...] | None = None  # of the weight that was cast
     weight: Tensor | None = None  # an alias, so that no other tensor gets its address
 
+    def is_of(self, layer: Layer) -> bool:
+        return self.stamp is not None and self.stamp == _stamp(layer)
+
     def drop(self) -> None:
         self.cast = self.stamp = self.weight = None
 
@@ -60,7 +63,8 @@ def _can_keep(layer: Layer) -> bool:
     recipe, state = resolve(layer.recipe), layer.state
     if layer.cast is not None or recipe.higher_order or {"output", "grad_input"} & set(recipe.high_precision):
         return False
-    return compat.is_plain(layer.weight, state.weight_scale, state.weight_initialized)
+    is_plain = compat.is_plain(layer.weight, state.weight_scale, state.weight_initialized)
+    return is_plain and not layer.weight.is_inference()
 
 
 def _renew(stale: list[tuple[KeptCast, Layer]]) -> None:
@@ -79,15 +83,18 @@ def with_kept_casts(modules: Sequence[Any], call: Call) -> Call:
     """The call with its weights cast already, if it is one of eager training. A loss casts its weight otherwise."""
     if not (compat.is_eager() and torch.is_grad_enabled() and modules[0].training) or call.loss is not None:
         return call
-    if not all(compat.has_memory(layer.weight) and not layer.weight.is_inference() for layer in call.layers):
-        return call
     if call.layers[0].weight.is_cuda and step.is_capturing():  # a replay must cast the weight that it finds
         return call
     pairs = [(module.fp8_kept, layer) for module, layer in zip(modules, call.layers, strict=True)]
-    if stale := [(kept, layer) for kept, layer in pairs if kept is not None and kept.stamp != _stamp(layer)]:
+    if stale := [(kept, layer) for kept, layer in pairs if kept is not None and not kept.is_of(layer)]:
         _renew(stale)
-    layers = [layer if kept is None or kept.cast is None else layer._replace(cast=kept.cast) for kept, layer in pairs]
-    return call._replace(layers=tuple(layers))
+    layers = [layer if kept is None or kept.cast is None else _with_cast(layer, kept.cast) for kept, layer in pairs]
+    return Call(call.x, tuple(layers), *call[2:])
+
+
+def _with_cast(layer: Layer, cast: Operand) -> Layer:
+    """A third of the cost of `_replace`."""
+    return Layer(layer.weight, layer.bias, layer.probe, layer.state, cast, layer.recipe, layer.module, layer.recast)
 
 
 def drop_casts(layers: Sequence[Any]) -> None:

@@ -147,9 +147,15 @@ class _Match(Writer):
         self.require(self.tests)
         read = read | set(storages(variables_in([(each.left, each.right) for each in conditions])))
         fixed = self.fixed_tests(read)
+        tested = {id(storage.example): storage for storage in fixed}
         for storage in self.arguments:
-            if storage not in fixed:
+            if storage in fixed:
+                continue
+            if storage.varies() or (first := tested.get(id(storage.example))) is None:
                 self.tensor_tests(storage, storage in read)
+            else:  # the same tensor again, such as the scale of both layouts of a cast
+                address = [f"({storage.name}_at := {storage.name}.data_ptr())"] if storage in read else []
+                self.require([f"{storage.name} is {first.name}", *address])
         self.address_tests(conditions)
 
     def parameters(self, used: dict[str, None]) -> list[str]:
