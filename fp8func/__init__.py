@@ -6,6 +6,7 @@ from fp8func import diagnostics, distributed, hf
 from fp8func.functional import (
     QuantizedTensor,
     QuantizedWeight,
+    fake_quantize,
     grouped_linear,
     linear,
     linear_cross_entropy,
@@ -16,6 +17,7 @@ from fp8func.functional import (
     rms_norm_linear,
     swiglu_experts,
     swiglu_mlp,
+    transform,
     value_and_grad,
 )
 from fp8func.fusion import fuse
@@ -80,6 +82,7 @@ __all__ = [
     "convert",
     "diagnostics",
     "distributed",
+    "fake_quantize",
     "functional_call",
     "fuse",
     "get_state",
@@ -101,6 +104,7 @@ __all__ = [
     "swiglu_experts",
     "swiglu_mlp",
     "to_inference",
+    "transform",
     "tree",
     "update_after_step",
     "update_model",

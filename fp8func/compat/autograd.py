@@ -7,17 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8func.compat.lookup import FUNC, LAYER, private
+from fp8func.compat.lookup import LAYER, private
 from fp8func.compat.tensors import has_memory
+from fp8func.compat.tracing import _is_wrapped, _unwrapped
 
 
 def eager_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply` for plain tensors, less the Python code that looks for transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-_is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor", FUNC)
-_unwrapped = private("_C._functorch.get_unwrapped", FUNC)
 
 
 def is_tracked(tensor: Tensor | None) -> bool:

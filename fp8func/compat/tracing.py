@@ -1,5 +1,6 @@
 """What traces or transforms the running code: the compiler, export, torch.func or a dispatch mode."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ pytree = private("utils._pytree", "passing states through torch's transforms")
 # Whether any torch.func transform is running.
 in_transform: Callable[[], bool] = private("_C._are_functorch_transforms_active", LAYER)
 _dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", LAYER)
+_is_wrapped = private("_C._functorch.is_functorch_wrapped_tensor", FUNC)
+_unwrapped = private("_C._functorch.get_unwrapped", FUNC)
+_level = private("_C._functorch.maybe_get_level", FUNC)
+_batch_axis = private("_C._functorch.maybe_get_bdim", FUNC)
 forward_ad = private("autograd.forward_ad", LAYER)
 
 
@@ -37,15 +42,47 @@ def is_exporting() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _in_subgraph() -> bool:
-    """While Dynamo traces: whether this is the body of `cond`, `scan` or a checkpoint, which must mutate nothing."""
+def _traced_depth() -> int:
     translator = private("_dynamo.symbolic_convert:InstructionTranslator", "compiling a float8 layer")
-    return translator.current_tx().output.current_tracer.parent is not None
+    depth, tracer = 0, translator.current_tx().output.current_tracer
+    while (tracer := tracer.parent) is not None:
+        depth += 1
+    return depth
+
+
+def subgraph_depth() -> int:
+    """In how many bodies of `cond`, `scan` or a checkpoint Dynamo is. Each must mutate nothing outside itself."""
+    return _traced_depth() if torch.compiler.is_dynamo_compiling() else 0
+
+
+_comptime = private("_dynamo.comptime:comptime", "a compiled loop over a stack of weights")
+_constant = private("_dynamo.variables:ConstantVariable", "a compiled loop over a stack of weights")
+
+
+def _find_origin(context: Any) -> None:
+    tensor, origin = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker() for name in ("tensor", "origin")
+    )
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    known = {each.as_proxy().node: each for each in effects.id_to_variable.values() if type(each) is type(tensor)}
+    node, indices = tensor.as_proxy().node, []
+    while node not in known and node.target is operator.getitem:
+        node, index = node.args
+        indices.insert(0, _constant.create(index))
+    if node in known:
+        origin.items.extend([known[node], *indices])
+
+
+def iterated_from(tensor: Tensor) -> list[Any]:
+    """For what Dynamo got by iterating over a tensor subclass: that tensor, and the indices. Empty if unknown."""
+    origin: list[Any] = []
+    _comptime(_find_origin)
+    return origin
 
 
 def is_outermost() -> bool:
     """Whether this code runs, or is compiled, under no transform, export or higher-order operator."""
-    return not (in_transform() or is_exporting() or (torch.compiler.is_dynamo_compiling() and _in_subgraph()))
+    return not (in_transform() or is_exporting() or subgraph_depth())
 
 
 def is_faked() -> bool:
@@ -62,6 +99,13 @@ def may_mutate(tensor: Tensor) -> bool:
     `scan` traces its body's backward pass in another, which refuses that.
     """
     return type(tensor) is _Functional and not in_transform()
+
+
+def is_functionalized(tensor: Tensor) -> bool:
+    """Whether the compiler is recording this tensor's operators, under any transforms."""
+    while _is_wrapped(tensor):
+        tensor = _unwrapped(tensor)
+    return type(tensor) is _Functional
 
 
 def has_memory_budget() -> bool:
@@ -91,6 +135,22 @@ def forward_mode_depth() -> int:
 def in_vmap() -> bool:
     """Whether a vmap is running, at any depth."""
     return in_transform() and count_transforms("Vmap") > 0
+
+
+def largest_over_ended_vmaps(tensor: Tensor) -> Tensor:
+    """A tensor that left a transform otherwise than as its result, as an ordinary one: the maximum over each batch."""
+    running = max([layer.level() for layer in _interpreters() or ()], default=0)
+    axes: list[int] = []
+    while _is_wrapped(tensor) and not 0 < _level(tensor) <= running:
+        if (axis := _batch_axis(tensor)) >= 0:
+            axes = [axis, *[each + (each >= axis) for each in axes]]
+        tensor = _unwrapped(tensor)
+    return tensor.amax(axes) if axes else tensor
+
+
+def fake_tensors() -> Any:
+    """A context in which operators give only shapes. Unlike meta tensors, fake ones keep their device and autocast."""
+    return private("_subclasses.fake_tensor:FakeTensorMode", "transform")(allow_non_fake_inputs=True)
 
 
 # The batching behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no custom operators.

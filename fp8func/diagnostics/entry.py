@@ -21,8 +21,8 @@ from fp8func.nn.experts import STACKS, bias_of, in_order, run_experts, weight_na
 from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
 from fp8func.stages.call import Call
-from fp8func.state.foreign import flatten_any
-from fp8func.state.types import LinearState, flatten_states, is_state, tree
+from fp8func.state.foreign import flatten_any, flatten_states
+from fp8func.state.types import LinearState, is_state
 
 Recipes = Iterable[Recipe | str] | Mapping[str, Recipe | str] | Recipe | None
 
@@ -67,10 +67,10 @@ def diagnose_fn(fn: Callable[..., Any], params: Any, state: Any, *args: Any, rec
     ]
     with _isolated(tensors):
         leaves, like_params = flatten_any(params)
-        detached = like_params([leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        detached = like_params.unflatten([leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         # Gradients are taken all the same, but no graph is built to differentiate them again.
         with torch.no_grad():
-            value_and_grad(fn)(detached, tree.unflatten(structure, observed), *args)
+            value_and_grad(fn)(detached, structure.unflatten(observed), *args)
     return _report({name: meters[name] for name in sorted(meters, key=counted)}, labelled, {})
 
 

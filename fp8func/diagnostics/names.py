@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from fp8func.recipe import NAMED, Recipe, as_recipe
-from fp8func.state.types import LinearState, flatten_states
+from fp8func.state.foreign import flatten_states
+from fp8func.state.types import LinearState
 
 
 def label_of(recipe: Recipe) -> str:
@@ -14,7 +15,7 @@ def label_of(recipe: Recipe) -> str:
 def named_states(state: Any, caller: str) -> dict[str, LinearState]:
     """Each layer's state under its dotted path, as in `state_dict`."""
     states, structure = flatten_states(state, caller)
-    names = [".".join(map(str, path)) for path in structure.paths()]
+    names = structure.names()
     if len(set(names)) != len(names):
         clash = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"two layers of the state are both called {clash!r}; rename one")

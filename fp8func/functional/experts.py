@@ -16,7 +16,8 @@ def grouped_linear(
     """Rows of `x`, sorted by group, through `w` of shape (groups, out, in). One state serves all the groups.
 
     `offsets` holds each group's end, on the device; each is held between the one before it and `len(x)`. Rows past
-    the last end give zeros and get no gradient. `bias` is (groups, out).
+    the last end give zeros and get no gradient. `x` is (rows, in), `offsets` is (groups,), `bias` is (groups, out),
+    and the output is (rows, out).
 
     >>> w, state = torch.tensor([[[1.0]], [[2.0]]]), fp8func.init_state(fp8func.Recipe(emulate=True))
     >>> grouped_linear(torch.ones(4, 1), w, torch.tensor([1, 3]), state)[0].T
@@ -41,7 +42,13 @@ def swiglu_experts(
     """A routed layer: `sum_j weights[t, j] * expert[index[t, j]](x[t])`, where each expert is a `swiglu_mlp`.
 
     `w_gate_up` is (experts, 2 * hidden, width), gate first, and `w_down` is (experts, width, hidden). `state` is a
-    pair, one for each. An index outside the experts contributes nothing.
+    pair, one for each. `x` and the output are (..., width), and `index` and `weights` are (..., choices). An index
+    outside the experts contributes nothing.
+
+    >>> x, index, weights = torch.ones(2, 8), torch.tensor([[0], [5]]), torch.ones(2, 1)
+    >>> state = fp8func.init_state(), fp8func.init_state()
+    >>> swiglu_experts(x, index, weights, torch.ones(3, 32, 8), torch.ones(3, 8, 16), state)[0][:, 0]
+    tensor([1024.,    0.])
     """
     layers = layers_of((w_gate_up, w_down), None, state, True, "swiglu_experts")
     tokens, weights, route = route_tokens(x, index, weights, layers[0].weight)

@@ -1,8 +1,9 @@
 """`value_and_grad`: gradients, and the amaxes of grad_output that only the backward pass sees."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,9 +11,11 @@ from torch import Tensor
 from fp8func import compat, scaling
 from fp8func.functional.quantize import QuantizedWeight
 from fp8func.ops import probe
-from fp8func.state.foreign import flatten_any
+from fp8func.state.foreign import Structure, flatten_any, flatten_states
 from fp8func.state.stack import Group, group_operands, stack, ungroup
-from fp8func.state.types import LinearState, ProbedState, ScaleState, flatten_states, is_state, tree
+from fp8func.state.types import LinearState, ProbedState, ScaleState, is_state, was_used
+
+State = TypeVar("State")
 
 _HOOKS = (
     "torch.utils.checkpoint and other saved-tensor hooks do not work inside fp8func.value_and_grad, as they "
@@ -51,7 +54,7 @@ def _without_probe(node: Any) -> Any:
 
 
 def _split_result(
-    result: Any, structure: Any, given: list[LinearState], has_aux: bool
+    result: Any, structure: Structure, given: list[LinearState], has_aux: bool
 ) -> tuple[Tensor, list[Any], Any]:
     form = "(loss, (state, aux))" if has_aux else "(loss, state)"
     if not (isinstance(result, tuple | list) and len(result) == 2):
@@ -64,7 +67,7 @@ def _split_result(
     if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()):
         got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"the loss function must return {form} with a floating-point scalar loss, got {got}")
-    states, returned = tree.flatten(state, is_leaf=is_state)
+    states, returned = flatten_any(state, is_state)
     kinds = [LinearState if is_state(old) else Tensor for old in given]
     if returned.paths() != structure.paths() or not all(isinstance(*pair) for pair in zip(states, kinds, strict=True)):
         raise TypeError(
@@ -77,6 +80,31 @@ def _split_result(
         if old.grad_output is not None and old.grad_output.scale.shape != new.grad_output.scale.shape:
             raise ValueError("the loss function returned a state stacked by vmap; use merge_state(state, dim=0)")
     return loss, states, aux
+
+
+@torch.compiler.allow_in_graph
+def _warn_if_used(zeros: Tensor, name: str) -> Tensor:
+    if was_used(zeros):
+        warnings.warn(
+            f"a layer ran with the state{f' {name!r}' if name else ''}, but the loss function returned that state as it "
+            "got it, so the layer's scales will never be predicted; return the new state that the layer gave",
+            stacklevel=1,
+        )
+    return zeros
+
+
+def _check_renewed(given: list[Any], returned: list[Any], probes: dict[int, Tensor], structure: Structure) -> None:
+    """A layer that casts its input in the forward pass always gives a new history for it."""
+    stale = [
+        i
+        for i in probes
+        if given[i].input is not None
+        and returned[i].input.amax_history is given[i].input.amax_history
+        and "output" not in given[i].recipe.high_precision
+    ]
+    names = structure.names() if stale else []
+    for i in stale:
+        _warn_if_used(probes[i], names[i])
 
 
 def graph_nodes(outputs: Sequence[Tensor], stop: Sequence[Any] = ()) -> Iterator[Any]:
@@ -177,20 +205,30 @@ def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, ar
         pairs, zeros = zip(weights, primals[:count], strict=True), dict(zip(probes, primals[count:], strict=True))
         live = [dataclasses.replace(w, source=p) if _is_weight(w) else p for w, p in pairs]
         states = [_with_probe(layer, zeros.get(i)) for i, layer in enumerate(given)]
-        result = fn(like_params(live), tree.unflatten(structure, states), *args, **kwargs)
+        result = fn(like_params.unflatten(live), structure.unflatten(states), *args, **kwargs)
         loss, states, aux = _split_result(result, structure, given, has_aux)
+        _check_renewed(given, states, zeros, structure)
         return loss, (states, carrier.strip(aux))
 
     grads, (loss, (states, aux)) = _differentiate(inner, [*_sources(weights), *probes.values()])
-    state = tree.unflatten(structure, _record_cotangents(given, states, dict(zip(probes, grads[count:], strict=True))))
-    return (loss, (state, carrier.restore(aux)) if has_aux else state), like_params(grads[:count])
+    state = structure.unflatten(_record_cotangents(given, states, dict(zip(probes, grads[count:], strict=True))))
+    return (loss, (state, carrier.restore(aux)) if has_aux else state), like_params.unflatten(grads[:count])
 
 
-def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    fn: Callable[..., tuple[Tensor, State]], *, has_aux: bool = False
+) -> Callable[..., tuple[tuple[Tensor, State], Any]]:
     """Turn `fn(params, state, ...) -> (loss, state)` into a function that returns `((loss, state), grads)`.
 
     With `has_aux`, `(loss, (state, aux))` stands in both places. The returned state also records the amax of
-    each layer's grad_output. `grads` has the structure of `params`.
+    each layer's grad_output. `loss` is a scalar, and `grads` has the structure and shapes of `params`.
+
+    >>> def loss_fn(w, state, x):
+    ...     y, state = fp8func.linear(x, w, state)
+    ...     return 3 * y.sum(), state
+    >>> (loss, state), grad = value_and_grad(loss_fn)(torch.ones(1, 2), fp8func.init_state(), torch.ones(4, 2))
+    >>> loss, grad, state.grad_output.amax_history[0]
+    (tensor(24.), tensor([[12., 12.]]), tensor(3.))
     """
     if not callable(fn):
         raise TypeError(f"value_and_grad takes a loss function, got {type(fn).__name__}")

@@ -46,6 +46,8 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     """Cast a tensor to float8 as a layer would. Rows run along the last axis. No gradient flows.
 
+    The data have the tensor's shape. The scale is a scalar, or has one entry for each row or block.
+
     >>> quantize(torch.tensor([1.0, -448.0]), Dynamic()).dequantize()
     tensor([   1., -448.])
     """
@@ -65,6 +67,17 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
         scale = scale.reshape(*tensor.shape[:-1], scale.shape[1]) if height == 1 else scale
         scale = scale.reshape(()) if tensor.ndim == 0 else scale
     return QuantizedTensor(data[..., :rows, :columns].reshape(tensor.shape).contiguous(), scale.contiguous(), scaling)
+
+
+def fake_quantize(tensor: Tensor, scaling: Dynamic | Static) -> Tensor:
+    """`quantize(tensor, scaling).dequantize()` in the tensor's shape and dtype. Its derivative is the identity.
+
+    >>> x = torch.tensor([17.5, 448.0], requires_grad=True)
+    >>> y = fake_quantize(x, Dynamic())
+    >>> y.tolist(), torch.autograd.grad(y.sum(), x)
+    ([18.0, 448.0], (tensor([1., 1.]),))
+    """
+    return quantize(tensor, scaling).dequantize(tensor.dtype) - (tensor.detach() - tensor)  # which subtracts exactly 0
 
 
 @torch.compiler.allow_in_graph
@@ -147,6 +160,11 @@ def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, Lin
     """Cast a weight once for many calls, or a stack of them for experts, and record its amax in the state.
 
     The gradient still reaches `w`, through any number of backward passes. Cast again after `w` changes.
+    `w` is `(out, in)` or `(groups, out, in)`.
+
+    >>> cast, state = quantize_weight(torch.ones(2, 3), fp8func.init_state())
+    >>> fp8func.linear(torch.ones(1, 3), cast, state)[0]
+    tensor([[3., 3.]])
     """
     checks.state(state, "quantize_weight")
     (checks.stack if getattr(w, "ndim", 2) == 3 else checks.weight)(w)

@@ -2,16 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
 from fp8func import compat, ops
+from fp8func.functional.transform.stand_in import call_through
 from fp8func.ops import required
 from fp8func.state.foreign import flatten_any
-from fp8func.state.types import ProbedState, ScaleState
+from fp8func.state.types import ProbedState, ScaleState, note_use, was_used
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 
@@ -51,7 +55,7 @@ class _Replay:
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, traced: bool) -> None:
         self.fn, self.traced, self.drawn = fn, traced, []  # type: ignore[var-annotated]
-        self.leaves, self.rebuild = flatten_any((args, kwargs))
+        self.leaves, self.structure = flatten_any((args, kwargs))
         tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         self.tracked = [i for i, tensor in enumerate(tensors) if compat.is_tracked(tensor)]
@@ -77,7 +81,7 @@ class _Replay:
         return tensors
 
     def __call__(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = self.rebuild(_replaced(self.leaves, self.places, tensors))
+        args, kwargs = self.structure.unflatten(_replaced(self.leaves, self.places, tensors))
         with _SameDraws(self.drawn) if self.traced else contextlib.nullcontext():
             return self.fn(*args, **kwargs)
 
@@ -153,6 +157,9 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any, traced: b
     tensors = replay.take_tensors()
     detached = [tensor.detach() for tensor in tensors]
     result = replay(detached)
+    for original, copy in zip(tensors, detached, strict=True):
+        if was_used(copy):
+            note_use(original)
     leaves, structure = compat.pytree.tree_flatten(result)
     for leaf in leaves:
         if not isinstance(leaf, _RESULTS):
@@ -178,20 +185,27 @@ def _traced(graph: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: _run_without_graph(graph, args, {}, traced=True)
 
 
-def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _recomputed(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        return _run_without_graph(fn, args, kwargs)
+    if compat.in_transform():
+        return compat.wrap_traced(_traced, lambda: fn(*args, **kwargs))
+    return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
+
+
+def remat(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`fn`, with its activations recomputed in the backward pass instead of held.
 
     `fn` must be pure: gradients flow only from what it returns, and only to its arguments. Under forward mode
-    `fn` just runs, and no memory is saved.
+    `fn` just runs, and no memory is saved. Arguments and results are pytrees, of any shapes.
+
+    >>> torch.func.grad(remat(lambda x: x.square().sum()))(torch.tensor([1.0, 2.0]))
+    tensor([2., 4.])
     """
     if not callable(fn):
         raise TypeError(f"remat takes a function, got {type(fn).__name__}")
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            return _run_without_graph(fn, args, kwargs)
-        if compat.in_transform():
-            return compat.wrap_traced(_traced, lambda: fn(*args, **kwargs))
-        return torch.utils.checkpoint.checkpoint(lambda: fn(*args, **kwargs), use_reentrant=False)
+        return call_through(_recomputed, fn, args, kwargs)
 
     return wrapped

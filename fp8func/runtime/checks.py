@@ -234,3 +234,20 @@ def loss(
         raise ValueError(f"softcap must be a positive number or None, got {cap!r}")
     if w.shape[0] == 0:
         raise ValueError("the weight has no rows, so there is no class to predict")
+
+
+def z_loss(value: float, smoothing: float, cap: float | None) -> None:
+    if not (isinstance(value, int | float) and 0 <= value < float("inf")):
+        raise ValueError(f"z_loss must be a finite number of at least 0, got {value!r}")
+    if smoothing and cap is not None and 2 * value * cap > 1:  # `loss_steps.softmax_with_z_loss` has the reason
+        raise ValueError(
+            f"with both softcap and label_smoothing, z_loss can be at most 1 / (2 * softcap) = {0.5 / cap:g}, "
+            f"got {value!r}; lower it, or use linear and F.cross_entropy"
+        )
+
+
+def num_classes(value: int | None, w: Tensor) -> None:
+    if value is not None and not (isinstance(value, int) and not isinstance(value, bool) and 0 < value <= w.shape[0]):
+        raise ValueError(
+            f"num_classes must be None, or an integer from 1 to the weight's {w.shape[0]} rows; got {value!r}"
+        )

@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8func import compat, tracing
 from fp8func.ops import library
 from fp8func.recipe import resolve
-from fp8func.runtime import literals
+from fp8func.runtime import literals, shared_casts
 from fp8func.runtime.options import stage_for
 from fp8func.runtime.packing import Packed, fill
 from fp8func.stages.call import Call, Gradients, Layer, Options, Renewed, Trainable, WeightShape
@@ -126,8 +126,11 @@ def for_compiler(stage: Stage[Any], call: Call, is_outermost: bool) -> Stage[Any
     recipes = [resolve(layer.recipe) for layer in options.layers]
     if options.loss or options.exact or any(recipe.high_precision for recipe in recipes):
         return stage
+    sharing = shared_casts.stage_for(options, call)
     if not compat.may_mutate(call.x):
-        return stage
+        return sharing or stage
+    if sharing is not None:
+        return Compiled(sharing, False)
     is_shareable = recipes[0].input.kind != "delayed" and options.producer == "plain" and not options.routing
     chooses = not is_outermost or compat.has_memory_budget()
     return Compiled(stage, not (chooses or _is_repeated(call) or is_shareable))

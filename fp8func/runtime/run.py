@@ -130,6 +130,9 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
         options: Any = {"ignore_index": call.loss.ignore_index, "label_smoothing": call.loss.smoothing}
         logits = capped(outputs[0][..., : call.loss.classes], call.loss.cap)
         losses = F.cross_entropy(logits, required(call.target), reduction="none", **options)
+        if call.loss.z_loss:
+            lse = torch.where(required(call.target) != call.loss.ignore_index, logits.logsumexp(-1), 0.0)
+            losses = losses + call.loss.z_loss * lse.square()
         losses = losses.sum(0, keepdim=True) if call.loss.summed else losses
         return [(losses / call.loss.divisor(required(call.target)) if call.loss.mean else losses)[:, None]], renewed
     if not call.activation:

@@ -93,6 +93,7 @@ class Loss(NamedTuple):
     smoothing: float
     cap: float | None
     classes: int | None = None  # only so many of a padded weight's rows count
+    z_loss: float = 0.0  # times the square of each counted token's log-sum-exp
 
     def divisor(self, target: Tensor) -> Tensor:
         return (target != self.ignore_index).sum().clamp(min=1)

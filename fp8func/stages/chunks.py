@@ -6,7 +6,7 @@ at a time, and into both backward GEMMs. Three things keep that accurate:
 - The target's column dominates the gradient, so it bypasses float8. So does label smoothing's constant.
 - A softmax ignores a row that is common to all classes, so the weight is cast without one: the mean of the targets'
   rows, which is nearest to the likely classes. For float8 logits the input's mean row comes out too, and back in
-  as a bias.
+  as a bias. A z-loss does see the common row, so it is given that row's share exactly.
 - Probabilities span more than e4m3 holds under one scale, so a tensorwise gradient is always e5m2.
 """
 
@@ -47,6 +47,7 @@ class HeadSpec(NamedTuple):
     grad_input: bool
     grad_weight: bool
     grad_bias: bool
+    z_loss: float = 0.0
 
 
 class HeadResult(NamedTuple):
@@ -185,19 +186,26 @@ class _Chunk:
             )
         sums = [unquantized.softmax_sums(head.softmax, source) for source in self.logits]
         self.lse, self.picked = loss_steps.write_losses(sums, targets.counted, losses, head.spec.smoothing, head.floor)
+        self.z_slope: Tensor | None = None  # the z-loss's derivative by each token's log-sum-exp
+        if head.spec.z_loss:
+            lacking = head.w_mean if "output" in head.float8 else None
+            self.z_slope = loss_steps.add_z_loss_(losses, self.lse, targets.counted, x, lacking, head.spec.z_loss)
 
     def add_gradients_(self, out: HeadResult, scales: Scales, is_first: bool) -> None:
         head, spec, weight = self.head, self.head.spec, self.targets.weight
         self.own, bounds = loss_steps.target_gradients(
-            self.lse, self.picked, weight, spec.smoothing, head.floor, spec.cap
+            self.lse, self.picked, weight, spec.smoothing, head.floor, spec.cap, self.z_slope
         )
+        lse, factor = self.lse, weight
+        if self.z_slope is not None:
+            lse, factor = loss_steps.softmax_with_z_loss(lse, weight, self.z_slope)
         measure = CastSpec(Rule("dynamic", "e5m2", power_of_two=True), report="amax", emulate=head.recipe.emulate)
         measured = ops.cast(measure, Source(bounds))
         head.amaxes["grad_output"].append(required(measured.seen))
         x_columns = head.cast("input", Source(self.x), scales, False, "grad_weight" in head.float8).columns
         grad_x = self._sparse_input() if spec.grad_input else out.grad_input
         for part in head.slices:
-            source = self.logits.pop(0)._replace(lse=self.lse, weight=weight)
+            source = self.logits.pop(0)._replace(lse=lse, weight=factor)
             totals = out._replace(grad_input=grad_x)
             self._add_float8_(totals, is_first, part, source, required(measured.scale), x_columns)
             if head.exact - {"output"} or spec.grad_bias:
@@ -221,6 +229,8 @@ class _Chunk:
             grad = unquantized.produce(head.softmax._replace(producer="centred"), source, torch.float32)
         if head.spec.smoothing:
             tracing.call(loss_steps.smooth_input_, grad, head.w, centre, self.targets.weight, head.spec.smoothing)
+        if centre is not None and self.z_slope is not None:
+            tracing.call(loss_steps.add_centre_, grad, centre, self.targets.weight, self.z_slope)
         return grad
 
     def _add_float8_(

@@ -101,6 +101,7 @@ class Head(Stage[SavedHead]):
         self.forward_spec = HeadSpec(
             self.layer.recipe, str(dtype).removeprefix("torch."), options.autocast, self.loss.ignore_index,
             self.loss.smoothing, self.loss.cap, self.loss.classes, self.dequantizes, False, False, False,
+            self.loss.z_loss,
         )  # fmt: skip
         wanted = {
             "grad_input": options.grad_input,

@@ -74,13 +74,46 @@ def write_losses(
     return lse, picked
 
 
+@tracing.step(lambda losses, *_: dense(losses.shape))
+def add_z_loss_(losses: Tensor, lse: Tensor, counted: Tensor, x: Tensor, lacking: Tensor | None, z: float) -> Tensor:
+    """It returns `2 * z * lse`. The logits behind `lse` may come from a weight that is `lacking` a common row."""
+    if lacking is not None:
+        lse = lse + (x * lacking).sum(1, dtype=torch.float32)
+    lse = torch.where(counted, lse, 0.0)
+    losses.addcmul_(lse, lse, value=z)
+    return 2 * z * lse
+
+
+@tracing.step(lambda lse, *_: (dense(lse.shape), dense(lse.shape)))
+def softmax_with_z_loss(lse: Tensor, weight: Tensor, z_slope: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp and the weight that make each probability `1 + z_slope` times itself.
+
+    The weight takes only the factor's sign, since under a cap it also multiplies label smoothing's term.
+    """
+    factor = 1 + z_slope
+    return lse - factor.abs().log(), torch.where(factor < 0, -weight, weight)
+
+
+def add_centre_(grad: Tensor, centre: Tensor, weight: Tensor, z_slope: Tensor) -> None:
+    """With a z-loss the gradients of a token's logits do not sum to 0, so the weight's common row counts."""
+    grad.addr_(weight * z_slope, centre)
+
+
 @tracing.step(lambda lse, *_: (dense(lse.shape), dense((*lse.shape, 1))))
 def target_gradients(
-    lse: Tensor, picked: Tensor, weight: Tensor, smoothing: float, floor: float, cap: float | None
+    lse: Tensor,
+    picked: Tensor,
+    weight: Tensor,
+    smoothing: float,
+    floor: float,
+    cap: float | None,
+    z_slope: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """For each token: the gradient of its target's logit, and a bound on those of the others."""
     short = torch.expm1(picked - lse)  # the target's probability, less 1
     own = short + smoothing if smoothing else short
+    if z_slope is not None:
+        own, short = own + z_slope * (short + 1), (1 + z_slope).abs() * short.clamp(max=-1e-4)
     if cap is not None:
         own = own + (picked / cap).square() * (floor - own)
     # The other classes share what the target lacks, which float32 cannot tell from 0 if it is tiny.

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fp8func.formats import FORMATS
 from fp8func.recipe import OPERANDS, Recipe, Rule
-from fp8func.state.types import LEAVES, LinearState, ScaleState, flatten_states, is_state, tree
+from fp8func.state.foreign import Structure, flatten_states
+from fp8func.state.types import LEAVES, LinearState, ScaleState, is_state
 
 State = TypeVar("State")
 
@@ -88,14 +89,21 @@ def read_layer(template: LinearState, tensors: Mapping[str, Tensor], key_of: Cal
     return LinearState(x, w, g, template.recipe)
 
 
-def _prefixes(state: Any) -> list[str]:
-    return ["".join(f"{part}." for part in path) for path in tree.paths(state, is_leaf=is_state)]
+def _prefixes(structure: Structure) -> list[str]:
+    return ["".join(f"{part}." for part in path) for path in structure.paths()]
 
 
-def state_dict(state: Any) -> dict[str, Tensor]:
-    """A copy of a pytree of states as a flat dict, fit for `torch.save` and safetensors."""
+def state_dict(state: object) -> dict[str, Tensor]:
+    """A copy of a pytree of states as a flat dict, fit for `torch.save` and safetensors.
+
+    A key is a dotted path. Each leaf keeps its shape, and each layer gets four integer scalars that describe it.
+
+    >>> state_dict({"up": fp8func.init_state()})["up.input.amax_history"].shape
+    torch.Size([16])
+    """
     saved: dict[str, Tensor] = {}
-    for prefix, leaf in zip(_prefixes(state), flatten_states(state, "state_dict")[0], strict=True):
+    leaves, structure = flatten_states(state, "state_dict")
+    for prefix, leaf in zip(_prefixes(structure), leaves, strict=True):
         entries = (
             {prefix + name: t for name, t in layer_tensors(leaf).items()} if is_state(leaf) else {prefix[:-1]: leaf}
         )
@@ -106,12 +114,17 @@ def state_dict(state: Any) -> dict[str, Tensor]:
 
 
 def load_state_dict(template: State, tensors: Mapping[str, Tensor]) -> State:
-    """The state saved in `tensors`, with the structure, recipes and devices of `template`."""
+    """The state saved in `tensors`, with the structure, recipes and devices of `template`, whose shapes must match.
+
+    >>> _, state = fp8func.linear(torch.full((1, 2), 3.0), torch.ones(1, 2), fp8func.init_state())
+    >>> load_state_dict(fp8func.init_state(), state_dict(state)).input.amax_history[0]
+    tensor(3.)
+    """
     leaves, structure = flatten_states(template, "load_state_dict")
     if not isinstance(tensors, Mapping):
         raise TypeError(f"load_state_dict takes the dict that state_dict made, got {type(tensors).__name__}")
     loaded = [
         read_layer(leaf, tensors, prefix.__add__) if is_state(leaf) else _read(tensors, prefix[:-1], leaf)
-        for prefix, leaf in zip(_prefixes(template), leaves, strict=True)
+        for prefix, leaf in zip(_prefixes(structure), leaves, strict=True)
     ]
-    return tree.unflatten(structure, loaded)
+    return structure.unflatten(loaded)

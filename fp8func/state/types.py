@@ -90,6 +90,17 @@ class ProbedState(ScaleState):
     probe: Tensor
 
 
+@torch.compiler.allow_in_graph
+def note_use(probe: Tensor) -> Tensor:
+    """The probe, marked as that of a layer that has run. Each call of `value_and_grad` has new ones."""
+    probe.fp8_used = True  # type: ignore[attr-defined]
+    return probe
+
+
+def was_used(probe: Tensor) -> bool:
+    return hasattr(probe, "fp8_used")
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class LinearState:
     """The state of one layer: a `ScaleState` for each `Delayed` operand, None for the others."""
@@ -132,7 +143,9 @@ def admit_states() -> None:
 
 
 def init_state(recipe: Recipe | str | None = None, *, device: torch.device | str | int | None = None) -> LinearState:
-    """A fresh state for one layer, for a recipe or a preset's name.
+    """A fresh state for one layer, for a recipe or a preset's name. It suits a layer of any shape.
+
+    Each delayed operand gets a history of shape `(history_len,)`, and two scalars.
 
     >>> init_state("dynamic")
     LinearState(Recipe.dynamic())
@@ -159,17 +172,3 @@ def fresh_state(recipe: Recipe | str | None, *, device: torch.device | str | int
 
 def is_state(node: object) -> bool:
     return isinstance(node, LinearState)
-
-
-def flatten_states(state: Any, caller: str, tensors: bool = True) -> tuple[list[Any], Any]:
-    """The leaves of a pytree of layer states, which may have other `tensors` among them, and its structure."""
-    leaves, structure = tree.flatten(state, is_leaf=is_state)
-    allowed = (LinearState, Tensor) if tensors and any(is_state(leaf) for leaf in leaves) else LinearState
-    for leaf in leaves:
-        if not isinstance(leaf, allowed):
-            others = ", with any other tensors beside them" if tensors else ""
-            raise TypeError(
-                f"{caller} takes a state from init_state(), or dicts, lists and tuples of them{others}, "
-                f"but found a {type(leaf).__name__} there"
-            )
-    return leaves, structure

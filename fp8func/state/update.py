@@ -2,28 +2,37 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fp8func import compat, scaling
 from fp8func.recipe import OPERANDS
+from fp8func.state.foreign import flatten_states
 from fp8func.state.stack import Group, group_operands, ungroup
-from fp8func.state.types import LEAVES, LinearState, ProbedState, ScaleState, flatten_states, tree
+from fp8func.state.types import LEAVES, LinearState, ProbedState, ScaleState
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 State = TypeVar("State")
 
 
-def update_state(state: State, *, group: Any = None) -> State:
+def update_state(state: State, *, group: "ProcessGroup | DeviceMesh | None" = None) -> State:
     """End a step, for any pytree of states: shift each history and predict the next scales.
 
     With a process group or device mesh, the step's amaxes first go through one MAX all-reduce. Operands that
-    saw nothing stay as they are, and so do other tensors in the pytree.
+    saw nothing stay as they are, and so do other tensors in the pytree. Every leaf keeps its shape, stacked or not.
+
+    >>> _, state = fp8func.linear(torch.full((1, 2), 3.0), torch.ones(1, 2), fp8func.init_state())
+    >>> state.input.amax_history[:2], update_state(state).input.amax_history[:2]
+    (tensor([3., 0.]), tensor([0., 3.]))
     """
     states, structure = flatten_states(state, "update_state")
     groups, _ = end_step(group_operands(states), group)
-    return tree.unflatten(structure, ungroup(states, groups))
+    return structure.unflatten(ungroup(states, groups))
 
 
 def end_step(
@@ -64,7 +73,14 @@ def advance(group: Group, amax: Tensor) -> Group:
 
 
 def merge_state(*states: State, dim: int | None = None) -> State:
-    """The elementwise maximum of states from one step: across arguments, and along `dim` of vmap's output."""
+    """The elementwise maximum of states from one step: across arguments, and along `dim` of vmap's output.
+
+    The states have one structure and the same shapes. With `dim`, every leaf loses that stacked axis.
+
+    >>> run = lambda x: fp8func.linear(x, torch.ones(1, 2), fp8func.init_state())[1]
+    >>> merge_state(run(torch.ones(2)), run(torch.full((2,), 5.0))).input.amax_history[0]
+    tensor(5.)
+    """
     if not states:
         raise TypeError("merge_state needs at least one state")
     flat = [flatten_states(state, "merge_state", tensors=False) for state in states]
@@ -72,7 +88,7 @@ def merge_state(*states: State, dim: int | None = None) -> State:
     if any(other.paths() != structure.paths() for _, other in flat[1:]):
         raise ValueError("merge_state takes states of one structure, but these have different layers")
     layers = zip(*(leaves for leaves, _ in flat), strict=True)
-    return tree.unflatten(structure, [_merge_layer(versions, dim) for versions in layers])
+    return structure.unflatten([_merge_layer(versions, dim) for versions in layers])
 
 
 def _merge_layer(versions: Sequence[LinearState], dim: int | None) -> LinearState:

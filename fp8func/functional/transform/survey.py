@@ -1,0 +1,63 @@
+"""Find the products that a function's weights meet, by running it on tensors that have only shapes."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8func import compat
+from fp8func.functional.transform.weight import Weight
+
+
+class Survey(Weight):
+    """A weight whose products stay in high precision, and are only noted."""
+
+    is_surveyed = True
+
+    def __init__(self, path: str) -> None:
+        super().__init__({})
+        self.path = path
+        self.layers: dict[str, None] = {}  # their names, in order of use
+        self.uses: dict[str, None] = {}  # the others
+
+    def multiply(self, name: str, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        self.layers[name] = None
+        return F.linear(x, w, bias)
+
+    def note(self, use: str) -> None:
+        self.uses[use] = None
+
+    def reason(self) -> str:
+        """Why it has no layer."""
+        functions = ["an index" if use == "__getitem__" else use for use in self.uses if " " not in use]
+        reasons = [use for use in self.uses if " " in use]
+        reasons += [f"it goes into {', '.join(functions)}"] if functions else []
+        return "; ".join(reasons) or "the function does not use it"
+
+
+def survey(run: Callable[[], Any], tensors: Sequence[Tensor]) -> None:
+    """Call `run` without computing anything. If it needs its tensors' values, and they have some, it gets them."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        try:
+            with compat.fake_tensors():
+                run()
+        except Exception:
+            if any(tensor.is_meta for tensor in tensors):
+                raise
+        else:
+            return
+        with torch.random.fork_rng(sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})):
+            run()
+
+
+def report(weights: Sequence[Survey]) -> None:
+    """Warn of the weights that have a rule and no layer."""
+    if lines := [f"\n  {each.path or 'params'}: {each.reason()}" for each in weights if not each.layers]:
+        warnings.warn(
+            "these weights match a rule, but meet no product that transform takes, and stay in high precision; "
+            f"if that is meant, give them the rule None:{''.join(lines)}",
+            stacklevel=3,
+        )
