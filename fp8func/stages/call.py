@@ -89,14 +89,11 @@ class Loss(NamedTuple):
 
     ignore_index: int
     summed: bool
-    mean: bool  # the sum is divided by `divisor`
+    mean: bool  # the sum is divided by the number of targets that are not ignored
     smoothing: float
     cap: float | None
     classes: int | None = None  # only so many of a padded weight's rows count
     z_loss: float = 0.0  # times the square of each counted token's log-sum-exp
-
-    def divisor(self, target: Tensor) -> Tensor:
-        return (target != self.ignore_index).sum().clamp(min=1)
 
 
 class Call(NamedTuple):
