@@ -30,6 +30,7 @@ EXPECTED = {
     "update": [("2-layers", "update_state"), ("4-layers", "update_model")],
     "update-compiled": [("4-layers", "update_state-compiled"), ("4-layers", "first call")],
     "block": [(name, "over torchao-compiled") for name in ("converted-compiled", "fused-eager", "fused-compiled")],
+    "transform": [("transformed-compiled", f"over {peer}-compiled") for peer in ("threaded", "torchao")],
     "step": [("fused-compiled", "over torchao-compiled")],
     "host": [
         ("function", "of nn.Linear's time"),
@@ -64,9 +65,10 @@ def values(document, suite):
 @pytest.mark.parametrize(
     "command",
     [
-        *(suite for suite in SUITES if suite not in ("model", "job")),
+        *(suite for suite in SUITES if suite not in ("model", "job", "transform")),
         "model --only llama-1b",
         pytest.param("model", marks=pytest.mark.slow),
+        pytest.param("transform", marks=pytest.mark.slow),
     ],
 )
 def test_suite_checks_and_times_its_entries(bench, command, capsys):

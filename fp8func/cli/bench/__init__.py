@@ -30,19 +30,20 @@ SUITES = {
     "update-compiled": "functional.update_compiled",
     "block": "block.block",
     "step": "block.step",
+    "transform": "transform.transform",
     "head": "head.head",
     "experts": "experts.experts",
     "host": "overhead.host",
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("model", "job", "block", "head", "experts", "lora")
-ON_REQUEST = ("job", "update-compiled")  # they compile for minutes
+PROFILED = ("model", "job", "block", "head", "experts", "lora", "transform")
+ON_REQUEST = ("job", "update-compiled", "transform")  # they compile for minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    default = f"default: all but {' and '.join(ON_REQUEST)}"
+    default = f"default: all but {', '.join(ON_REQUEST)}"
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} ({default})")
     add("--json", type=Path, metavar="FILE", help="save the figures, with card and versions")
     add("--plot", type=Path, metavar="FILE", help="draw the sizes suite's speed-up against size")
