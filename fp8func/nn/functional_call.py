@@ -17,6 +17,11 @@ _CHECKPOINTING = (
     "not the given ones; switch the model's checkpointing off, and wrap the call in fp8func.remat instead"
 )
 
+_SHARDED = (
+    "FSDP computes with the parameters that it gathers, so those given to functional_call would get no gradient; "
+    "call the model itself and use .backward(), or leave it unsharded and use fp8func.distributed.gather_weight"
+)
+
 
 def _call_refusing_checkpoints(model: nn.Module, params: Any, args: Any, kwargs: Any) -> Any:
     with compat.refuse_saved_tensor_hooks(_CHECKPOINTING):
@@ -46,6 +51,29 @@ def _shared_entries(model: nn.Module, params: Mapping[str, Tensor]) -> list[tupl
     return entries
 
 
+def _foreign_names(model: nn.Module, params: Mapping[str, Tensor]) -> list[str]:
+    """The parameters for which `params` has another tensor than the model's own."""
+    named = model.named_parameters(remove_duplicate=False)
+    return [name for name, own in named if name in params and params[name] is not own]
+
+
+def _refuse_sharded(model: nn.Module, names: list[str]) -> None:
+    for prefix, module in model.named_modules():
+        is_sharded = any([kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__])
+        if is_sharded and any([not prefix or name.startswith(prefix + ".") for name in names]):
+            raise NotImplementedError(_SHARDED)
+
+
+def _refuse_replaced(given: dict[str, Tensor], params: Mapping[str, Tensor]) -> None:
+    """torch's call writes into `params` whatever the model put in place of a given tensor."""
+    if replaced := [name for name, tensor in given.items() if params[name] is not tensor]:
+        params.update(given)  # type: ignore[attr-defined]
+        raise NotImplementedError(
+            f"the model replaced its parameter {replaced[0]!r} during functional_call, as offloading and sharding "
+            "hooks do, so the given tensor would get no gradient; remove those hooks, or call the model itself"
+        )
+
+
 def functional_call(
     model: nn.Module,
     params: Mapping[str, Tensor],
@@ -58,6 +86,8 @@ def functional_call(
     The model's own parameters and float8 state are left untouched.
     """
     layers = match_layers(model, state, "functional_call")
+    given = {} if torch.compiler.is_compiling() else {name: params[name] for name in _foreign_names(model, params)}
+    _refuse_sharded(model, list(params) if torch.compiler.is_compiling() else list(given))
     slots, outer = {name: [state[name]] for name in state}, [layer.fp8_slot for layer in layers.values()]
     shared = _shared_entries(model, params)
     frozen = [module for module in model.modules() if isinstance(module, InferenceLayer) and not module.fp8_is_lent]
@@ -77,4 +107,5 @@ def functional_call(
             store[key] = value
         for layer, slot in zip(layers.values(), outer, strict=True):
             layer.fp8_slot = slot
+    _refuse_replaced(given, params)
     return output, {name: slot[0] for name, slot in slots.items()}

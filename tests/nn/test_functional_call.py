@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import fp8func
@@ -147,3 +149,28 @@ def test_bad_input():
 def test_the_given_states_recipe_is_the_one_that_runs():
     model, other = converted(), converted(recipe="blockwise")
     assert_identical(fp8func.functional_call(model, {}, fp8func.get_state(other), (batch(),))[0], other(batch()))
+
+
+def test_a_sharded_model_refuses_other_parameters_than_its_own():
+    model, x = fp8func.convert(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))), torch.randn(8, 32)
+    expected = model(x)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(model[1], mesh=dist.init_device_mesh("cpu", (1,)))
+        params, state = {name: p.detach().clone() for name, p in model.named_parameters()}, fp8func.get_state(model)
+        with pytest.raises(NotImplementedError, match=r"FSDP.*no gradient"):
+            fp8func.value_and_grad(loss_for(model))(params, state, x)
+        allowed = {"0.weight": params["0.weight"], "1.weight": model[1].weight}
+        assert_identical(fp8func.functional_call(model, allowed, state, x)[0], expected)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_hook_that_replaces_a_given_parameter_is_refused():
+    model = fp8func.convert(nn.Sequential(nn.Linear(16, 16)))
+    own = model[0].weight
+    model[0].register_forward_pre_hook(lambda layer, _: setattr(layer, "weight", own))
+    params = {"0.weight": (given := own.detach().clone())}
+    with pytest.raises(NotImplementedError, match=r"replaced its parameter '0\.weight'"):
+        fp8func.functional_call(model, params, fp8func.get_state(model), torch.randn(4, 16))
+    assert params["0.weight"] is given and model[0].weight is own
