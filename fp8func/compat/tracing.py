@@ -65,7 +65,8 @@ def _find_origin(context: Any) -> None:
     )
     effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
     known = {each.as_proxy().node: each for each in effects.id_to_variable.values() if type(each) is type(tensor)}
-    node, indices = tensor.as_proxy().node, []
+    node = tensor.as_proxy().node
+    indices: list[Any] = []
     while node not in known and node.target is operator.getitem:
         node, index = node.args
         indices.insert(0, _constant.create(index))

@@ -13,9 +13,9 @@ from fp8func.functional.quantize import QuantizedWeight
 from fp8func.ops import probe
 from fp8func.state.foreign import Structure, flatten_any, flatten_states
 from fp8func.state.stack import Group, group_operands, stack, ungroup
-from fp8func.state.types import LinearState, ProbedState, ScaleState, is_state, was_used
+from fp8func.state.types import LinearState, ProbedState, PyTree, ScaleState, is_state, was_used
 
-State = TypeVar("State")
+Value = TypeVar("Value")
 
 _HOOKS = (
     "torch.utils.checkpoint and other saved-tensor hooks do not work inside fp8func.value_and_grad, as they "
@@ -53,6 +53,11 @@ def _without_probe(node: Any) -> Any:
     return ScaleState(node.amax_history, node.scale, node.initialized) if isinstance(node, ProbedState) else node
 
 
+def _has_aux_first(result: Any) -> bool:
+    """Whether this is `((loss, aux), state)`, as from a transformed function."""
+    return isinstance(result[0], tuple | list) and len(result[0]) == 2
+
+
 def _split_result(
     result: Any, structure: Structure, given: list[LinearState], has_aux: bool
 ) -> tuple[Tensor, list[Any], Any]:
@@ -60,9 +65,13 @@ def _split_result(
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"the loss function must return {form}, got {type(result).__name__}; return its new state too")
     loss, state, aux = result[0], result[1], None
-    if has_aux:
+    if _has_aux_first(result):
+        if not has_aux:
+            raise TypeError("the loss function returned a pair in place of its loss; pass has_aux=True for (loss, aux)")
+        loss, aux = loss
+    elif has_aux:
         if not (isinstance(state, tuple | list) and len(state) == 2):
-            raise TypeError(f"with has_aux=True the loss function must return {form}")
+            raise TypeError(f"with has_aux=True the loss function must return {form} or ((loss, aux), state)")
         state, aux = state
     if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()):
         got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -86,8 +95,8 @@ def _split_result(
 def _warn_if_used(zeros: Tensor, name: str) -> Tensor:
     if was_used(zeros):
         warnings.warn(
-            f"a layer ran with the state{f' {name!r}' if name else ''}, but the loss function returned that state as it "
-            "got it, so the layer's scales will never be predicted; return the new state that the layer gave",
+            f"a layer ran with the state{f' {name!r}' if name else ''}, but the loss function returned that state "
+            "unchanged, so the layer's scales will never be predicted; return the new state that the layer gave",
             stacklevel=1,
         )
     return zeros
@@ -182,6 +191,8 @@ def _record_cotangents(given: list[LinearState], states: list[LinearState], cota
 class _Aux:
     """Carries whatever in `aux` is not a tensor around torch.func.grad, which lets only tensors out."""
 
+    is_first: bool  # it came beside the loss, and not beside the state
+
     def strip(self, aux: Any) -> list[Tensor]:
         aux = compat.pytree.tree_map(_without_probe, aux, is_leaf=lambda node: isinstance(node, ProbedState))
         leaves, self.structure = compat.pytree.tree_flatten(aux)
@@ -208,20 +219,22 @@ def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, ar
         result = fn(like_params.unflatten(live), structure.unflatten(states), *args, **kwargs)
         loss, states, aux = _split_result(result, structure, given, has_aux)
         _check_renewed(given, states, zeros, structure)
+        carrier.is_first = _has_aux_first(result)
         return loss, (states, carrier.strip(aux))
 
     grads, (loss, (states, aux)) = _differentiate(inner, [*_sources(weights), *probes.values()])
     state = structure.unflatten(_record_cotangents(given, states, dict(zip(probes, grads[count:], strict=True))))
+    if carrier.is_first:
+        return ((loss, carrier.restore(aux)), state), like_params.unflatten(grads[:count])
     return (loss, (state, carrier.restore(aux)) if has_aux else state), like_params.unflatten(grads[:count])
 
 
-def value_and_grad(
-    fn: Callable[..., tuple[Tensor, State]], *, has_aux: bool = False
-) -> Callable[..., tuple[tuple[Tensor, State], Any]]:
+def value_and_grad(fn: Callable[..., Value], *, has_aux: bool = False) -> Callable[..., tuple[Value, PyTree]]:
     """Turn `fn(params, state, ...) -> (loss, state)` into a function that returns `((loss, state), grads)`.
 
-    With `has_aux`, `(loss, (state, aux))` stands in both places. The returned state also records the amax of
-    each layer's grad_output. `loss` is a scalar, and `grads` has the structure and shapes of `params`.
+    With `has_aux`, `(loss, (state, aux))` stands in both places, or `((loss, aux), state)` as `transform` gives it.
+    The returned state also records the amax of each layer's grad_output.
+    `loss` is a scalar, and `grads` has the structure and shapes of `params`.
 
     >>> def loss_fn(w, state, x):
     ...     y, state = fp8func.linear(x, w, state)

@@ -1,7 +1,7 @@
 """States to and from flat dicts of plain tensors. docs/checkpoints.md specifies the format."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor

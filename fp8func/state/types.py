@@ -13,6 +13,7 @@ from fp8func import compat
 from fp8func.compat import patches
 from fp8func.recipe import OPERANDS, Delayed, Recipe, as_recipe
 
+PyTree = Any  # containers of tensors or states, for which Python has no type
 NAMESPACE = "fp8func"
 LEAVES = ("amax_history", "scale", "initialized")
 tree: Any = optree.pytree.reexport(namespace=NAMESPACE, module="fp8func.tree")

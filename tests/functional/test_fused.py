@@ -8,7 +8,7 @@ from torch.func import grad, hessian, jacrev, jvp, vmap
 import fp8func
 from fp8func import Recipe, Static
 from fp8func.runtime import run
-from tests.functional.layer import Calls
+from tests.functional.layer import Calls, assert_within
 from tests.helpers import assert_identical, error
 
 RECIPES = {
@@ -319,3 +319,28 @@ def test_bad_tuples():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_a_norm_without_a_gain_is_one_with_a_gain_of_ones(device, recipe):
+    x, w_in, w_out = (torch.randn(shape).to(device) for shape in [(24, 32), (48, 32), (32, 48)])
+    state, ones = fp8func.init_state(recipe, device=device), torch.ones(32, device=device)
+
+    def results(gain):
+        def loss_fn(params, states):
+            x, w_in, w_out = params
+            y, first = fp8func.rms_norm_linear(x, gain, w_in, states[0])
+            z, rest = fp8func.mlp(x, w_in, w_out, states[1:], activation="relu", norm=True, norm_weight=gain)
+            return y.square().mean() + z.mean(), [first, *rest]
+
+        (loss, _), grads = fp8func.value_and_grad(loss_fn)([x, w_in, w_out], [state] * 3)
+        return loss, grads
+
+    def exact(params):
+        y = F.rms_norm(params[0], (32,), eps=1e-6) @ params[1].T
+        return y.square().mean() + (y.relu() @ params[2].T).mean()
+
+    assert_within(results(None), results(ones), 0.01)
+    assert_within(results(None), torch.func.grad_and_value(exact)([x, w_in, w_out])[::-1], 0.2)
+    with pytest.raises(TypeError, match="norm_weight"):
+        fp8func.mlp(x, w_in, w_out, [state] * 2, activation="relu", norm=ones)

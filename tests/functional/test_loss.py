@@ -31,6 +31,9 @@ OPTIONS = {
     "smoothing": {"label_smoothing": 0.2},
     "softcap": {"softcap": 2.0},
     "all": {"reduction": "none", "label_smoothing": 0.1, "softcap": 3.0},
+    "z_loss": {"z_loss": 0.05},
+    "padded": {"num_classes": 400, "label_smoothing": 0.1, "reduction": "sum"},
+    "pre-training": {"z_loss": 0.05, "num_classes": 400, "reduction": "none", "label_smoothing": 0.1, "softcap": 3.0},
 }
 
 
@@ -54,11 +57,15 @@ def differentiate(loss_of, *leaves):
     return loss.detach(), *torch.autograd.grad(loss, leaves, cotangent.to(loss))
 
 
-def reference(x, w, bias, target, softcap=None, **options):
+def reference(x, w, bias, target, softcap=None, z_loss=0.0, num_classes=None, **options):
     def loss_of(x, w, bias):
-        logits = F.linear(x, w, bias)
+        logits = F.linear(x, w, bias)[..., :num_classes]
         logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-        loss = F.cross_entropy(logits.reshape(-1, len(w)), target.flatten(), **options)
+        loss = F.cross_entropy(logits.reshape(-1, logits.shape[-1]), target.flatten(), **options)
+        if z_loss:
+            counted = target.flatten() != options.get("ignore_index", -100)
+            z = z_loss * counted * logits.logsumexp(-1).flatten().square()
+            loss = loss + (z if loss.ndim else z.sum() / (1 if options.get("reduction") == "sum" else counted.sum()))
         return loss.view(target.shape) if loss.ndim else loss
 
     return differentiate(loss_of, x.double(), w.double(), bias.double())
@@ -83,6 +90,54 @@ def test_every_recipe(device, recipe, options):
     assert [t.dtype for t in actual] == [torch.float32] + [torch.bfloat16] * 3
     assert_within(actual[0], expected[0], 0.003 if recipe == "exact logits" else 0.02)
     assert_within(actual, expected, 0.05)
+
+
+@pytest.mark.parametrize("level", [0, -20], ids=["ordinary", "negative factor"])
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "exact logits", "exact grad_input"])
+def test_z_loss_sees_the_row_that_all_classes_share(device, recipe, level):
+    x, w, bias, target = problem(device)
+    args, options = (x, w + 2 * w[0], bias + level, target), {"z_loss": 0.1, "num_classes": 500}
+    actual, expected = ours(*args, RECIPES[recipe], **options), reference(*args, **options)
+    assert_within(actual[0], expected[0], 0.005)
+    assert_within(actual, expected, 0.06)
+    assert not (actual[2][500:].any() or actual[3][500:].any())
+
+
+def test_z_loss_and_num_classes_add_no_gemm_and_compile(device):
+    args, options, flops = problem(device), {"z_loss": 0.05, "num_classes": 400}, []
+    for each in ({}, options):
+        with FlopCounterMode(display=False) as counter:
+            ours(*args, Recipe(), **each)
+        flops.append(counter.get_total_flops())
+    assert flops[1] * 523 == flops[0] * 400
+    compiled = torch.compile(fp8func.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    assert_within(ours(*args, Recipe(), compiled, **options), ours(*args, Recipe(), **options), 1e-4)
+
+
+def test_diagnose_fn_keeps_the_z_loss():
+    x, w, bias, target = problem()
+    losses = []
+
+    def loss_fn(w, state):
+        loss, state = fp8func.linear_cross_entropy(x, w, target, state, bias=bias, z_loss=0.05, num_classes=400)
+        losses.append(loss)
+        return loss, state
+
+    fp8func.diagnostics.diagnose_fn(loss_fn, w, fp8func.init_state(), recipes="delayed")
+    assert_within(losses[0], reference(x, w, bias, target, z_loss=0.05, num_classes=400)[0], 1e-5)
+
+
+def test_bad_z_loss_and_num_classes():
+    args = problem()
+    for options in [
+        *({"z_loss": value} for value in (-1.0, float("nan"), torch.ones(()))),
+        *({"num_classes": value} for value in (0, 524, 4.0, True)),
+        {"z_loss": 0.1, "softcap": 30.0, "label_smoothing": 0.1},
+    ]:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            ours(*args, Recipe(), **options)
+    with pytest.raises(RuntimeError, match="out of range"):
+        ours(*args, Recipe(), num_classes=10)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

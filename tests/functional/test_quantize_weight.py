@@ -146,3 +146,17 @@ def test_a_weight_without_the_layout_for_grad_input_is_refused():
     cast, _ = fp8func.quantize_weight(w, fp8func.init_state(fp8func.Recipe.rowwise(high_precision=("grad_input",))))
     with pytest.raises(ValueError, match="high-precision grad_input"):
         fp8func.linear(x, cast, fp8func.init_state("rowwise"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fake_quantize_rounds_as_torch_does_and_passes_the_gradient(device, dtype):
+    x, g = (100 * torch.randn(2, 3, 5, 16)).clamp(-448, 448).to(device, dtype)
+
+    def fake(x):
+        return fp8func.fake_quantize(x, fp8func.Static(amax=448.0))
+
+    for function in (fake, torch.func.vmap(fake), torch.compile(fake, fullgraph=True, backend="aot_eager")):
+        y = function(leaf := x.clone().requires_grad_())
+        assert_identical((y, *torch.autograd.grad(y, leaf, g)), (x.to(torch.float8_e4m3fn).to(dtype), g))
+    rowwise = fp8func.Dynamic(granularity="rowwise")
+    assert_identical(fp8func.fake_quantize(x, rowwise), fp8func.quantize(x, rowwise).dequantize(dtype))

@@ -232,3 +232,30 @@ def test_nested_calls_return_no_graph_and_no_probe():
     (loss, (new, aux)), grad = fp8func.value_and_grad(outer, has_aux=True)(w, state)
     assert not (loss.requires_grad or grad.requires_grad)
     assert fp8func.tree.structure(aux) == fp8func.tree.structure(new) == fp8func.tree.structure(state)
+
+
+def forgetful(w, state, x, layer=fp8func.linear):
+    y, kept = layer(x, w, state["kept"])
+    return layer(y, w, state["lost"])[0].sum(), state | {"kept": kept}
+
+
+def forgetful_in_remat(w, state, x):
+    return forgetful(w, state, x, fp8func.remat(fp8func.linear))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        fp8func.value_and_grad(forgetful),
+        fp8func.value_and_grad(forgetful_in_remat),
+        fp8func.value_and_grad(fp8func.remat(forgetful)),
+        torch.func.vmap(fp8func.value_and_grad(forgetful), (None, None, 0)),
+        torch.compile(fp8func.value_and_grad(forgetful), fullgraph=True, backend="eager"),
+    ],
+    ids=["eager", "remat inside", "remat outside", "vmap", "compiled"],
+)
+def test_only_a_state_that_ran_and_came_back_unchanged_is_warned_of(step):
+    state = dict.fromkeys(["kept", "lost", "idle"], fp8func.init_state(Recipe(emulate=True)))
+    with pytest.warns(UserWarning, match="return the new state") as caught:
+        step(torch.randn(16, 16), state, torch.randn(2, 16))
+    assert {str(each.message).split("'")[1] for each in caught if "a layer ran" in str(each.message)} == {"lost"}

@@ -13,7 +13,7 @@ from fp8func.functional.transform.weight import Weight
 from fp8func.recipe import Recipe
 from fp8func.runtime import checks
 from fp8func.state.foreign import flatten_any
-from fp8func.state.types import LinearState, init_state
+from fp8func.state.types import LinearState, PyTree, init_state
 
 Result = TypeVar("Result")
 
@@ -76,7 +76,7 @@ class Transformed(Generic[Result]):
                 matches.append(_Match(i, paths[i], recipe))
         return matches
 
-    def init(self, params: Any, /, *args: Any, **kwargs: Any) -> dict[str, LinearState]:
+    def init(self, params: PyTree, /, *args: Any, **kwargs: Any) -> dict[str, LinearState]:
         """A fresh state for each weight that meets a product, by dotted path, on that weight's device.
 
         It computes nothing, so the tensors may be on the meta device. It warns of weights that have a rule but meet
@@ -90,14 +90,14 @@ class Transformed(Generic[Result]):
             self._ties[match.path] = owner.path
         weights = {owner.path: Survey(owner.path) for owner in owners.values()}
 
-        def run() -> None:
+        def run(leaves: list[Any], args: Any, kwargs: Any) -> None:
             given = list(leaves)
             for position, path, _ in matches:
                 tie = self._ties[path]
                 given[position] = stand_in(leaves[position].detach(), Place(weights[tie], tie))
             self._fn(structure.unflatten(given), *args, **kwargs)
 
-        survey(run, [leaf for leaf in flatten_any((params, args, kwargs))[0] if isinstance(leaf, Tensor)])
+        survey(run, leaves, args, kwargs)
         report(list(weights.values()))
         return {
             name: init_state(recipe, device=leaves[position].device)
@@ -106,7 +106,7 @@ class Transformed(Generic[Result]):
         }
 
     def __call__(
-        self, params: Any, state: Mapping[str, LinearState], /, *args: Any, **kwargs: Any
+        self, params: PyTree, state: Mapping[str, LinearState], /, *args: Any, **kwargs: Any
     ) -> tuple[Result, dict[str, LinearState]]:
         """The function's result, and the state with the inputs' and weights' amaxes recorded."""
         leaves, structure = flatten_any(params)

@@ -93,8 +93,8 @@ def stand_in(plain: Tensor, place: Place) -> Tensor:
     if place.weight.is_surveyed:
         layout = {"strides": plain.stride(), "dtype": plain.dtype, "device": plain.device}
         tensor = compat.wrapper_subclass(_Surveyed, plain.shape, **layout)
-    else:
-        tensor = plain.as_subclass(StandIn)
+    else:  # `_known` finds a stand-in by its node in the compiler's graph, so each needs its own
+        tensor = (plain.view_as(plain) if torch.compiler.is_compiling() else plain).as_subclass(StandIn)
     tensor.fp8_plain = plain
     tensor.fp8_place = place
     return tensor
@@ -119,8 +119,8 @@ def _refuse_operands(operator: str, operands: Any) -> None:
     _unwrapped(operands, places)
     if places:
         raise NotImplementedError(
-            f"transform cannot follow the weight {places[0].name!r} as an operand of torch's {operator}; loop or branch "
-            "in Python, or give that weight the rule None, or leave out transform and call fp8func.linear in the body"
+            f"transform cannot follow the weight {places[0].name!r} as an operand of torch's {operator}; use "
+            "Python's loop or branch, or give that weight the rule None, or call fp8func.linear in the body yourself"
         )
 
 

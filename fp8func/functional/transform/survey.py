@@ -1,5 +1,6 @@
 """Find the products that a function's weights meet, by running it on tensors that have only shapes."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.functional.transform.weight import Weight
+from fp8func.state.foreign import flatten_any
 
 
 class Survey(Weight):
@@ -38,19 +40,20 @@ class Survey(Weight):
         return "; ".join(reasons) or "the function does not use it"
 
 
-def survey(run: Callable[[], Any], tensors: Sequence[Tensor]) -> None:
+def survey(run: Callable[..., None], *arguments: Any) -> None:
     """Call `run` without computing anything. If it needs its tensors' values, and they have some, it gets them."""
+    leaves, structure = flatten_any(arguments)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        try:
-            with compat.fake_tensors():
-                run()
-        except Exception:
-            if any(tensor.is_meta for tensor in tensors):
-                raise
-        else:
-            return
+        if any(tensor.is_meta for tensor in tensors):
+            moved = {id(tensor): tensor.to("meta") for tensor in tensors}
+            with torch.device("meta"), compat.fake_tensors():
+                return run(*structure.unflatten([moved.get(id(leaf), leaf) for leaf in leaves]))
+        # Fake tensors fail in many ways on code that reads values. A true error comes again from the real run.
+        with contextlib.suppress(Exception), compat.fake_tensors():
+            return run(*arguments)
         with torch.random.fork_rng(sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})):
-            run()
+            return run(*arguments)
 
 
 def report(weights: Sequence[Survey]) -> None:
