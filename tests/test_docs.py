@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import runpy
@@ -48,3 +49,10 @@ def test_docstrings():
     results = [doctest.testmod(module, extraglobs={"fp8func": fp8func, "torch": torch}) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
+
+
+def test_every_public_function_has_an_example():
+    parts = fp8func, fp8func.diagnostics, fp8func.distributed, fp8func.hf
+    functions = [value for part in parts for name in part.__all__ if inspect.isfunction(value := getattr(part, name))]
+    assert fp8func.linear in functions
+    assert [function.__name__ for function in functions if ">>>" not in function.__doc__] == []

@@ -111,7 +111,12 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> 
 
 @torch.no_grad()
 def describe(model: nn.Module) -> Description:
-    """For each linear layer and module of experts: whether it is in float8, fused and native, and if not, why."""
+    """For each linear layer and module of experts: whether it is in float8, fused and native, and if not, why.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> [row["name"] for row in describe(model).rows]
+    ['0']
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe takes a torch.nn.Module, got {type(model).__name__}")
     obstacles = dict.fromkeys(stacked_experts(model), "convert takes only experts that transformers can group")

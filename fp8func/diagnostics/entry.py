@@ -22,7 +22,7 @@ from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
 from fp8func.stages.call import Call
 from fp8func.state.foreign import flatten_any, flatten_states
-from fp8func.state.types import LinearState, is_state
+from fp8func.state.types import LinearState, PyTree, is_state
 
 Recipes = Iterable[Recipe | str] | Mapping[str, Recipe | str] | Recipe | None
 
@@ -32,6 +32,11 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
 
     `recipes` is a list of recipes and presets' names, or a dict of them by label; by default, the presets. The
     model may be converted or not. It is left as it was, and so are its gradients and the random generators.
+
+    >>> model, x = torch.nn.Linear(16, 32), torch.randn(4, 16)
+    >>> report = diagnose(model, lambda model: model(x).square().mean(), recipes=["delayed", "rowwise"])
+    >>> [row["recipe"] for row in report.rows]
+    ['delayed', 'rowwise']
     """
     labelled, (modules, skipped) = _labelled(recipes), _layers(model)
     if not callable(run):
@@ -56,8 +61,16 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
     return _report(meters, labelled, skipped)
 
 
-def diagnose_fn(fn: Callable[..., Any], params: Any, state: Any, *args: Any, recipes: Recipes = None) -> Report:
-    """`diagnose` for `fn(params, state, *args) -> (loss, state)`. A layer's name is its path in `state`."""
+def diagnose_fn(fn: Callable[..., Any], params: PyTree, state: PyTree, *args: Any, recipes: Recipes = None) -> Report:
+    """`diagnose` for `fn(params, state, *args) -> (loss, state)`. A layer's name is its path in `state`.
+
+    >>> def loss_fn(w, state, x):
+    ...     y, state = fp8func.linear(x, w, state)
+    ...     return y.square().mean(), state
+    >>> report = diagnose_fn(loss_fn, torch.randn(32, 16), fp8func.init_state(), torch.randn(4, 16), recipes="rowwise")
+    >>> [row["recipe"] for row in report.rows]
+    ['rowwise']
+    """
     labelled, (states, structure) = _labelled(recipes), flatten_states(state, "diagnose_fn")
     meters = {name: Meter(labelled, each) for name, each in named_states(state, "diagnose_fn").items()}
     tensors = [leaf for leaf in flatten_any((params, args))[0] if isinstance(leaf, Tensor)]

@@ -141,6 +141,10 @@ def plot_history(states: Iterable[Any]) -> "Figure":
 
     The scale is drawn as its ceiling: the largest value that it can hold, at the step that it was predicted for.
     An amax above the ceiling is cast again by the guard, or clipped without one.
+
+    >>> _, state = fp8func.linear(torch.ones(4, 16), torch.ones(32, 16), fp8func.init_state())
+    >>> type(plot_history([fp8func.update_state(state)])).__name__
+    'Figure'
     """
     histories = _histories(states)
     layers = sorted({layer for own in histories.values() for layer in own}, key=counted)

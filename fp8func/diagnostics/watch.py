@@ -23,6 +23,13 @@ def metrics(before: Any, after: Any = None, /) -> dict[str, Tensor]:
 
     `metrics(model)` goes between the backward pass and the update. `metrics(before, after)` takes the state that a step
     got and the one that it returned, ahead of `update_state`.
+
+    Each value is a float32 scalar.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> model(torch.full((4, 16), 3.0)).sum().backward()
+    >>> metrics(model)["0.input.amax"]
+    tensor(3.)
     """
     if isinstance(before, nn.Module) != (after is None):
         raise TypeError("metrics takes a model, or two states: the one that a step got and the one that it returned")

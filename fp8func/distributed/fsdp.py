@@ -168,6 +168,15 @@ def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
     all-reduce. With `precompute`, `update_model(model, group=mesh)` carries the weights' amaxes in its own, and
     gathers make none; call it after any edit of the weights too. A warning names the layers that stay in high
     precision.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> from torch.distributed.fsdp import fully_shard
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> model = fully_shard(float8_all_gather(model), mesh=dist.init_device_mesh("cpu", (1,)))
+    >>> model(torch.ones(4, 16)).shape
+    torch.Size([4, 32])
+    >>> dist.destroy_process_group()
     """
     layers = require_layers(model, "float8_all_gather")
     _check(model, precompute)

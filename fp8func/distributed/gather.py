@@ -4,7 +4,7 @@ DTensors and torch's differentiable all-gather both fail under `torch.func.grad`
 """
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from fp8func.ops import Float8, Scales, required
 from fp8func.recipe import resolve
 from fp8func.runtime import checks
 from fp8func.state.types import LinearState, ScaleState
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class _Exchange(torch.autograd.Function):
@@ -73,11 +77,22 @@ def _gather(shard: Tensor, key: str, group: str, scale: Tensor | None, initializ
     return _Gather.apply(shard, key, group, scale, initialized)
 
 
-def gather_weight(shard: Tensor, state: LinearState, *, group: Any) -> tuple[QuantizedWeight, LinearState]:
+def gather_weight(
+    shard: Tensor, state: LinearState, *, group: "ProcessGroup | DeviceMesh"
+) -> tuple[QuantizedWeight, LinearState]:
     """`quantize_weight` for a weight whose rows are split equally over a process group or mesh, in rank order.
 
     Each rank casts its own rows and the float8 bytes are gathered. The backward pass gives each rank its rows of
     the mean gradient. Every rank of the group must make the call, and use its result.
+
+    `shard` is `(out / ranks, in)`, and the result stands for a weight of `(out, in)`.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> w, state = gather_weight(torch.ones(2, 16), fp8func.init_state(), group=dist.group.WORLD)
+    >>> fp8func.linear(torch.ones(1, 16), w, state)[0]
+    tensor([[16., 16.]])
+    >>> dist.destroy_process_group()
     """
     checks.state(state, "gather_weight")
     checks.weight(shard)

@@ -70,6 +70,14 @@ def fuse(model: Model, *, loss: bool = True) -> Model:
 
     With `loss`, a language model's head and loss go through `linear_cross_entropy`: in the head's recipe, or in high
     precision if it is not converted. Classes, parameters and hooks stay as they are, and `revert` undoes it.
+
+    >>> import transformers
+    >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    >>> model = fp8func.convert(model, filter_fn=lambda module, name: name != "lm_head")
+    >>> ids = torch.tensor([[1, 2, 3]])
+    >>> fuse(model)(ids, labels=ids).loss.shape
+    torch.Size([])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, got {type(model).__name__}")

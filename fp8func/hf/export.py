@@ -143,6 +143,14 @@ def quantized_weights(model: nn.Module, *, scheme: str = "block") -> Iterator[tu
 
     Each layer is cast when its turn comes, so finish reading before the next optimizer step. Some tensors share the
     model's memory. Under FSDP2 every rank must read them all, and each gets them whole.
+
+    >>> import transformers
+    >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    >>> model = fp8func.convert(model, filter_fn=lambda module, name: name != "lm_head")
+    >>> tensors = dict(quantized_weights(model, scheme="channel"))
+    >>> tensors["model.layers.0.mlp.up_proj.weight_scale"].shape
+    torch.Size([32, 1])
     """
     wanted = as_scheme(scheme)
     export = Export(Source(model), wanted)

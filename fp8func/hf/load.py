@@ -222,6 +222,15 @@ def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
 
     The layers hold the file's bytes and scales. The keywords are those of `from_pretrained`, such as `dtype`,
     `device_map`, `revision` and `attn_implementation`.
+
+    >>> import tempfile, transformers
+    >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    >>> model = fp8func.convert(model, filter_fn=lambda module, name: name != "lm_head")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fp8func.hf.save_quantized(model, folder, scheme="channel")
+    ...     load_quantized(folder)(torch.tensor([[1, 2, 3]])).logits.shape
+    torch.Size([1, 3, 8])
     """
     if refused := [key for key in _REFUSED if key in kwargs]:
         raise TypeError(f"load_quantized does not take {refused[0]}; for that, use transformers' from_pretrained")

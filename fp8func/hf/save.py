@@ -138,6 +138,15 @@ def save_quantized(model: nn.Module, folder: str | os.PathLike[str], *, scheme: 
     and FP8. Layers that servers read only in high precision are saved so, with a warning. A float8 checkpoint in
     `folder` is replaced once the new one is complete, and any other moves to the subfolder `original`. Rank 0
     writes; under FSDP2 every rank must call this.
+
+    >>> import tempfile, transformers
+    >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    >>> model = fp8func.convert(model, filter_fn=lambda module, name: name != "lm_head")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_quantized(model, folder, scheme="channel")
+    ...     transformers.AutoConfig.from_pretrained(folder).quantization_config["quant_method"]
+    'compressed-tensors'
     """
     folder, wanted = Path(folder), as_scheme(scheme)
     export = Export(Source(model), wanted)

@@ -226,6 +226,10 @@ def convert(
     `filter_fn(module, name)` picks the layers. One that cannot be converted faithfully is left as it is, with a
     warning. A layer that has another recipe gets this one and a fresh state. With `persistent=False` the state stays
     out of `state_dict()`. With `experts`, transformers' modules of stacked experts are among the layers.
+
+    >>> model = convert(torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU()))
+    >>> isinstance(model[0], fp8func.Linear), model(torch.ones(4, 16)).shape
+    (True, torch.Size([4, 32]))
     """
     for name, flag in (("persistent", persistent), ("experts", experts)):
         if not isinstance(flag, bool):
@@ -276,6 +280,10 @@ def revert(model: Model) -> Model:
     """Undo `convert`, `fuse` and `to_inference`, in place, and return the model.
 
     A frozen layer gets a trainable weight with its dequantized values.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> type(revert(model)[0]) is torch.nn.Linear
+    True
     """
     layers: dict[str, StatefulLayer] = dict(float8_layers(model))
     frozen = {name: module for name, module in model.named_modules() if isinstance(module, InferenceLayer)}
@@ -314,6 +322,11 @@ def to_inference(model: Model) -> Model:
 
     The outputs stay the same. The high-precision values are lost: save them first if they are still to be trained.
     For a layer that is frozen already, this frees what unmerging an adapter would need.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> before = model(torch.ones(4, 16))
+    >>> torch.equal(to_inference(model)(torch.ones(4, 16)), before)
+    True
     """
     layers = dict(float8_layers(model))
     if not (layers or has_frozen_layer(model)):

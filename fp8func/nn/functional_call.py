@@ -84,6 +84,12 @@ def functional_call(
     """`torch.func.functional_call` with the float8 state passed in and returned, as `get_state` lays it out.
 
     The model's own parameters and float8 state are left untouched.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> params, state = dict(model.named_parameters()), fp8func.get_state(model)
+    >>> y, state = functional_call(model, params, state, (torch.full((4, 16), 3.0),))
+    >>> y.shape, state["0"].input.amax_history[0]
+    (torch.Size([4, 32]), tensor(3.))
     """
     layers = match_layers(model, state, "functional_call")
     given = {} if torch.compiler.is_compiling() else {name: params[name] for name in _foreign_names(model, params)}

@@ -16,7 +16,13 @@ from fp8func.state.types import LinearState, admit_states, tree
 
 @torch.no_grad()
 def get_state(model: nn.Module) -> dict[str, LinearState]:
-    """A copy of the model's state by layer name, with what this step has recorded so far."""
+    """A copy of the model's state by layer name, with what this step has recorded so far.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> model(torch.full((4, 16), 3.0)).sum().backward()
+    >>> get_state(model)["0"].input.amax_history[0]
+    tensor(3.)
+    """
     layers = require_layers(model, "get_state")
     admit_states()
     stacks = Stacks(list(layers.values()))
@@ -44,7 +50,15 @@ def match_layers(model: nn.Module, state: Any, caller: str) -> dict[str, Float8L
 
 @torch.no_grad()
 def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
-    """Copy a state into the model's buffers, in place of whatever this step has recorded."""
+    """Copy a state into the model's buffers, in place of whatever this step has recorded.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> fresh = get_state(model)
+    >>> model(torch.full((4, 16), 3.0)).sum().backward()
+    >>> set_state(model, fresh)
+    >>> get_state(model)["0"].input.amax_history[0]
+    tensor(0.)
+    """
     layers = match_layers(model, state, "set_state")
     copies: list[tuple[Tensor, Tensor]] = []
     stacks = Stacks(list(layers.values()))

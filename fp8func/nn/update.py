@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ from fp8func.ops import step
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, find_operands, stack, stacked
 from fp8func.state.update import advance, end_step, over_ranks, step_amax
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Passenger(Protocol):
@@ -179,10 +183,16 @@ def _next_weight_scales(groups: list[Group], layers: Sequence[StatefulLayer]) ->
 
 
 @torch.no_grad()
-def update_model(model: nn.Module, *, group: Any = None) -> None:
+def update_model(model: nn.Module, *, group: "ProcessGroup | DeviceMesh | None" = None) -> None:
     """End a step: `update_state` on the model's buffers, in place.
 
     With a process group or device mesh, the step's amaxes first go through one MAX all-reduce.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> model(torch.full((4, 16), 3.0)).sum().backward()
+    >>> update_model(model)
+    >>> fp8func.get_state(model)["0"].input.amax_history[:2]
+    tensor([0., 3.])
     """
     layers = list(stateful_layers(model, "update_model").values())
     stacks, riders = stacks_of(model, layers), passengers(layers)
@@ -217,12 +227,24 @@ def innermost(optimizer: Any) -> Any:
 
 
 def update_after_step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, *, group: Any = None, reuse_weights: bool = False
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    group: "ProcessGroup | DeviceMesh | None" = None,
+    reuse_weights: bool = False,
 ) -> RemovableHandle:
     """Call `update_model` after each step of `optimizer`. Call `.remove()` on the result to stop.
 
     With `reuse_weights`, eager training casts each weight once in a step, for all microbatches and recomputations. The
     results are the same bits, and the casts take two bytes for each element of the weights.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> optimizer = torch.optim.SGD(model.parameters())
+    >>> handle = update_after_step(model, optimizer)
+    >>> model(torch.full((4, 16), 3.0)).sum().backward()
+    >>> optimizer.step()
+    >>> fp8func.get_state(model)["0"].input.amax_history[:2]
+    tensor([0., 3.])
     """
     layers = stateful_layers(model, "update_after_step").values()
     _require_group(passengers(layers), group, "update_after_step")

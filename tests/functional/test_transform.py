@@ -297,7 +297,7 @@ def counting_casts(counts):
     return aot_autograd(fw_compiler=count, bw_compiler=lambda graph, inputs: make_boxed_func(graph))
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["step", "loss"])
+@pytest.mark.parametrize("whole", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["step", "loss"])
 def test_compiled_products_share_their_inputs_cast_until_it_changes(device, whole):
     params = {name: torch.randn(48, 32).to(device) for name in "qkv"}
     x, counts = torch.randn(2, 20, 32).to(device), []
@@ -356,6 +356,16 @@ def test_a_cuda_graph_replays_a_step():
     x.mul_(100)
     graph.replay()
     assert_identical(result, value_and_grad(threaded)(params, state, x))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_compilers_cuda_graphs():
+    params, x = network("cuda")
+    f, state = started(plain, params, x)
+    step = torch.compile(value_and_grad(f), fullgraph=True, mode="reduce-overhead")
+    for factor in (1, 2, 4, 8):
+        assert_within(step(params, state, factor * x)[1], value_and_grad(threaded)(params, state, factor * x)[1], 0.05)
 
 
 def test_state_dict_and_diagnose_fn():
