@@ -16,7 +16,7 @@ from torch.func import grad, vmap
 import fp8func
 from fp8func import Recipe, remat, transform, tree, value_and_grad
 from tests import oracles
-from tests.functional.layer import PRESETS, assert_within
+from tests.functional.layer import PRESETS, assert_same_products, assert_within
 from tests.helpers import assert_identical, error
 
 pytestmark = pytest.mark.filterwarnings("error:these weights match", "error:a layer ran with")
@@ -58,6 +58,11 @@ def started(fn, *args, rules=None):
 
 def as_floats(result):
     return tree.map(torch.Tensor.float, result)
+
+
+def assert_same_step(actual, expected):
+    """On a GPU two routes accumulate in different orders, which moves some values of later casts by a float8 step."""
+    assert_within(as_floats(actual), as_floats(expected), 0.05 if tree.leaves(actual)[0].is_cuda else 1e-5)
 
 
 @pytest.mark.parametrize("recipe", PRESETS)
@@ -116,7 +121,7 @@ def test_each_product_is_a_float8_layer(device, product):
     f, state = started(lambda p, x: PRODUCTS[product](x, p["w"], b), {"w": w}, x)
     y, pullback, _ = torch.func.vjp(lambda x, w: f({"w": w}, state, x), x, w, has_aux=True)
     assert list(state) == ["w"] and type(y) is torch.Tensor
-    assert_within([y, *pullback(g)], list(oracles.float8_layer(x, w, g, Recipe())[:3]), 2e-3)
+    assert_same_products([y, *pullback(g)], list(oracles.float8_layer(x, w, g, Recipe())[:3]))
 
 
 def test_a_vector_on_either_side():
@@ -281,7 +286,7 @@ def test_remat_changes_nothing(device, where):
 
     f = {"inside": transform(fn), "outside": remat(transform(plain)), "nested": transform(remat(fn))}[where]
     state = transform(fn).init(params, x)
-    assert_within(*[as_floats(value_and_grad(g)(params, state, x)) for g in (f, threaded)], 1e-5)
+    assert_same_step(value_and_grad(f)(params, state, x), value_and_grad(threaded)(params, state, x))
 
 
 def counting_casts(counts):
@@ -312,7 +317,7 @@ def test_compiled_products_share_their_inputs_cast_until_it_changes(device, whol
     options = {"fullgraph": True, "backend": counting_casts(counts)}
     step = torch.compile(value_and_grad(f), **options) if whole else value_and_grad(torch.compile(f, **options))
     actual = step(params, state, x)
-    assert_within(as_floats(actual), as_floats(value_and_grad(f)(params, state, x)), 1e-3)
+    assert_same_step(actual, value_and_grad(f)(params, state, x))
     assert counts == [3]
     assert actual[0][1]["q"].input.scale.data_ptr() != actual[0][1]["k"].input.scale.data_ptr()
 
@@ -329,7 +334,7 @@ def test_a_compiled_step_with_remat_and_a_loop_over_a_stack(device):
     for stance in ("default", "fail_on_recompile"):
         with torch.compiler.set_stance(stance):
             actual = compiled(f, state)
-        assert_within(as_floats(actual), as_floats(step(threaded, state)), 1e-3)
+        assert_same_step(actual, step(threaded, state))
         state = actual[1]
 
 
