@@ -13,7 +13,7 @@ from torch import nn
 from fp8func import compat
 from fp8func.fusion import probe
 from fp8func.nn.handover import Handover, Skipped, collect
-from fp8func.nn.obstacles import UNEXAMINED, Obstacle, disturbance, hook_on
+from fp8func.nn.obstacles import CHANGED, UNEXAMINED, Obstacle, disturbance, hook_on
 from fp8func.nn.patch import Patch, is_free
 from fp8func.nn.projection import projection_in, run_together, shared_output, why_apart
 from fp8func.stages.call import Adapter, Adapters, Call
@@ -25,6 +25,7 @@ _KNOWN_NAMES = {
     "merged", "pop", "scaling", "to", "unmerge", "weight",
 }  # fmt: skip
 _NOT_PLAIN = "the adapter of {} has dropout or a bias, or is a variant such as DoRA"
+_NOT_LORA = "{} is not peft's LoRA as it is, or was added after fuse and then compiled"
 
 
 def _is_identity(dropout: nn.Module) -> bool:
@@ -106,15 +107,17 @@ def adopt(module: nn.Module) -> None:
         patch.install()
 
 
+def _is_lora(module: nn.Module) -> bool:
+    adopt(module)
+    patch = module.__dict__.get("fp8_patch")
+    return isinstance(patch, FusedAdapter) and patch.is_in_place()
+
+
 def _adapter_of(caller: Any, layer: Any) -> Adapter | Obstacle | None:
     """What calling `caller` adds to the layer's output."""
     if caller is layer:
         return None
-    adopt(caller)
-    patch = caller.__dict__.get("fp8_patch")
-    if not (isinstance(patch, FusedAdapter) and patch.is_in_place()):
-        return Obstacle("{} is not peft's LoRA as it is, or was added after fuse and then compiled", caller)
-    obstacle = hook_on(caller)
+    obstacle = hook_on(caller) if _is_lora(caller) else Obstacle(_NOT_LORA, caller)
     return _active(caller) if obstacle is None else obstacle
 
 
@@ -131,16 +134,29 @@ def adapters_of(callers: Sequence[Any], layers: Sequence[nn.Module]) -> Adapters
 
 
 def note_for(module: nn.Module, readers: tuple[Any, ...]) -> Handover | Obstacle:
-    """For layers of this module that read one input. An adapter that is not plain runs by itself, around its layer."""
+    """For layers of this module that read one input. A LoRA that is not plain runs by itself, around its layer.
+
+    A layer inside any other module stays out. That module may lend it another weight for the length of its own call,
+    as peft's does for `target_parameters`.
+    """
     children = [child for child in compat.children(module).values() if child is not None]
     wrappers = [child for child in children if "base_layer" in compat.children(child)]
     # A hook on an adapter could write to the input unseen, as one on a reader could.
     if (obstacle := why_apart(*readers) or hook_on(*wrappers) or _pending_unmerge(*wrappers)) is not None:
         return obstacle
-    callers: list[Any] = list(readers)
-    adapters: list[Adapter | None] = [None] * len(readers)
-    for wrapper in wrappers:
-        for i, reader in enumerate(readers):
-            if projection_in(wrapper) is reader and isinstance(adapter := _adapter_of(wrapper, reader), Adapter):
-                callers[i], adapters[i] = wrapper, adapter
-    return Handover(readers, tuple(callers), tuple(adapters))
+    members: list[tuple[Any, Any, Adapter | None]] = []
+    for reader in readers:
+        around = [wrapper for wrapper in wrappers if compat.children(wrapper)["base_layer"] is reader]
+        if not around and reader in children:
+            members.append((reader, reader, None))
+        elif len(around) == 1 and _is_lora(around[0]):
+            adapter = _active(around[0])
+            members.append((reader, around[0], adapter) if isinstance(adapter, Adapter) else (reader, reader, None))
+        elif around:
+            obstacle = Obstacle(_NOT_LORA, around[0])
+        else:
+            obstacle = Obstacle(CHANGED, module)
+    if obstacle is not None and len(members) < 2:
+        return obstacle
+    layers, callers, adapters = zip(*members, strict=True) if members else ((), (), ())
+    return Handover(layers, callers, adapters)

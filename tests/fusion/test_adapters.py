@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fp8func
 from fp8func.diagnostics import describe
-from tests.fusion.models import batch, body, build, stages, watching_calls
+from tests.fusion.models import batch, body, build, pair, stages, watching_calls
 from tests.helpers import assert_identical, error
 
 peft = pytest.importorskip("peft")
@@ -109,7 +109,7 @@ def test_some_layers_only(targets):
 
 def test_a_frozen_first_matrix_gets_no_gradient():
     models = twins(build("llama"))
-    for name, parameter in (pair for model in models for pair in model.named_parameters()):
+    for name, parameter in (item for model in models for item in model.named_parameters()):
         parameter.requires_grad_("lora_B" in name)
     expected, actual = (outcome(model, batch()) for model in models)
     assert_alike(actual, expected)
@@ -153,6 +153,33 @@ def test_other_kinds_run_through_peft_and_still_share_the_input(options):
     assert counts["3"] == counts["2"] == 2 and not found
     assert_alike(actual, outcome(converted, batch()))
     assert "dropout or a bias, or is a variant" in note_of(fused, "down_proj.base_layer")
+
+
+class Lending(nn.Module):
+    """A user's own adapter, which calls its layer with another weight."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return torch.func.functional_call(self.inner, {"weight": 2 * self.inner.weight}, (x,))
+
+
+@pytest.mark.parametrize("kind", ["before fuse", "after fuse", "a user's own"])
+def test_a_layer_that_is_lent_another_weight_stays_out_of_its_group(kind):
+    model = build("llama", num_hidden_layers=1)
+    if kind == "a user's own":
+        converted, fused = pair(model)
+        for layer in (converted.model.layers[0], fused.model.layers[0]):
+            layer.self_attn.k_proj, layer.mlp.up_proj = Lending(layer.self_attn.k_proj), Lending(layer.mlp.up_proj)
+    else:
+        lent = ["k_proj.weight", "up_proj.weight"]
+        converted, fused = twins(model, fuse_first=kind == "after fuse", targets=[], target_parameters=lent)
+    with stages() as counts:
+        actual = outcome(fused, batch())
+    assert_alike(actual, outcome(converted, batch()))
+    assert counts["2"] == 1  # the queries and the values
 
 
 def test_dropout_is_no_obstacle_in_evaluation():
