@@ -75,6 +75,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         layer.fp8_mend(weight.device)
         state = fresh_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
         cast = Float8(*[tensor.contiguous() for tensor in quantize_weight(weight, state)[0].rows])
+        vars(layer).pop("fp8_kept", None)  # it holds the high-precision weight
         layer.fp8_shape = tuple(weight.shape)
         layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
         holder, name = layer.fp8_holder()

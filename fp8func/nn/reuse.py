@@ -108,10 +108,11 @@ def _is_whole(weight: Any) -> bool:
     return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id"))
 
 
-def _stop(given: list[tuple[Any, KeptCast]]) -> None:
-    for layer, kept in given:
-        if layer.fp8_kept is kept:
-            del layer.fp8_kept
+def _stop(given: "weakref.WeakKeyDictionary[Any, weakref.ref[KeptCast]]") -> None:
+    """A layer may have been reverted or frozen since, or have been given another `KeptCast`."""
+    for layer, kept in list(given.items()):
+        if vars(layer).get("fp8_kept") is kept():
+            vars(layer).pop("fp8_kept", None)
 
 
 def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object) -> Any:
@@ -133,4 +134,5 @@ def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object
         )
     for layer, kept in given:
         layer.fp8_kept = kept
-    return weakref.finalize(owner, _stop, given)
+    # Python itself holds a finalizer's arguments, so they must keep neither a layer nor its cast alive.
+    return weakref.finalize(owner, _stop, weakref.WeakKeyDictionary({key: weakref.ref(kept) for key, kept in given}))

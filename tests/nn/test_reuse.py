@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import pickle
+import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -120,6 +123,35 @@ def test_a_copy_keeps_no_cast_and_removing_the_hook_ends_it(reusing):
         each(x)
         each.weight.data.mul_(3)
         assert_current(each, x)
+
+
+ENDS = {
+    "revert": lambda layer, optimizer: fp8func.revert(layer),
+    "to_inference": lambda layer, optimizer: fp8func.to_inference(layer),
+    "a second start": lambda layer, optimizer: fp8func.update_after_step(layer, optimizer, reuse_weights=True),
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_cast_that_no_update_will_drop_is_freed(reusing, end):
+    layer, optimizer, handle, x = reusing
+    kept, expected = weakref.ref(layer.fp8_kept), layer(x).detach()
+    ENDS[end](layer, optimizer)
+    assert kept() is None
+    with mock.patch.object(sys, "unraisablehook") as complaint:
+        handle.remove()
+    complaint.assert_not_called()
+    assert (getattr(layer, "fp8_kept", None) is not None) == (end == "a second start")
+    assert_identical(layer(x), nn.functional.linear(x, layer.weight, layer.bias) if end == "revert" else expected)
+
+
+def test_a_layer_that_refers_to_its_optimizer_is_freed():
+    layer = fp8func.Linear(32, 32)
+    layer.optimizer = torch.optim.SGD(layer.parameters())
+    fp8func.update_after_step(layer, layer.optimizer, reuse_weights=True)
+    layer = weakref.ref(layer)
+    gc.collect()
+    assert layer() is None
 
 
 def test_compiled_code_casts_the_weight_that_it_finds(reusing):
