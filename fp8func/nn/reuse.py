@@ -26,6 +26,9 @@ class KeptCast:
     stamp: tuple[Any, ...] | None = None  # of the weight that was cast
     weight: Tensor | None = None  # an alias, so that no other tensor gets its address
 
+    def __init__(self, stepped: set[int]) -> None:
+        self.stepped = stepped  # the ids of the optimizer's parameters
+
     def is_of(self, layer: Layer) -> bool:
         return self.stamp is not None and self.stamp == _stamp(layer)
 
@@ -38,7 +41,7 @@ class KeptCast:
 
 
 def _stamp(layer: Layer) -> tuple[Any, ...]:
-    return layer.weight.data_ptr(), compat.versions([layer.weight]), layer.recipe
+    return layer.weight.data_ptr(), compat.versions([layer.weight]), layer.weight.requires_grad, layer.recipe
 
 
 @tracing.planned
@@ -67,10 +70,25 @@ def _can_keep(layer: Layer) -> bool:
     return is_plain and not layer.weight.is_inference()
 
 
-def _renew(stale: list[tuple[KeptCast, Layer]]) -> None:
-    for kept, _ in stale:
-        kept.drop()
-    if not (stale := [(kept, layer) for kept, layer in stale if _can_keep(layer)]):
+def _is_whole(weight: Any) -> bool:
+    """Not sharded by FSDP2, tensor parallelism, FSDP1 or ZeRO-3, whose savings a whole cast would undo."""
+    return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id"))
+
+
+def _changes_only_in_steps(module: Any, stepped: set[int]) -> bool:
+    """A weight that another optimizer trains could change at any time. A replica of `nn.DataParallel` has no weight."""
+    holder, name = module.fp8_holder()
+    weight: Any = compat.own_tensors(holder)[0].get(name)
+    return _is_whole(weight) and (id(weight) in stepped or not weight.requires_grad)
+
+
+def _renew(modules: list[tuple[Any, Layer]]) -> None:
+    stale = []
+    for module, layer in modules:
+        module.fp8_kept.drop()
+        if _can_keep(layer) and _changes_only_in_steps(module, module.fp8_kept.stepped):
+            stale.append((module.fp8_kept, layer))
+    if not stale:
         return
     keys, weights, scales = zip(*[(layer.recipe, layer.weight, layer.state.weight) for _, layer in stale], strict=True)
     with torch.no_grad():
@@ -86,7 +104,7 @@ def with_kept_casts(modules: Sequence[Any], call: Call) -> Call:
     if call.layers[0].weight.is_cuda and step.is_capturing():  # a replay must cast the weight that it finds
         return call
     pairs = [(module.fp8_kept, layer) for module, layer in zip(modules, call.layers, strict=True)]
-    if stale := [(kept, layer) for kept, layer in pairs if kept is not None and not kept.is_of(layer)]:
+    if stale := [(modules[i], it) for i, (kept, it) in enumerate(pairs) if kept is not None and not kept.is_of(it)]:
         _renew(stale)
     layers = [layer if kept is None or kept.cast is None else _with_cast(layer, kept.cast) for kept, layer in pairs]
     return Call(call.x, tuple(layers), *call[2:])
@@ -103,11 +121,6 @@ def drop_casts(layers: Sequence[Any]) -> None:
             layer.fp8_kept.drop()
 
 
-def _is_whole(weight: Any) -> bool:
-    """Not sharded by FSDP2, tensor parallelism, FSDP1 or ZeRO-3, whose savings a whole cast would undo."""
-    return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id"))
-
-
 def _stop(given: "weakref.WeakKeyDictionary[Any, weakref.ref[KeptCast]]") -> None:
     """A layer may have been reverted or frozen since, or have been given another `KeptCast`."""
     for layer, kept in list(given.items()):
@@ -116,17 +129,9 @@ def _stop(given: "weakref.WeakKeyDictionary[Any, weakref.ref[KeptCast]]") -> Non
 
 
 def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object) -> Any:
-    """Let trainable layers keep their casts while `owner` lives, or until the result is called.
-
-    A weight that another optimizer trains could change at any time, so its cast is not kept.
-    """
+    """Let trainable layers keep their casts while `owner` lives, or until the result is called."""
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    given = []
-    for layer in layers:
-        holder, name = layer.fp8_holder()
-        weight = compat.own_tensors(holder)[0].get(name)
-        if _is_whole(weight) and (id(weight) in stepped or not weight.requires_grad):  # type: ignore[union-attr]
-            given.append((layer, KeptCast()))
+    given = [(layer, KeptCast(stepped)) for layer in layers if _changes_only_in_steps(layer, stepped)]
     if layers and not given:
         raise ValueError(
             "reuse_weights found no float8 layer whose whole weight this optimizer holds; pass the optimizer of those "

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import fp8func
+from fp8func import compat
 from fp8func.nn import reuse
 from tests.fusion.models import batch, body, build, watching_calls
 from tests.helpers import assert_identical
@@ -176,6 +177,29 @@ def test_a_weight_that_another_optimizer_trains_is_not_kept():
     assert counts == {"kept": 1, "own": 1}
     with pytest.raises(ValueError, match="pass the optimizer of those weights"):
         fp8func.update_after_step(model[1], optimizer, reuse_weights=True)
+
+
+@pytest.mark.parametrize("change", ["unfrozen", "replaced"])
+def test_nor_is_one_that_another_optimizer_takes_up_later(change):
+    model, x = nn.Sequential(fp8func.Linear(32, 32), fp8func.Linear(32, 32).requires_grad_(False)), torch.randn(5, 32)
+    optimizer = torch.optim.SGD(model[0].parameters())
+    fp8func.update_after_step(model, optimizer, reuse_weights=True)
+    model(x)
+    layer = model[1].requires_grad_() if change == "unfrozen" else model[0]
+    if change == "replaced":
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    model(x).sum().backward()
+    torch.optim.AdamW([layer.weight], 0.1, fused=True).step()
+    assert_current(layer, x)
+
+
+def test_a_replica_keeps_no_cast(reusing):
+    """Replicas share their attributes, and run in threads on different devices."""
+    layer, *_, x = reusing
+    replica = getattr(layer, compat.REPLICATE)()
+    replica.weight, replica.bias = 3 * layer.weight, layer.bias.clone()
+    assert_current(replica, x)
+    assert layer.fp8_kept.cast is None
 
 
 def test_under_trainer(tmp_path):
