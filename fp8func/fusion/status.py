@@ -15,7 +15,10 @@ from fp8func.nn.patch import Reporter, has_foreign_forward
 from fp8func.nn.projection import COMPOSED, FUSED, Projection
 
 _UNRECORDED = "compiled code recorded no call from inside its checkpoint, so this is only what fuse has found"
-_NO_STAGE = "its group fits no one stage, as with different recipes, high_precision or higher_order"
+_NO_STAGE = (
+    "its group fits no one stage, as with different recipes, high_precision or higher_order, "
+    "or if its input needs no gradient and only some of its layers train or have an adapter"
+)
 
 
 class Status(NamedTuple):

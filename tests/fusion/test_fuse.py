@@ -221,7 +221,8 @@ def test_lora(fuse_first):
     fused = adapted(fused) if fuse_first else fp8func.fuse(adapted(copy.deepcopy(converted)))
     with stages() as counts:
         actual = results(fused, batch())
-    assert counts == {"norm+3": 2, "1": 2, "norm+silu": 2}  # a head with an adapter computes its logits
+    # A head with an adapter computes its logits. The first keys depend on nothing that trains, which parts their group.
+    assert counts == {"norm+3": 1, "1": 2 + 3, "norm+silu": 2}
     assert_alike(actual, results(adapted(converted), batch()))
 
 
