@@ -93,6 +93,7 @@ class Loss(NamedTuple):
     smoothing: float
     cap: float | None
     classes: int | None = None  # only so many of a padded weight's rows count
+    is_known: bool = False  # the caller has each token's loss already, so the forward pass may give zeros
 
 
 class Call(NamedTuple):

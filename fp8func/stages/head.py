@@ -74,6 +74,11 @@ def _reduced(losses: Tensor, summed: bool, divisor: Tensor | None) -> Tensor:
     return column.clone() if divisor is None else column / divisor
 
 
+@tracing.step(lambda x: dense((x.shape[0], 1)))
+def _zero_losses(x: Tensor) -> Tensor:
+    return x.new_zeros((x.shape[0], 1), dtype=torch.float32)
+
+
 @tracing.step(lambda amax, factor: dense(amax.shape))
 def _times(amax: Tensor, factor: Tensor) -> Tensor:
     return amax * factor
@@ -132,6 +137,8 @@ class Head(Stage[SavedHead]):
         return Renewed(record(x, recipe.input, layer.state.input, recipe.emulate), weight)
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], SavedHead]:
+        if self.loss.is_known and self.layer.module:
+            return [_zero_losses(call.x)], [Renewed(None, None)], SavedHead(None, _for_backward(call))
         # A mean's cotangent is nearly always 1, and the gradients are then final as they are.
         summed = self.loss.summed
         divisor = share = None
