@@ -5,7 +5,10 @@ A name that a later torch lacks breaks only what needs it, when it is used, and 
 
 from fp8func.compat.autograd import (
     AccumulateGrad,
+    after_backward,
+    backward_id,
     eager_apply,
+    function_of,
     has_gradient_hooks,
     has_node_hooks,
     has_post_hooks,
@@ -15,7 +18,10 @@ from fp8func.compat.autograd import (
     note_post_hooks,
     pack_hook,
     refuse_saved_tensor_hooks,
+    run_accumulation_hooks,
+    running_node,
     saved_tensor_hook,
+    set_accumulation_hook,
     will_accumulate,
     will_run,
 )

@@ -54,6 +54,38 @@ def will_accumulate(node: Any) -> bool:
         return False
 
 
+_OWN_STEPS = "ending the steps of a prepared model"
+# The running backward pass's number, or -1; and the node that this thread is running, or None.
+backward_id: Callable[[], int] = private("_C._current_graph_task_id", _OWN_STEPS)
+running_node: Callable[[], Any] = private("_C._current_autograd_node", _OWN_STEPS)
+_engine = private("autograd.Variable._execution_engine", _OWN_STEPS)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass is complete, after the callbacks that are waiting already."""
+    _engine.queue_callback(callback)
+
+
+def run_accumulation_hooks(leaf: Tensor) -> None:
+    """Those that autograd runs when it has added to a leaf's `.grad`."""
+    if hooks := leaf._post_accumulate_grad_hooks:
+        for hook in hooks.values():
+            hook(leaf)
+
+
+def set_accumulation_hook(leaf: Tensor, hook: Callable[[Tensor], None] | None) -> None:
+    """Make this the only such hook of one of our own tensors."""
+    if leaf._post_accumulate_grad_hooks:
+        leaf._post_accumulate_grad_hooks.clear()
+    if hook is not None:
+        leaf.register_post_accumulate_grad_hook(hook)
+
+
+def function_of(node: Any) -> Any:
+    """The autograd Function that made this node."""
+    return node._forward_cls
+
+
 def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 

@@ -74,6 +74,7 @@ class Stateful(nn.Module):
     # During `functional_call`, a one-element list with the caller's state, which stands in for the buffers.
     fp8_slot: list[LinearState] | None
     fp8_gather: Any = None  # how FSDP2 gathers the weight, after `float8_all_gather`
+    fp8_clock: Any = None  # what ends its steps, after `prepare`
 
     def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:
         """Replace the buffers and the probes with a fresh state's."""
@@ -93,6 +94,13 @@ class Stateful(nn.Module):
     def _fp8_renew(self, device: torch.device) -> None:
         self._buffers.update(self._fp8_fresh_buffers(device))
         self.fp8_probes = _fresh_probes(device) if _DTYPES.keys() & self._buffers.keys() else None
+        self.fp8_set_clock(self.fp8_clock)
+
+    def fp8_set_clock(self, clock: Any) -> None:
+        """The probes tell it of each backward pass."""
+        self.fp8_clock = clock
+        if self.fp8_probes is not None and can_learn(self.fp8_probes):
+            compat.set_accumulation_hook(self.fp8_probes, None if clock is None else clock.hook)
 
     @property
     def fp8_persistent(self) -> bool:
@@ -162,6 +170,7 @@ class Stateful(nn.Module):
         if old.is_leaf and old.grad is not None and not old.is_meta:
             new.grad.copy_(old.grad.detach())
         self.fp8_probes = new
+        self.fp8_set_clock(self.fp8_clock)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds no `.grad`. One from an earlier release has the probes among the buffers."""

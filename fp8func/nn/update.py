@@ -36,6 +36,15 @@ def passengers(layers: Iterable[StatefulLayer]) -> list[tuple[StatefulLayer, Pas
     return [(layer, gather) for layer, gather in pairs if gather is not None and gather.precompute]
 
 
+def note_ended(layers: Iterable[StatefulLayer]) -> None:
+    """Tell a prepared model that it need not end these layers' steps by itself."""
+    last = None
+    for layer in layers:
+        if layer.fp8_clock is not None and layer.fp8_clock is not last:
+            last = layer.fp8_clock
+            last.stand_aside()
+
+
 def _buffers(layers: Sequence[StatefulLayer]) -> list[Tensor]:
     return [buffer for layer in layers for buffer in compat.own_tensors(layer)[1].values() if buffer is not None]
 
@@ -187,6 +196,7 @@ def update_model(model: nn.Module, *, group: Any = None) -> None:
     layers = list(stateful_layers(model, "update_model").values())
     stacks, riders = stacks_of(model, layers), passengers(layers)
     _require_group(riders, group, "update_model")
+    note_ended(layers)
     if not torch.compiler.is_compiling():
         idle.end_step(model, layers)
         warn_if_untrained(model)

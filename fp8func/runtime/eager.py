@@ -38,6 +38,8 @@ class _Eager(torch.autograd.Function):
         is_last = not compat.keeps_graph()
         ctx.pending, ctx.is_first = None if is_last else pending, False
         form, grads = pending.backward, cotangents[:-1]
+        if pending.probes:  # their amaxes bypass autograd. A prepared model learns of the pass from any one of them.
+            compat.run_accumulation_hooks(pending.probes[0])
         shown = saved[form.first_shown :]
         # Zero-bubble pipelines ask for the inputs' gradients first, and for the weights' later.
         stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads, is_first)
