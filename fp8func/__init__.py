@@ -33,6 +33,7 @@ from fp8func.nn import (
     update_model,
 )
 from fp8func.ops import GEMM_OPS
+from fp8func.preparation import prepare
 from fp8func.recipe import Delayed, Dynamic, Recipe, Static
 from fp8func.state import (
     ScaleState,
@@ -91,6 +92,7 @@ __all__ = [
     "load_state_dict",
     "merge_state",
     "mlp",
+    "prepare",
     "quantize",
     "quantize_weight",
     "remat",

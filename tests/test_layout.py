@@ -11,7 +11,7 @@ import fp8func
 ROOT = Path(fp8func.__file__).parent
 LOWEST_FIRST = [
     "compat", "tracing", "formats", "recipe", "scaling", "state", "ops", "stages", "runtime", "functional", "nn",
-    "fusion", "distributed", "diagnostics", "hf",
+    "fusion", "preparation", "distributed", "diagnostics", "hf",
 ]  # fmt: skip
 ON_TOP = ["__init__", "__main__", "cli"]  # which may import anything
 FILES = {

@@ -1,7 +1,6 @@
 """What a model's layers ran as in its last step, and why anything is off. The model does not run here."""
 
 import itertools
-import math
 import re
 from typing import Any
 
@@ -13,8 +12,8 @@ from fp8func.diagnostics import tables
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
 from fp8func.fusion.status import Status, fusion_status
-from fp8func.nn.convert import candidates, is_linear, stacked_experts
-from fp8func.nn.experts import Float8Experts, is_experts, weight_names
+from fp8func.nn.convert import candidates, count_weights, is_linear, stacked_experts
+from fp8func.nn.experts import Float8Experts
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.projection import Projection
 from fp8func.ops import probe, support
@@ -71,19 +70,15 @@ def _state_note(layer: Any) -> str:
         problem = "its state has never been updated"
     else:
         return "has not run in training"
+    if layer.fp8_clock is not None and not layer.fp8_clock.wait:
+        return ""  # its steps end by themselves, from the second on
     return problem and f"{problem}: call update_model after each step"
 
 
-def _weights(module: nn.Module, layers: tuple[Any, ...]) -> int:
-    """Without reading a weight, which may be computed."""
-    if layers and isinstance(layers[0], InferenceLayer):
-        return sum(math.prod(layer.fp8_shape) for layer in layers)
-    if is_linear(module):
-        own: Any = module
-        return own.in_features * own.out_features if isinstance(module, nn.Linear) else own.nx * own.nf
-    if is_experts(module):
-        return sum(getattr(module, name).numel() for name in weight_names(module))
-    return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
+def _why_left_out(module: nn.Module) -> str:
+    if reason := vars(module).get("fp8_left_out"):
+        return f"prepare left it out: {reason}"
+    return "convert left it out" if is_linear(module) else "convert left it out: see experts=True"
 
 
 def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> Row:
@@ -91,7 +86,7 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> 
     grouped = isinstance(module, Float8Experts)
     layers: Any = module.fp8_stacks if grouped else (module,) * isinstance(module, Projection)
     row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
-    notes = [obstacle or ("convert left it out" if is_linear(module) else "convert left it out: see experts=True")]
+    notes = [obstacle or _why_left_out(module)]
     if layers:
         recipe, device = layers[0].recipe, next(itertools.chain(module.parameters(), module.buffers())).device
         emulated = support.why_emulated(recipe, device, grouped=grouped)
@@ -106,7 +101,7 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> 
             notes.append(support.why_emulated(recipe, device, True, grouped) or "")
         notes += [_state_note(layer) for layer in layers if has_float8]
     notes.append(f"not fused: {fusion_note}" if fusion_note and not fused else fusion_note)
-    return row | {"weights": _weights(module, layers), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
+    return row | {"weights": count_weights(module), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
 
 
 @torch.no_grad()

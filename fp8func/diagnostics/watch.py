@@ -28,6 +28,11 @@ def metrics(before: Any, after: Any = None, /) -> dict[str, Tensor]:
         raise TypeError("metrics takes a model, or two states: the one that a step got and the one that it returned")
     if isinstance(before, nn.Module):
         layers = stateful_layers(before, "metrics")
+        if any(layer.fp8_clock is not None and layer.fp8_clock.has_ended_step for layer in layers.values()):
+            raise ValueError(
+                "this prepared model has ended the step with its backward pass, which leaves metrics nothing to read; "
+                "call fp8func.update_after_step(model, optimizer) before training, or pass hf.Callback()"
+            )
         stacks = stacks_of(before, list(layers.values()))
         groups = stacks.current()
         return _metrics(list(layers), groups, stacks.recorded(groups))

@@ -37,7 +37,7 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
     return layer if head.fp8_slot is None else layer._replace(probe=None), run_call
 
 
-def _head_obstacle(head: nn.Module) -> str:
+def head_obstacle(head: nn.Module) -> str:
     """Why the head has to be called as it is; "" if nothing would be lost without that."""
     if type(head).forward not in (nn.Linear.forward, Projection.forward) or "forward" in vars(head):
         return "the head has an adapter, or another forward method"
@@ -115,7 +115,7 @@ class FusedLoss(Patch):
             return "the whole model is compiled or transformed"
         usage = self._usage()
         usage.start_call()
-        return _head_obstacle(getattr(module, self.head)) or usage.expected.obstacle
+        return head_obstacle(getattr(module, self.head)) or usage.expected.obstacle
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get(self.labels)

@@ -90,8 +90,11 @@ class _Survey:
         if has_foreign_forward(patch.module):
             reason = f"another library has replaced the forward method of {self.names[patch.module]}"
             return Status(False, reason, head in self.bypassed)
+        if patch.reason is None and isinstance(head, Projection) and idle.last_run(head) == FUSED:  # as under TRL
+            return Status(True, "")
         if patch.reason is None and self.has_run and not self.has_gaps:
-            return Status(False, "the model's own forward method did not run")
+            is_idle = isinstance(head, Projection) and not idle.last_run(head)
+            return Status(False, "the model's own forward method did not run", is_idle)
         return Status(not patch.reason, patch.reason or "")
 
 

@@ -4,6 +4,7 @@ A layer changes its class in place, so whatever refers to it, its parameters or 
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -32,6 +33,13 @@ def _conv1d_base(cls: type) -> type | None:
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or _conv1d_base(type(module)) is not None
+
+
+def is_prepared_head(module: Any) -> bool:
+    """Whether `prepare` gave it exact logits and float8 gradients."""
+    return (
+        isinstance(module, Float8Layer) and "fp8_is_head" in vars(module) and "output" in module.recipe.high_precision
+    )
 
 
 def _blank(original: type, kind: type) -> Any:
@@ -180,6 +188,17 @@ def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     return found
 
 
+def count_weights(module: Any) -> int:
+    """Of a linear layer or a module of experts, without reading a weight, which may be computed."""
+    if is_linear(module):
+        return module.in_features * module.out_features if isinstance(module, nn.Linear) else module.nx * module.nf
+    if isinstance(module, FrozenExperts):
+        return sum(math.prod(stack.fp8_shape) for stack in module.fp8_stacks)
+    if is_experts(module):
+        return sum(getattr(module, name).numel() for name in weight_names(module))
+    return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
+
+
 def _warn_of_experts(model: nn.Module, offered: bool) -> None:
     """Those that were `offered` to the filter, or are named in another warning, need none."""
     left = {
@@ -201,6 +220,7 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
 
 def _convert_one(module: Any, recipe: Recipe, persistent: bool) -> None:
     kind = Float8Layer if is_linear(module) else Float8Experts
+    vars(module).pop("fp8_left_out", None)
     if not isinstance(module, kind):
         _set_class(module, float8_class(type_before_parametrizations(module), kind))
         for child, name in zip(STACKS, weight_names(module), strict=True) if kind is Float8Experts else ():
@@ -272,8 +292,15 @@ def strip(layer: StatefulLayer) -> None:
     _set_class(layer, original_class(layer))
 
 
+def _unprepare(module: nn.Module) -> None:
+    vars(module).pop("fp8_left_out", None)
+    for name in ("fp8_steps", "fp8_head_hooks"):
+        if name in vars(module):
+            vars(module).pop(name).remove()
+
+
 def revert(model: Model) -> Model:
-    """Undo `convert`, `fuse` and `to_inference`, in place, and return the model.
+    """Undo `prepare`, `convert`, `fuse` and `to_inference`, in place, and return the model.
 
     A frozen layer gets a trainable weight with its dequantized values.
     """
@@ -288,6 +315,7 @@ def revert(model: Model) -> Model:
             raise ValueError(f"the frozen weight of {name or 'the model'} is sharded or computed; revert before that")
     for module in model.modules():
         unfuse(module)
+        _unprepare(module)
     for layer in frozen.values():
         with torch.inference_mode(False):
             put_weight(*layer.fp8_holder(), nn.Parameter(layer.weight.read()))
@@ -313,11 +341,18 @@ def to_inference(model: Model) -> Model:
     """Swap each converted layer's weight for its float8 cast, in place, and return the model.
 
     The outputs stay the same. The high-precision values are lost: save them first if they are still to be trained.
-    For a layer that is frozen already, this frees what unmerging an adapter would need.
+    For a layer that is frozen already, this frees what unmerging an adapter would need. A head that `prepare` has
+    converted keeps its weight.
     """
     layers = dict(float8_layers(model))
     if not (layers or has_frozen_layer(model)):
         raise ValueError("to_inference found no float8 layer in this model; call fp8func.convert(model) first")
+    freeze_layers(model, {name: layer for name, layer in layers.items() if not is_prepared_head(layer)})
+    return model
+
+
+def freeze_layers(model: nn.Module, layers: dict[str, Float8Layer]) -> None:
+    """`to_inference` for some of a model's layers."""
     for name, layer in layers.items():
         InferenceLayer.check(name, layer)
         _require_own_class("to_inference", name, layer)
@@ -330,4 +365,3 @@ def to_inference(model: Model) -> Model:
     set_save_warning(model)
     if not isinstance(model, InferenceLayer | FrozenExperts):  # one layer tells nothing about its model
         watch_training(model)
-    return model

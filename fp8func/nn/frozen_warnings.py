@@ -58,7 +58,8 @@ def warn_if_untrained(model: nn.Module) -> None:
     _checked.add(model)
     if not (has_frozen_layer(model) and any(parameter.requires_grad for parameter in model.parameters())):
         return
-    if not any(isinstance(module, Float8Layer) or _is_adapter(module) for module in model.modules()):
+    body = [module for module in model.modules() if "fp8_is_head" not in vars(module)]  # `prepare` never freezes that
+    if not any(isinstance(module, Float8Layer) or _is_adapter(module) for module in body):
         warnings.warn(_UNTRAINED, stacklevel=3)
 
 

@@ -1,5 +1,6 @@
 """Float8 layers that did not run in a step, because another library computes in their place."""
 
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,12 @@ from torch import nn
 
 from fp8func.nn import record
 from fp8func.nn.patch import has_foreign_forward
+
+_TRL_HEAD = (
+    "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
+    "leave activation_offloading and cast_lm_head_to_fp32 off, and instead of peft_config, call get_peft_model and "
+    "then fp8func.prepare. This needs a TRL whose fused head is that of 1.20"
+)
 
 
 def last_run(layer: Any) -> str:
@@ -37,6 +44,19 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
     if bypassed := bypassed_layers(model, unexplained):
         _warn_once(bypassed)
+    heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
+    if heads and len(idle) < len(layers) and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
+        record.record([head.fp8_record for head in heads], "was_warned_of", True)
+        warnings.warn(_TRL_HEAD, stacklevel=3)
+
+
+def _is_from_trl(forward: Any) -> bool:
+    """Whether TRL has wrapped this method, perhaps inside other wrappers."""
+
+    def is_trl(function: Any) -> bool:
+        return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
+
+    return forward is not None and is_trl(inspect.unwrap(forward, stop=is_trl))
 
 
 def _warn_once(bypassed: dict[nn.Module, str]) -> None:

@@ -1,0 +1,74 @@
+"""The head's gradients under TRL, whose trainers read the head's weight and never call it.
+
+TRL's own function still computes each token's log-probability, so its losses and metrics keep their bits. Only the way
+back changes: the model's output gets the same values, with their gradient going through our loss. Whatever else TRL's
+function gives, such as the entropy, keeps TRL's backward pass.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8func import compat
+from fp8func.fusion.head import head_obstacle
+from fp8func.nn.convert import is_prepared_head
+from fp8func.nn.projection import run_modules
+from fp8func.stages.call import Call, Loss
+
+# The arguments of TRL's function in 1.20. One that takes others may compute something else, and is left alone.
+_KNOWN_ARGUMENTS = [
+    "ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale",
+    "outputs", "support_ids", "score_ids",
+]  # fmt: skip
+_KNOWN_SAVED = 13
+_SUPPORT = 8  # among the saved tensors, of the classes to which a sampler was restricted
+
+
+def _trl_node(log_probs: Tensor) -> Any:
+    """The node of TRL's function, if it is the known one. Only views and masks lie between."""
+    node: Any = log_probs.grad_fn
+    while node is not None and node.name().startswith(("View", "Masked", "Clone")):
+        node = next((each for each, _ in node.next_functions if each is not None), None)
+    if node is None or node.name() != "_ChunkedLogProbFunctionBackward":
+        return None
+    arguments = list(inspect.signature(compat.function_of(node).forward).parameters)
+    return node if arguments == _KNOWN_ARGUMENTS else None
+
+
+def _losses(head: Any, node: Any) -> Tensor | None:
+    """Zeros with the gradient of each token's loss; None if ours is not the loss that TRL has computed."""
+    saved = node.saved_tensors
+    if len(saved) != _KNOWN_SAVED or saved[_SUPPORT] is not None:
+        return None
+    x, weight, bias, target = saved[:4]
+    scale = node.logit_scale / node.temperature
+    if not (x.shape[0] and scale > 0 and weight.shape == head.fp8_features and compat.has_memory(weight)):
+        return None
+    if scale != 1:
+        x, bias = x * scale, None if bias is None else bias * scale
+    cap = node.softcap / node.temperature if node.softcap else None
+    loss = Loss(-100, summed=False, mean=False, smoothing=0.0, cap=cap, is_known=True)
+    call = Call(x, (head.fp8_layer(weight, bias),), target=target, loss=loss)
+    is_mixed = not x.dtype == weight.dtype == node.compute_dtype
+    with torch.autocast(x.device.type, node.compute_dtype if is_mixed else None, is_mixed):
+        losses = run_modules((head,), call)[0].view(-1)
+    return losses - losses.detach()
+
+
+def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
+    """A forward hook. Pickles name it."""
+    if compat.is_traced() or type(output).__name__ != "FusedCausalLMOutput" or compat.has_saved_tensor_hooks():
+        return
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    if not is_prepared_head(head) or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
+        return
+    if (losses := _losses(head, node)) is None:
+        return
+    mask = output.label_mask
+    if losses.numel() == mask.numel():
+        losses = losses.view(mask.shape).masked_fill(~mask, 0.0)
+    else:  # on a GPU, TRL keeps only the tokens that count
+        losses = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
+    output.log_probs = output.log_probs.detach() - losses

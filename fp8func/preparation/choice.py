@@ -1,0 +1,181 @@
+"""Which layers `prepare` takes, by the model's structure and by what it declares about itself."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fp8func import compat
+from fp8func.nn.convert import candidates, is_linear, stacked_experts
+from fp8func.nn.experts import is_experts
+from fp8func.preparation.handed import handed_weights
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+# The child in which peft, activation checkpointing, the compiler and FSDP1 keep the module that they stand for.
+_WRAPPED = ("base_layer", "_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
+# Only names tell these from other layers.
+_ROUTER_CLASS = re.compile("Router|Gating")
+_MODULATION_CLASS = re.compile("Norm|Modulation")
+_MODULATION_NAME = re.compile("modulation|adaln|time_emb|temb", re.IGNORECASE)
+
+
+class Place(NamedTuple):
+    """Where a module is, as if nothing had been wrapped."""
+
+    names: tuple[str, ...]  # from the model down to it
+    owners: tuple[nn.Module, ...]  # the module that has each of those names
+    is_adapter: bool  # it is in one of peft's wrappers, beside the wrapped layer
+
+
+def _places(module: nn.Module, place: Place) -> Iterator[tuple[nn.Module, Place]]:
+    yield module, place
+    is_adapted = "base_layer" in compat.children(module)
+    for name, child in module.named_children():
+        if name in _WRAPPED:
+            yield from _places(child, place)
+        else:
+            inner = Place((*place.names, name), (*place.owners, module), place.is_adapter or is_adapted)
+            yield from _places(child, inner)
+
+
+def _unwrapped(module: Any) -> Any:
+    children = compat.children(module) if isinstance(module, nn.Module) else {}
+    return next((_unwrapped(children[name]) for name in _WRAPPED if name in children), module)
+
+
+def _features(layer: Any) -> tuple[int, int]:
+    """How many a linear layer takes, and how many it gives."""
+    return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+
+
+def _is_declared(place: Place) -> bool:
+    """transformers' and diffusers' models list what must stay in float32, and the latter what float8 would harm."""
+    for depth, owner in enumerate(place.owners):
+        path = ".".join(place.names[depth:])
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            if any(f".{name}." in f".{path}.weight." for name in _declared(owner, attribute)):
+                return True
+        if any(re.search(pattern, path) for pattern in _declared(owner, "_skip_layerwise_casting_patterns")):
+            return True
+    return False
+
+
+def _declared(module: nn.Module, attribute: str) -> Any:
+    """Not by `getattr`, which a wrapper would answer for the model inside it."""
+    names = vars(module).get(attribute, getattr(type(module), attribute, None))
+    return names if isinstance(names, list | tuple | set) else ()
+
+
+def head_owners(model: nn.Module) -> list[Any]:
+    """The modules that name their head, as transformers' models do."""
+    return [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
+
+
+class Survey:
+    """A model's linear layers and modules of experts, and the reason for each that `prepare` leaves out."""
+
+    def __init__(self, model: nn.Module, min_width: int) -> None:
+        self.min_width = min_width
+        self.places = dict(reversed(list(_places(model, Place((), (), False)))))  # a shared module has its first
+        self.candidates = candidates(model, experts=True)
+        self.layers = [module for _, module, _ in self.candidates if not self.places[module].is_adapter]
+        self.inside: dict[nn.Module, list[nn.Module]] = collections.defaultdict(list)  # the layers below a module
+        for layer in self.layers:
+            for owner in self.places[layer].owners:
+                self.inside[owner].append(layer)
+        self.stacks = stacked_experts(model)
+        self.blocks = {block for module in model.modules() for block in self._blocks_in(module)}
+        self.heads = self._heads(model)
+
+    def _blocks_in(self, container: nn.Module) -> list[nn.Module]:
+        """Its children that have layers inside and a sibling of their class. In a list, one alone may be a block."""
+        if not isinstance(container, _CONTAINERS):
+            return []
+        children = [child for child in map(_unwrapped, container.children()) if child in self.inside]
+        counts = collections.Counter(type(child).__name__ for child in children)  # FSDP2 makes a class for each
+        is_list = isinstance(container, nn.ModuleList)
+        return [each for each in children if counts[type(each).__name__] > 1 or (is_list and self.inside[each][1:])]
+
+    def _heads(self, model: nn.Module) -> set[nn.Module]:
+        """A language model names its head. Otherwise that is a last layer with the shape of an embedding."""
+        if owners := head_owners(model):
+            named = (_unwrapped(owner.get_output_embeddings()) for owner in owners)
+            return {head for head in named if isinstance(head, nn.Linear)}
+        shapes = {(m.embedding_dim, m.num_embeddings) for m in model.modules() if isinstance(m, nn.Embedding)}
+        lasts = [layer for layer in self.layers[-1:] if isinstance(layer, nn.Linear) and not self._is_in_block(layer)]
+        return {layer for layer in lasts if _features(layer) in shapes}
+
+    def _is_in_block(self, layer: nn.Module) -> bool:
+        return not self.blocks.isdisjoint(self.places[layer].owners)
+
+    def _expert_counts(self, module: nn.Module) -> set[int]:
+        """How many experts it has beside a router: in a stack, or as a list of blocks."""
+        children = list(map(_unwrapped, module.children()))
+        stacks = [stack for each in (module, *children) for stack in self.stacks.get(each, ()) if stack.ndim == 3]
+        lists = [each for each in children if isinstance(each, nn.ModuleList | nn.ModuleDict) and self._blocks_in(each)]
+        return {stack.shape[0] for stack in stacks} | set(map(len, lists))
+
+    def _is_router(self, layer: nn.Module) -> bool:
+        """It gives one number in all, one for each expert, or one or two for each head."""
+        outputs, owners = _features(layer)[1], self.places[layer].owners
+        if not owners:
+            return False
+        counts = {1, *self._expert_counts(owners[-1])}
+        sizes = {name: value for name, value in vars(owners[-1]).items() if type(value) is int and value > 0}
+        if outputs % sizes.get("head_dim", outputs + 1):  # or it may be a key of few heads
+            counts |= {factor * value for name, value in sizes.items() if name.endswith("heads") for factor in (1, 2)}
+        if owners[1:] and self.inside[owners[-1]] == [layer]:  # it has a module to itself
+            counts |= self._expert_counts(owners[-2])
+        has_experts = owners[-1] in self.stacks or self._expert_counts(owners[-1])
+        return outputs in counts or bool(_ROUTER_CLASS.search(type(owners[-1]).__name__) and not has_experts)
+
+    def _is_modulation(self, layer: nn.Module) -> bool:
+        """It turns a sample's one conditioning vector into scales and shifts, so it sees too few rows for float8."""
+        names, owners, _ = self.places[layer]
+        if not owners:
+            return False
+        parent = owners[-1]
+        if isinstance(parent, nn.Sequential):
+            return isinstance(parent[0], nn.SiLU) or any(map(_MODULATION_NAME.search, names[-2:]))
+        is_alone = self.inside[parent] == [layer]
+        return bool(
+            _MODULATION_NAME.search(names[-1]) or (is_alone and _MODULATION_CLASS.search(type(parent).__name__))
+        )
+
+    def _width(self, layer: Any) -> int:
+        """Siblings that take as many features may share an input, so their outputs count together.
+
+        Experts are as wide as their tokens, since all of them run in one GEMM.
+        """
+        if is_experts(layer):
+            return layer.down_proj.shape[-1 if layer.is_transposed else -2]
+        inputs, outputs = _features(layer)
+        owners = self.places[layer].owners
+        if owners and not isinstance(owners[-1], _CONTAINERS) and layer not in self.heads:
+            siblings = [_features(each) for each in map(_unwrapped, owners[-1].children()) if is_linear(each)]
+            outputs = sum(gives for takes, gives in siblings if takes == inputs)
+        return min(inputs, outputs)
+
+    def reason(self, layer: nn.Module) -> str | None:
+        """Why it is left out, or None."""
+        place = self.places[layer]
+        if place.is_adapter:
+            return "it is part of an adapter"
+        if layer not in self.heads:
+            if self.blocks and not self._is_in_block(layer):
+                return "it is outside the model's repeated blocks"
+            if not self.blocks and layer is self.layers[-1] and is_linear(layer):
+                return "it is the model's last layer"
+            if is_linear(layer) and self._is_router(layer):
+                return "it is a router or a gate"
+            if is_linear(layer) and self._is_modulation(layer):
+                return "it is a modulation layer"
+            if place.owners and place.names[-1] in handed_weights(type(place.owners[-1])):
+                return "the model hands its weight to other code instead of calling it"
+        if _is_declared(place):
+            return "the model asks to keep it in high precision"
+        if (width := self._width(layer)) < self.min_width:
+            return f"it is {width} wide, and min_width is {self.min_width}"
+        return None

@@ -1,0 +1,49 @@
+"""A language model's head: exact logits and float8 gradients, also after its vocabulary is resized."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch import nn
+
+from fp8func.fusion.trl import take_trl_gradients
+from fp8func.nn.convert import convert, is_prepared_head
+from fp8func.preparation.choice import head_owners
+from fp8func.recipe import GEMMS, Recipe
+
+
+def convert_head(head: nn.Module, recipe: Recipe) -> None:
+    exact = tuple(name for name in GEMMS if name == "output" or name in recipe.high_precision)
+    convert(head, dataclasses.replace(recipe, high_precision=exact), persistent=False)
+    vars(head)["fp8_is_head"] = True
+
+
+def _set_output_embeddings(model: Any, head: nn.Module) -> Any:
+    """Pickles name this function."""
+    old = model.get_output_embeddings()
+    if type(head) is nn.Linear and is_prepared_head(old):
+        convert_head(head, old.recipe)
+    return type(model).set_output_embeddings(model, head)
+
+
+class HeadHooks:
+    """A model's `fp8_head_hooks`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Resizing makes a new head. transformers has no hook for that, so each owner gets a method of its own.
+        self.owners = [owner for owner in head_owners(model) if hasattr(type(owner), "set_output_embeddings")]
+        for owner in self.owners:
+            vars(owner).setdefault("set_output_embeddings", functools.partial(_set_output_embeddings, owner))
+        self.handle = model.register_forward_hook(take_trl_gradients)
+
+    def remove(self) -> None:
+        self.handle.remove()
+        for owner in self.owners:
+            if getattr(vars(owner).get("set_output_embeddings"), "func", None) is _set_output_embeddings:
+                del owner.set_output_embeddings
+
+
+def follow_head(model: nn.Module) -> None:
+    """Keep a transformers model's head in float8 through resizing, and under TRL."""
+    if "fp8_head_hooks" not in vars(model) and head_owners(model):
+        vars(model)["fp8_head_hooks"] = HeadHooks(model)
