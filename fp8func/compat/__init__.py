@@ -63,6 +63,7 @@ from fp8func.compat.tensors import (
     layout_test,
     named_arguments,
     no_torch_function,
+    own_version,
     refuse_memory_access,
     versions,
     was_sent_by_fsdp1,

@@ -48,6 +48,11 @@ def was_sent_by_fsdp1(buffer: Tensor) -> bool:
     return getattr(buffer, "_fsdp_synced", False)
 
 
+def own_version(tensor: Tensor) -> int | None:
+    """None for a view, whose counter also moves with writes to other parts of its base."""
+    return None if tensor._is_view() else tensor._version
+
+
 def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
     """Counters that writes in place advance."""
     return tuple([tensor._version for tensor in tensors])

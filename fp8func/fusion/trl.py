@@ -31,7 +31,7 @@ def _trl_node(log_probs: Tensor) -> Any:
     node: Any = log_probs.grad_fn
     while node is not None and node.name().startswith(("View", "Masked", "Clone")):
         node = next((each for each, _ in node.next_functions if each is not None), None)
-    if node is None or node.name() != "_ChunkedLogProbFunctionBackward":
+    if node is None or node.name() != "ChunkedLogProbFunctionBackward":
         return None
     arguments = list(inspect.signature(compat.function_of(node).forward).parameters)
     return node if arguments == _KNOWN_ARGUMENTS else None

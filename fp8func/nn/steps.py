@@ -42,7 +42,7 @@ class _Witness:
     def __init__(self) -> None:
         self.parameter: Tensor | None = None
         self.handle: RemovableHandle | None = None
-        self.remembered: tuple[weakref.ref[Tensor], Any] | None = None  # the gradient and its version
+        self.remembered: tuple[weakref.ref[Tensor], int | None] | None = None  # the gradient and its version
         self.was_cleared = False
 
     def look(self) -> None:
@@ -51,7 +51,7 @@ class _Witness:
             return
         (reference, version), self.remembered = self.remembered, None
         grad = self.parameter.grad
-        self.was_cleared = grad is None or grad is not reference() or compat.versions([grad]) != version
+        self.was_cleared = grad is None or grad is not reference() or compat.own_version(grad) != version
 
     def remember(self, model: nn.Module) -> None:
         """After a backward pass. FSDP and adapters change which parameters get gradients, so any may serve."""
@@ -60,7 +60,7 @@ class _Witness:
             # The smallest, since a hook keeps a large weight's gradient from being added inside its GEMM.
             self.watch(min((each for each in trained if each.grad is not None), key=Tensor.numel, default=None))
         grad = None if self.parameter is None else self.parameter.grad
-        self.remembered = None if grad is None else (weakref.ref(grad), compat.versions([grad]))
+        self.remembered = None if grad is None else (weakref.ref(grad), compat.own_version(grad))
         self.was_cleared = False
 
     def watch(self, parameter: Tensor | None) -> None:

@@ -34,7 +34,8 @@ class HeadHooks:
         self.owners = [owner for owner in head_owners(model) if hasattr(type(owner), "set_output_embeddings")]
         for owner in self.owners:
             vars(owner).setdefault("set_output_embeddings", functools.partial(_set_output_embeddings, owner))
-        self.handle = model.register_forward_hook(take_trl_gradients)
+        # It goes first, since FSDP's hook must see the output that the backward pass will start from.
+        self.handle = model.register_forward_hook(take_trl_gradients, prepend=True)
 
     def remove(self) -> None:
         self.handle.remove()

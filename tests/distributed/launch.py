@@ -31,6 +31,7 @@ MODULES = (
     "experts",
     "serving",
     "frozen",
+    "prepared",
 )
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}

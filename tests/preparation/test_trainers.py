@@ -1,0 +1,203 @@
+"""A prepared model under each trainer, with no callback. The reference is the plain model under the same one."""
+
+import math
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fp8func
+from fp8func import hf
+from fp8func.diagnostics import describe
+from tests.fusion.models import batch, build, gradient, stages
+from tests.helpers import error
+from tests.hf.models import llama
+from tests.hf.test_trainers import ROWS, STEPS, arguments, logged, pretrained, run_trainer, texts, tokenizer, trl
+from tests.preparation.test_model import prepare, steps_ended
+
+__all__ = ["tokenizer", "trl"]  # fixtures
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gradient_checkpointing": True, "bf16": True},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+        pytest.param({"torch_compile": True, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
+    ],
+    ids=["checkpointed", "reentrant", "compiled"],
+)
+def test_trainer(device, options, tmp_path):
+    def run(model):
+        pace = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        return logged(run_trainer(model, tmp_path, device, (), **pace, **options))
+
+    model = prepare(llama())
+    assert run(model) == pytest.approx(run(llama()), rel=0.02) and steps_ended(model) == STEPS - 1
+
+
+def test_with_the_callback_each_step_ends_once(tmp_path):
+    model = prepare(llama())
+    trainer = run_trainer(model, tmp_path, "cpu", [hf.Callback()], gradient_accumulation_steps=2)
+    assert steps_ended(model) == STEPS and logged(trainer, "fp8/predictions")[-1] == 8 * 3
+
+
+def test_accelerate():
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(True)  # a Trainer leaves its own
+    accelerator, model = accelerate.Accelerator(mixed_precision="bf16", gradient_accumulation_steps=2), prepare(llama())
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    for _ in range(2 * STEPS):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch(device=accelerator.device)).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+    accelerate.state.AcceleratorState._reset_state(True)
+    assert steps_ended(model) == STEPS - 1
+
+
+def test_lightning(device):
+    lightning = pytest.importorskip("lightning")
+
+    class Tuner(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = llama().train()
+
+        def training_step(self, rows):
+            return self.model(**rows).loss
+
+        def validation_step(self, rows):
+            return self.model(**rows).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    pace = {"max_steps": STEPS, "accumulate_grad_batches": 2, "val_check_interval": 2, "limit_val_batches": 1}
+    loader = torch.utils.data.DataLoader(ROWS * 4, batch_size=2)
+    lightning.Trainer(accelerator=device, devices=1, **pace, **quiet).fit(tuner := prepare(Tuner()), loader, loader)
+    assert steps_ended(tuner) == STEPS - 1
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_diffusers_loop(device, adapted):
+    diffusers = pytest.importorskip("diffusers")
+    import peft
+
+    def run(change):
+        torch.manual_seed(0)
+        sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 2, "sample_size": 8}
+        model = change(diffusers.DiTTransformer2DModel(**sizes).to(device))
+        if adapted:
+            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["to_q", "to_v"]), model)
+        model.enable_gradient_checkpointing()
+        optimizer, losses = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 3e-3), []
+        image, times = torch.randn(2, 4, 8, 8).to(device), torch.tensor([3, 700], device=device)
+        for _ in range(STEPS):
+            loss = (model(image, times, times).sample - image).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return model, losses
+
+    model, losses = run(lambda model: prepare(model, freeze=adapted))
+    assert losses == pytest.approx(run(lambda model: model)[1], rel=0.01)
+    assert model.transformer_blocks[0].ff.net[2].fp8_input_amax_history[1:].count_nonzero() == STEPS - 1
+
+
+def sft(trl, tokenizer, model, folder, device="cpu", peft_config=None, **options):
+    args = trl.SFTConfig(**arguments(folder, device, **options))
+    trainer = trl.SFTTrainer(model, args, None, texts("text"), processing_class=tokenizer, peft_config=peft_config)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    return trainer, [str(each.message) for each in caught if "float8" in str(each.message)]
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_sft_runs_the_head_through_our_loss(device, trl, tokenizer, bf16, tmp_path):
+    """With the body left out, the first step's metrics are the plain model's own."""
+    model = prepare(llama(), filter_fn=lambda _, name: name == "lm_head")
+    with stages() as counts:
+        ours, said = sft(trl, tokenizer, model, tmp_path, device, bf16=bf16)
+    plain, _ = sft(trl, tokenizer, llama(), tmp_path, device, bf16=bf16)
+    for key in ("loss", "entropy", "mean_token_accuracy"):
+        assert logged(ours, key)[0] == logged(plain, key)[0]
+    assert logged(ours) == pytest.approx(logged(plain), rel=0.01) and logged(ours) != logged(plain)
+    assert counts == {"loss": STEPS} and not [text for text in said if "emulating" not in text]
+    head = describe(model).rows[-1]
+    assert head["float8"] and head["fused"] and model.lm_head.fp8_grad_output_initialized
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options", "temperature"),
+    [("llama", {}, 1.0), ("gemma2", {"final_logit_softcapping": 2.0}, 0.7), ("phi", {}, 1.5)],
+)
+def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact, monkeypatch):
+    """In a recipe without float8 they are the same but for rounding. On a GPU, TRL drops the ignored tokens."""
+    from trl.trainer import utils
+
+    monkeypatch.setattr(utils, "_use_triton", lambda _: compact)
+    exact = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
+
+    def run(model):
+        utils.add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy"))
+        output = model(**batch(device=device), fused_lm_head=True)
+        factors = torch.linspace(-1, 2, output.log_probs.numel(), device=device).view_as(output.log_probs)
+        ((output.log_probs * factors).sum() + 0.3 * output.entropy.sum()).backward()
+        return SimpleNamespace(log_probs=output.log_probs, gradient=gradient(model))
+
+    def head_only(recipe):
+        return prepare(build(kind, **options).to(device), recipe, filter_fn=lambda _, name: name == "lm_head")
+
+    expected = run(build(kind, **options).to(device))
+    with stages() as counts:
+        same, near = run(head_only(exact)), run(head_only(None))
+    assert counts["loss"] == 2 and torch.equal(near.log_probs, expected.log_probs)
+    assert error(same.gradient, expected.gradient) < 1e-4 < error(near.gradient, expected.gradient) < 0.05
+
+
+@pytest.mark.parametrize("by_trl", [False, True])
+def test_with_lora_one_warning_names_the_setting_that_bypasses_the_head(trl, tokenizer, by_trl, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    model = prepare(llama() if by_trl else peft.get_peft_model(llama(), config), freeze=True)
+    trainer, said = sft(trl, tokenizer, model, tmp_path, peft_config=config if by_trl else None, learning_rate=1e-2)
+    assert ["instead of peft_config" in text for text in said if "emulating" not in text] == [True] * by_trl
+    assert describe(model).rows[-1]["float8"] != by_trl
+    assert logged(trainer)[-1] < logged(trainer)[0] - 0.05 and steps_ended(model) == STEPS - 1
+
+
+def test_dpo(trl, tokenizer, tmp_path):
+    model = prepare(pretrained(tmp_path))
+    trainer = trl.DPOTrainer(
+        model,
+        ref_model=prepare(pretrained(tmp_path), freeze=True),
+        args=trl.DPOConfig(**arguments(tmp_path)),
+        train_dataset=texts("prompt", "chosen", "rejected"),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+    assert logged(trainer)[0] == pytest.approx(math.log(2), abs=1e-4) and logged(trainer)[-1] < 0.6
+    assert steps_ended(model) == STEPS - 1 and describe(model).rows[-1]["fused"]
+
+
+def test_grpo(trl, tokenizer, tmp_path):
+    model = prepare(pretrained(tmp_path), "rowwise")
+    trainer = trl.GRPOTrainer(
+        model,
+        lambda completion_ids, **_: [sum(ids) / 100 for ids in completion_ids],
+        args=trl.GRPOConfig(**arguments(tmp_path), num_generations=4, max_completion_length=4, beta=0.1),
+        train_dataset=texts("prompt"),
+        processing_class=tokenizer,
+    )
+    prepare(trainer.ref_model, "rowwise", freeze=True)
+    with stages() as counts:
+        trainer.train()
+    assert logged(trainer, "kl")[0] < 1e-6 < logged(trainer, "kl")[-1] < 1 and counts["loss"] == STEPS
