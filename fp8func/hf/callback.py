@@ -11,7 +11,7 @@ from transformers.trainer_callback import CallbackHandler
 from fp8func.diagnostics.watch import TOTALS, metrics
 from fp8func.nn import reuse
 from fp8func.nn.linear import require_layers
-from fp8func.nn.update import innermost, update_model
+from fp8func.nn.update import innermost, note_ended, update_model
 
 
 def _may_log(args: Any, state: Any) -> bool:
@@ -41,6 +41,7 @@ class Callback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         layers = require_layers(kwargs["model"], "hf.Callback")
+        note_ended(layers.values())
         if self.reuse_weights:
             self._stop_reusing = reuse.start(list(layers.values()), innermost(kwargs["optimizer"]), self)
         # Trainer calls its reporters, such as TensorBoard's, before a user's callbacks, and passes those no handler.

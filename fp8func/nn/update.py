@@ -243,6 +243,7 @@ def update_after_step(
         compat.group_name(group)
     for layer in layers:
         layer.fp8_mend()  # FSDP leaves the probes behind when it moves a model, and compiled code cannot fetch them
+    note_ended(layers)
 
     def hook(*_: Any) -> None:
         update_model(model, group=group)
