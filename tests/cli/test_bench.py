@@ -15,6 +15,7 @@ QUICK = ["--tiny", "--lap", "0.001", "--rounds", "1"]
 # One figure of each suite that exists only if its entries built, gave right results and were timed.
 EXPECTED = {
     "model": [("llama-1b", name) for name in ("converted-compiled", "fused-eager", "fused-compiled-head")],
+    "widths": [("32", "width 32"), ("64", "width 32")],
     "head": [("64x32", "exact-logits over bf16-compiled")],
     "experts": [("qwen3", "ours over the fastest peer"), ("qwen3-64", "ours over bf16-compiled")],
     "linear": [("geomean", f"fp8func over {peer}") for peer in ("bf16", "torchao-compiled", "torchao-eager")],
@@ -64,7 +65,9 @@ def values(document, suite):
 @pytest.mark.parametrize(
     "command",
     [
-        *(suite for suite in SUITES if suite not in ("model", "job")),
+        *(suite for suite in SUITES if suite not in ("model", "job", "widths")),
+        "widths --skip bf16-compiled",
+        pytest.param("widths", marks=pytest.mark.slow),
         "model --only llama-1b",
         pytest.param("model", marks=pytest.mark.slow),
     ],
@@ -91,6 +94,13 @@ def test_a_job_runs_without_the_compiler(bench, case):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.parametrize("case", ["short", "trainer"])
+def test_a_job_runs_with_reused_weights(bench, case):
+    status, document = bench("job", "--only", f"{case}/fused-eager-reuse")
+    assert (status, document["suites"]["job"]["failures"]) == (0, [])
+    assert values(document, "job")[case, "fused-eager-reuse"] > 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", job.JOBS)
 def test_a_job_runs_every_entry(bench, case):
@@ -98,7 +108,7 @@ def test_a_job_runs_every_entry(bench, case):
         pytest.importorskip("diffusers")
     status, document = bench("job", "--only", case)
     assert (status, document["suites"]["job"]["failures"]) == (0, [])
-    assert set(values(document, "job")) == {(case, name) for name in job.ENTRIES}
+    assert set(values(document, "job")) == {(case, name) for name in job.entries(case)}
 
 
 def test_a_missing_package_fails_only_its_job(bench, monkeypatch):

@@ -22,6 +22,7 @@ SUITES = {
     "model": "model.model",
     "linear": "layer.linear",
     "job": "job.job",
+    "widths": "widths.widths",
     "lora": "lora.lora",
     "cast": "layer.cast",
     "recipes": "recipes.recipes",
@@ -37,12 +38,12 @@ SUITES = {
     "gather": "overhead.gather",
 }
 PROFILED = ("model", "job", "block", "head", "experts", "lora")
-ON_REQUEST = ("job", "update-compiled")  # they compile for minutes
+ON_REQUEST = ("job", "widths", "update-compiled")  # they compile for minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    default = f"default: all but {' and '.join(ON_REQUEST)}"
+    default = f"default: all but {', '.join(ON_REQUEST)}"
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} ({default})")
     add("--json", type=Path, metavar="FILE", help="save the figures, with card and versions")
     add("--plot", type=Path, metavar="FILE", help="draw the sizes suite's speed-up against size")

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fp8func
 from fp8func.cli.bench.harness import Bench, require, without_cudnn_attention
 from fp8func.cli.bench.language import LLAMA_1B, LLAMA_8B, LanguageJob
-from fp8func.cli.bench.training import OURS, Batch, Workload, adamw, seeded
+from fp8func.cli.bench.training import Batch, Workload, adamw, seeded
 from fp8func.compat import private
 
 LENGTHS = (389, 742, 515, 951)  # of a step's four microbatches
@@ -45,7 +44,7 @@ class FineTune(LanguageJob):
     """All weights train, in float32."""
 
     autocast = True
-    ragged = True
+    ragged = dynamic = True
 
     def __init__(self, bench: Bench, options: dict[str, Any] = LLAMA_1B, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(bench, options, shape=(0, 0), microbatches=0, dtype=dtype)  # padded ones are made below
@@ -99,14 +98,15 @@ class LoRA(FineTune):
     def convert(self, model: Any, kind: str) -> None:
         import peft
 
-        super().convert(model, kind)
-        if kind in OURS:
-            fp8func.to_inference(model)
+        if kind != "fused":
+            super().convert(model, kind)
         # peft would start one matrix of each pair at zero, which leaves the other with no gradient to check.
         config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
         with torch.random.fork_rng():
             torch.manual_seed(0)
             peft.get_peft_model(model, config)  # in place
+        if kind == "fused":
+            self.prepare(model, freeze=True)
 
     def finish(self, model: Any) -> torch.optim.Optimizer:
         super().finish(model)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from fp8func.cli.bench import trainer
 from fp8func.cli.bench.finetune import FineTune, LoRA
 from fp8func.cli.bench.harness import Bench, Outcome
 from fp8func.cli.bench.language import LLAMA_1B, LanguageJob
@@ -18,11 +19,22 @@ JOBS: dict[str, Callable[[Bench], Workload]] = {
     "fsdp": Sharded,
     "vit": ViT,
     "flux": Flux,
+    "trainer": FineTune,
 }
 _PEERS = ("bf16-eager", "bf16-compiled", "torchao-compiled")
 ENTRIES = (*_PEERS, "fused-eager", "fused-compiled")
-# For "fused-eager".
-_TARGETS = {"short": Target(1.00), "sft": Target(1.10), "lora": Target(1.25), "vit": Target(1.20)}
+_REUSE = "fused-eager-reuse"
+_TARGETS = {
+    "fused-eager": {"short": Target(1.00), "sft": Target(1.10), "lora": Target(1.25), "vit": Target(1.20)},
+    _REUSE: {"short": Target(1.15), "sft": Target(1.30)},
+    "fused-compiled": {"flux": Target(1.05)},
+}
+
+
+def entries(case: str) -> tuple[str, ...]:
+    if case == "trainer":
+        return trainer.ENTRIES
+    return (*ENTRIES, _REUSE) if case in _TARGETS[_REUSE] else ENTRIES
 
 
 def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
@@ -30,7 +42,7 @@ def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
     best = min(peers, key=lambda name: outcome.seconds[name], default=_PEERS[0])
     for name in outcome.entries:
         # Beating eager bf16 alone meets no target.
-        target = _TARGETS.get(case) if name == "fused-eager" and "bf16-compiled" in peers else None
+        target = _TARGETS.get(name, {}).get(case) if "bf16-compiled" in peers else None
         yield Figure(case, name, outcome.seconds[name] * 1e3, "ms")
         yield Figure(case, name, outcome.speedup(name, best), "x", target, "over the best peer that ran")
 
@@ -48,15 +60,18 @@ def _costs(bench: Bench, case: str, outcome: Outcome) -> Iterator[Figure]:
 def _figures(bench: Bench, case: str) -> Iterator[Figure]:
     workload = JOBS[case](bench)
     with workload.running():
-        outcome = measure(case, workload, ENTRIES)
+        if case == "trainer":
+            yield from _speeds(case, trainer.measure(case, workload))
+            return
+        outcome = measure(case, workload, entries(case))
         yield from _speeds(case, outcome)
         yield from _costs(bench, case, outcome)
 
 
 def job(bench: Bench) -> Iterable[Figure]:
-    """whole steps of six jobs, with fused AdamW and the state update; compiled means each block, and a peer's loss"""
+    """whole steps of seven jobs, with fused AdamW and the state update; compiled means each block, and a peer's loss"""
     for case in JOBS:
-        if any([bench.wants(case, name) for name in ENTRIES]):
+        if any([bench.wants(case, name) for name in entries(case)]):
             with bench.surviving(case):
                 yield from _figures(bench, case)
             bench.free()

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fp8func
 from fp8func.cli.bench.harness import Bench, require
-from fp8func.cli.bench.training import OURS, Workload, seeded
+from fp8func.cli.bench.training import Workload, seeded
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_1B = _LLAMA | {
@@ -60,16 +59,11 @@ class LanguageModel(Workload):
 
 
 class LanguageJob(LanguageModel):
-    """Our entries treat the head as the manual advises: exact logits, float8 gradients, and `fuse`'s own loss."""
-
-    def convert(self, model: Any, kind: str) -> None:
-        super().convert(model, kind)
-        if kind in OURS and model.lm_head.weight.requires_grad:
-            fp8func.convert(model.lm_head, fp8func.Recipe(high_precision=("output",)))
+    """Our entries keep `prepare`'s own loss, also when their blocks are compiled."""
 
     def compile_loss(self, model: Any, kind: str) -> None:
         if kind == "fused":
             return
         # With None, only the sizes that change become dynamic. True would also hide the vocabulary's from the compiler.
-        options: dict[str, Any] = self.bench.compiler_options | {"dynamic": None if self.ragged else False}
+        options: dict[str, Any] = self.bench.compiler_options | {"dynamic": None if self.dynamic else False}
         model.loss_function = torch.compile(model.loss_function, **options)

@@ -12,7 +12,7 @@ import fp8func
 from fp8func.cli.bench.harness import Bench
 from fp8func.cli.bench.language import LLAMA_8B, LanguageJob
 from fp8func.cli.bench.problem import to_torchao
-from fp8func.cli.bench.training import OURS, adamw
+from fp8func.cli.bench.training import adamw
 from fp8func.compat import private
 
 _RANKS = 8
@@ -38,8 +38,8 @@ class Sharded(LanguageJob):
     def convert(self, model: Any, kind: str) -> None:
         if kind == "torchao":
             to_torchao(self.bench, self.blocks(model), enable_fsdp_float8_all_gather=True)
-        if kind in OURS:
-            super().convert(model, kind)
+        if kind == "fused":
+            self.prepare(model)
             fp8func.distributed.float8_all_gather(self.blocks(model), precompute=True)
 
     def finish(self, model: Any) -> torch.optim.Optimizer:
@@ -58,7 +58,7 @@ class Sharded(LanguageJob):
             from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
             precompute_float8_dynamic_scale_for_fsdp(model)
-        if kind in OURS:
+        if kind == "fused":
             fp8func.update_model(model, group=self.mesh)
 
     @contextlib.contextmanager

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 import fp8func
 from fp8func.cli.bench.harness import Bench, Entry, Outcome, sample
 from fp8func.cli.bench.problem import to_torchao
+from fp8func.preparation import MIN_WIDTH
 
 Batch = dict[str, Any]  # one microbatch, as the model's keyword arguments
-OURS = ("converted", "fused")
 
 
 @contextlib.contextmanager
@@ -54,12 +54,18 @@ class Workload:
 
     autocast = False
     ragged = False  # the lengths change at every step
+    dynamic = False  # compiled code must serve any token count
+    min_width = MIN_WIDTH
 
     def __init__(self, bench: Bench, model: Any, batches: list[Batch]) -> None:
         self.bench = bench
         self.model = model.train()
         self.batches = batches  # the step whose results are checked
         self.optimizer = adamw(model)
+
+    def copy_of_model(self) -> Any:
+        """New modules with the same parameters."""
+        return copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
 
     def running(self) -> AbstractContextManager[Any]:
         """The context in which entries are built and run."""
@@ -72,7 +78,7 @@ class Workload:
         return itertools.repeat(self.batches)
 
     def blocks(self, model: Any) -> nn.ModuleList:
-        """The modules that are converted, and compiled one by one."""
+        """The modules that are compiled one by one, and converted where `prepare` does not choose."""
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
@@ -81,12 +87,17 @@ class Workload:
     def convert(self, model: Any, kind: str) -> None:
         if kind == "torchao":
             to_torchao(self.bench, self.blocks(model), pad_inner_dim=self.ragged)
-        if kind in OURS:
+        if kind == "converted":
             fp8func.convert(self.blocks(model), experts=True)
+        if kind == "fused":
+            self.prepare(model)
+
+    def prepare(self, model: Any, freeze: bool = False) -> None:
+        fp8func.prepare(model, min_width=self.min_width if self.bench.full_size else 0, freeze=freeze)
 
     def compile(self, model: Any, kind: str) -> None:
         for block in self.blocks(model):
-            block.compile(**self.bench.compiler_options | {"dynamic": self.ragged})
+            block.compile(**self.bench.compiler_options | {"dynamic": self.dynamic})
         self.compile_loss(model, kind)
 
     def compile_loss(self, model: Any, kind: str) -> None:
@@ -97,7 +108,7 @@ class Workload:
         return self.optimizer
 
     def update_scales(self, model: Any, kind: str) -> None:
-        if kind in OURS:
+        if kind == "converted":  # a prepared model ends its own steps
             fp8func.update_model(model)
 
     def checked(self, model: Any) -> AbstractContextManager[list[Tensor]]:
@@ -111,25 +122,30 @@ def _last_trained_matrix(block: nn.Module) -> Tensor:
 
 
 class Training:
-    """The entry named KIND-MODE, such as "fused-eager". With "-head" after that, the head is all in float8 too."""
+    """The entry named KIND-MODE, such as "fused-eager". The kind "fused" is `prepare`.
+
+    With "-head" after that, the head is all in float8. With "-reuse", each weight is cast once in a step.
+    """
 
     def __init__(self, workload: Workload, name: str) -> None:
-        kind, mode, *head = name.split("-")
-        shared = {id(p): p for p in workload.model.parameters()}
-        model = copy.deepcopy(workload.model, shared)
+        kind, mode, *options = name.split("-")
+        model = workload.copy_of_model()
         self.context = with_liger(model) if kind == "liger" else contextlib.nullcontext
-        workload.convert(model, kind)
-        if head:
+        if "head" in options:
             fp8func.convert(model.lm_head)
-        if kind == "fused":
-            fp8func.fuse(model)
+        workload.convert(model, kind)
         if mode == "compiled":
             workload.compile(model, kind)
         self.optimizer = workload.finish(model)
+        if "reuse" in options:  # the hook needs an optimizer of its own, which can still share the moments
+            moments, self.optimizer = self.optimizer.state, adamw(model)
+            self.optimizer.state = moments
+            fp8func.update_after_step(model, self.optimizer, reuse_weights=True)
         self.optimizer.zero_grad()  # an entry that failed may have left gradients on the shared weights
         self.workload = workload
         self.model = model
         self.kind = kind
+        self.reuses_weights = "reuse" in options
         self.steps = workload.timed_steps()
         self.may_recompile = not (workload.ragged and mode == "compiled")
 
@@ -150,6 +166,8 @@ class Training:
     def update(self, weights: bool = True) -> None:
         if weights:
             self.optimizer.step()
+        elif self.reuses_weights:  # another entry's step may change the weights next
+            fp8func.update_model(self.model)
         self.workload.update_scales(self.model, self.kind)
         self.optimizer.zero_grad()
 

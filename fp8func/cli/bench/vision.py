@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import fp8func
 from fp8func.cli.bench.harness import Bench, require, without_cudnn_attention
 from fp8func.cli.bench.problem import to_torchao
-from fp8func.cli.bench.training import OURS, Batch, Workload, seeded
+from fp8func.cli.bench.training import Batch, Workload, seeded
 
 _VIT = {
     "hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16, "num_hidden_layers": 8,
@@ -92,8 +91,8 @@ class Flux(Workload):
     def convert(self, model: Any, kind: str) -> None:
         if kind == "torchao":
             to_torchao(self.bench, self.blocks(model), filter_fn=_sees_tokens)
-        if kind in OURS:
-            fp8func.convert(self.blocks(model), filter_fn=_sees_tokens)
+        if kind == "fused":
+            self.prepare(model)
 
 
 def _squared_error(prediction: Tensor, target: Tensor) -> Tensor:

@@ -1,0 +1,90 @@
+"""A workload through transformers' own `Trainer`. Compiled means `torch_compile=True`, which takes the whole model.
+
+`Trainer` owns its loop, so the entries cannot take turns. Each trains once, on the same batches.
+"""
+
+import itertools
+import statistics
+import tempfile
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import fp8func
+from fp8func.cli.bench.harness import Entry, Outcome, require
+from fp8func.cli.bench.training import Batch, Workload
+
+ENTRIES = ("bf16-eager", "bf16-compiled", "fused-eager", "fused-eager-reuse", "fused-compiled")
+_STEPS_IN_ROUND = 4
+_TOLERANCE = 0.02  # of the first step's loss
+
+
+def _arguments(workload: Workload, folder: str, steps: list[list[Batch]], is_compiled: bool) -> Any:
+    import transformers
+
+    bench = workload.bench
+    return transformers.TrainingArguments(
+        folder,
+        max_steps=len(steps),
+        gradient_accumulation_steps=len(steps[0]),
+        bf16=workload.autocast,
+        gradient_checkpointing=True,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
+        torch_compile=is_compiled,
+        torch_compile_backend=bench.compiler_options["backend"] if is_compiled else None,
+        lr_scheduler_type="constant",
+        use_cpu=not bench.on_gpu,
+        logging_first_step=True,
+        logging_steps=len(steps) + 1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+
+
+def _train(workload: Workload, name: str, steps: list[list[Batch]]) -> tuple[float, list[float]]:
+    """The first step's loss, and the seconds of each later step."""
+    import transformers
+
+    kind, mode, *options = name.split("-")
+    model, ends = workload.copy_of_model(), []
+    workload.convert(model, kind)
+    workload.optimizer.zero_grad()
+
+    class Stopwatch(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(workload.bench.clock())
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self) -> Any:
+            batches: Any = list(itertools.chain(*steps))
+            return DataLoader(batches, batch_size=None)
+
+    callbacks = [Stopwatch(), *[fp8func.hf.Callback(reuse_weights=True)] * ("reuse" in options)]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = _arguments(workload, folder, steps, mode == "compiled")
+        trainer = Trainer(model, arguments, callbacks=callbacks, optimizers=(workload.optimizer, None))
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return trainer.state.log_history[0]["loss"], [end - start for start, end in itertools.pairwise(ends)]
+
+
+def measure(case: str, workload: Workload) -> Outcome:
+    """Check each entry's first loss against eager bf16's, and take the median of its steps after the warm-up."""
+    require("the trainer job", "accelerate")
+    bench, outcome = workload.bench, Outcome()
+    count = 0 if bench.warm else bench.rounds * _STEPS_IN_ROUND if bench.full_size else 1
+    steps = [workload.batches, *workload.warm_up_steps(), *itertools.islice(workload.timed_steps(), count)]
+    expected, _ = _train(workload, "bf16-eager", steps[:1])
+    for name in filter(lambda name: bench.wants(case, name), ENTRIES):
+        precision = torch.backends.fp32_precision  # type: ignore[attr-defined]
+        with bench.surviving(f"{case}/{name}"):
+            loss, seconds = _train(workload, name, steps)
+            if not abs(loss / expected - 1) <= _TOLERANCE:
+                raise ArithmeticError(f"wrong results: a loss of {loss:.4g}, and {expected:.4g} in eager bf16")
+            if count:
+                outcome.entries[name], outcome.seconds[name] = Entry(lambda: None), statistics.median(seconds[-count:])
+        torch.backends.fp32_precision = precision  # type: ignore[attr-defined]  # `torch_compile` switches TF32 on
+        bench.free()
+    return outcome
