@@ -12,8 +12,7 @@ from fp8func.nn.patch import has_foreign_forward
 
 _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
-    "leave activation_offloading and cast_lm_head_to_fp32 off, and instead of peft_config, call get_peft_model and "
-    "then fp8func.prepare. This needs a TRL whose fused head is that of 1.20"
+    "use TRL 1.20, and leave its settings activation_offloading, cast_lm_head_to_fp32 and torch_compile off"
 )
 
 
@@ -42,12 +41,13 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
         for own in (layer.fp8_record for layer in layers):
             own.ran_before, own.ran = own.ran, ""
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
-    if bypassed := bypassed_layers(model, unexplained):
-        _warn_once(bypassed)
     heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
     if heads and len(idle) < len(layers) and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
         record.record([head.fp8_record for head in heads], "was_warned_of", True)
         warnings.warn(_TRL_HEAD, stacklevel=3)
+        unexplained = [layer for layer in unexplained if layer not in heads]
+    if bypassed := bypassed_layers(model, unexplained):
+        _warn_once(bypassed)
 
 
 def _is_from_trl(forward: Any) -> bool:

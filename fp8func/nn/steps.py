@@ -17,7 +17,9 @@ from fp8func import compat
 from fp8func.nn.linear import StatefulLayer
 from fp8func.nn.update import passengers, update_model
 
-_LONGEST = 32  # backward passes after which a step ends, where the gradients show no steps
+# Passes after which a step ends where the gradients show no steps. It is odd, so as not to fall on the last pass of a
+# long first step, after which the user may yet want its metrics.
+_LONGEST = 31
 _PATIENCE = 16  # steps that the user may leave unended before they are ended here again
 _NEEDS_GROUP = (
     "after float8_all_gather(precompute=True), the ranks must end each step together, which prepare cannot do; "
@@ -51,7 +53,10 @@ class _Witness:
             return
         (reference, version), self.remembered = self.remembered, None
         grad = self.parameter.grad
-        self.was_cleared = grad is None or grad is not reference() or compat.own_version(grad) != version
+        if grad is None or version is None:  # DDP may move a view to another bucket without clearing it
+            self.was_cleared = grad is None
+        else:
+            self.was_cleared = grad is not reference() or compat.own_version(grad) != version
 
     def remember(self, model: nn.Module) -> None:
         """After a backward pass. FSDP and adapters change which parameters get gradients, so any may serve."""

@@ -126,4 +126,4 @@ def prepared_head_under_trl(device, after=False, head=False):
 
     with models.stages() as counts:
         actual = gradients(lambda model: fp8func.prepare(model, exact, min_width=16))
-    assert counts["loss"] == (not head) and error(actual, gradients(lambda model: model)) < 1e-4
+    assert counts["loss"] == 1 and error(actual, gradients(lambda model: model)) < 1e-4

@@ -31,7 +31,9 @@ class Block(nn.Module):
         return self.down(self.up(x).tanh())
 
     def forward(self, x):
-        return x + (self.branch(x) if self.reentrant is None else checkpoint(self.branch, x, use_reentrant=self.reentrant))
+        return x + (
+            self.branch(x) if self.reentrant is None else checkpoint(self.branch, x, use_reentrant=self.reentrant)
+        )
 
 
 def plain(device="cpu", reentrant=None):
@@ -140,7 +142,7 @@ def test_a_short_step_does_not_make_the_next_end_early(updates):
     assert ended == [0, 0, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 1]
 
 
-def test_where_gradients_show_no_steps_every_32nd_pass_ends_one(updates):
+def test_where_gradients_show_no_steps_every_31st_pass_ends_one(updates):
     model = prepared()
     for _ in range(65):
         torch.autograd.grad(loss_of(model, 0), list(model.parameters()))

@@ -1,5 +1,6 @@
 """A prepared model under each trainer, with no callback. The reference is the plain model under the same one."""
 
+import contextlib
 import math
 import warnings
 from types import SimpleNamespace
@@ -163,15 +164,33 @@ def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact
 
 
 @pytest.mark.parametrize("by_trl", [False, True])
-def test_with_lora_one_warning_names_the_setting_that_bypasses_the_head(trl, tokenizer, by_trl, tmp_path):
+def test_sft_with_lora_on_a_frozen_base(trl, tokenizer, by_trl, tmp_path):
     import peft
 
     config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
     model = prepare(llama() if by_trl else peft.get_peft_model(llama(), config), freeze=True)
     trainer, said = sft(trl, tokenizer, model, tmp_path, peft_config=config if by_trl else None, learning_rate=1e-2)
-    assert ["instead of peft_config" in text for text in said if "emulating" not in text] == [True] * by_trl
-    assert describe(model).rows[-1]["float8"] != by_trl
+    assert describe(model).rows[-1]["fused"] and not [text for text in said if "emulating" not in text]
     assert logged(trainer)[-1] < logged(trainer)[0] - 0.05 and steps_ended(model) == STEPS - 1
+
+
+@pytest.mark.parametrize("setting", ["activation_offloading", "cast_lm_head_to_fp32"])
+def test_one_warning_names_the_setting_with_which_trl_bypasses_the_head(trl, setting):
+    from trl.trainer.utils import add_fused_lm_head
+
+    model, is_offloading = prepare(llama()), setting == "activation_offloading"
+    add_fused_lm_head(model, cast_lm_head_to_fp32=not is_offloading)
+    if not is_offloading:
+        model.lm_head.forward = lambda x: torch.nn.functional.linear(x, model.lm_head.weight)  # as GRPOTrainer does
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(4):
+            with torch.autograd.graph.save_on_cpu() if is_offloading else contextlib.nullcontext():
+                model(**batch(), fused_lm_head=True).log_probs.sum().backward()
+            assert model.lm_head.weight.grad.any()
+            model.zero_grad()
+    assert [setting in str(each.message) for each in caught if "emulating" not in str(each.message)] == [True]
+    assert [row["float8"] for row in describe(model).rows] == [True] * 7 + [False]
 
 
 def test_dpo(trl, tokenizer, tmp_path):
