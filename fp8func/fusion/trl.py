@@ -61,7 +61,7 @@ def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
     """A forward hook. Pickles name it."""
     if compat.is_traced() or type(output).__name__ != "FusedCausalLMOutput" or compat.has_saved_tensor_hooks():
         return
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head: Any = getattr(model, "get_output_embeddings", lambda: None)()
     if not is_prepared_head(head) or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
         return
     if (losses := _losses(head, node)) is None:

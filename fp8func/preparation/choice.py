@@ -172,7 +172,7 @@ class Survey:
                 return "it is a router or a gate"
             if is_linear(layer) and self._is_modulation(layer):
                 return "it is a modulation layer"
-            if place.owners and place.names[-1] in handed_weights(type(place.owners[-1])):
+            if place.owners and place.names[-1] in handed_weights(place.owners[-1]):
                 return "the model hands its weight to other code instead of calling it"
         if _is_declared(place):
             return "the model asks to keep it in high precision"

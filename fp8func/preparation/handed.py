@@ -6,6 +6,8 @@ import inspect
 import textwrap
 from collections.abc import Iterator
 
+from torch import nn
+
 # These take a weight and do not compute with it.
 _QUESTIONS = ("isinstance", "hasattr", "getattr", "type")
 
@@ -38,8 +40,7 @@ def _nodes(cls: type, method: str, seen: set[str]) -> Iterator[ast.AST]:
 
 
 @functools.cache
-def handed_weights(cls: type) -> frozenset[str]:
-    """The children whose weight a call of this class may give to a kernel, instead of calling them."""
+def _handed_weights(cls: type) -> frozenset[str]:
     called, multiplied, handed = set(), set(), set()
     for node in _nodes(cls, "forward", set()):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
@@ -54,3 +55,9 @@ def handed_weights(cls: type) -> frozenset[str]:
         elif function not in _QUESTIONS:
             handed |= owners
     return frozenset(name for name in handed | (multiplied - called) if name is not None)
+
+
+def handed_weights(module: nn.Module) -> frozenset[str]:
+    """The children whose weight a call of this module may give to a kernel, instead of calling them."""
+    cls: type = type(module)
+    return _handed_weights(cls)

@@ -1,5 +1,6 @@
 """What `prepare` takes of real architectures at real widths, on the meta device."""
 
+import copy
 import re
 
 import pytest
@@ -25,7 +26,7 @@ def hf(kind, task="CausalLM", **options):
 
         if kind not in transformers.CONFIG_MAPPING:
             pytest.skip(f"this transformers has no {kind}")
-        config = transformers.AutoConfig.for_model(kind, **options)
+        config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))  # it writes to nested ones
         return getattr(transformers, "AutoModel" + (task and "For" + task)).from_config(config)
 
     return build

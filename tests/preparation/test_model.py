@@ -169,7 +169,7 @@ def test_freeze_spares_the_layers_that_train():
 
 
 def test_a_layer_whose_weight_goes_to_a_kernel_is_not_reported_as_float8():
-    """This one hides that from `prepare`, and calls the layer in evaluation, as Mamba-2 does."""
+    """`prepare` reads that in Mamba-2's source. This one hides it, so only running it can tell."""
 
     class Mixer(nn.Module):
         def __init__(self):
@@ -178,11 +178,11 @@ def test_a_layer_whose_weight_goes_to_a_kernel_is_not_reported_as_float8():
 
         def forward(self, x):
             x, last = self.first(x), self.last
-            return nn.functional.linear(x, last.weight) if self.training else last(x)
+            return nn.functional.linear(x, last.weight)
 
     model = prepare(nn.Sequential(Mixer(), Mixer()))
     for _ in range(3):
-        model.train()(torch.randn(4, 16)).sum().backward()
+        model(torch.randn(4, 16)).sum().backward()
         model.zero_grad()
     assert [row["float8"] for row in describe(model).rows] == [True, False] * 2
 
