@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from fp8func import compat
@@ -72,7 +73,16 @@ class Patch(Reporter):
     def is_in_place(self) -> bool:
         """Whether calling the module runs this patch, and nothing before it but hooks."""
         module = self.module
-        return _is_ours(module.forward) and type(module).forward is self.examined and not compat.is_compiled(module)
+        if not (_is_ours(module.forward) or self._reinstall()):
+            return False
+        return type(module).forward is self.examined and not compat.is_compiled(module)
+
+    def _reinstall(self) -> bool:
+        """A pretrained transformers model gives its norms their class's method back in each `train` and `eval`."""
+        if torch.compiler.is_compiling() or vars(self.module).get("fp8_patch") is not self:
+            return False
+        self.install()
+        return _is_ours(self.module.forward)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""

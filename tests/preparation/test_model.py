@@ -57,6 +57,17 @@ def test_it_computes_what_convert_and_fuse_do(device):
     assert_identical(actual, results(by_hand(llama().to(device)), inputs))
 
 
+def test_a_pretrained_model_stays_fused_when_it_changes_its_mode(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = prepare(type(llama()).from_pretrained(tmp_path))
+    for training in (True, False, True):
+        model.train(training)
+        vars(model.model.layers[0].input_layernorm).pop("forward", None)  # as that does where `kernels` is installed
+        with stages() as counts:
+            results(model, batch())
+        assert counts == {"norm+3": 1, "1": 1, "norm+silu": 1, "loss": 1}
+
+
 def test_it_logs_one_line():
     lines, logger = [], logging.getLogger("fp8func")
     handler = logging.Handler()
