@@ -14,7 +14,8 @@ from fp8func.hf.layout import Layout
 from fp8func.hf.names import as_saved, module_of
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, as_scheme
 from fp8func.hf.source import Source, whole
-from fp8func.nn.inference import InferenceLayer, trimmed
+from fp8func.nn.frozen_weight import trimmed
+from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.state import get_state
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR
@@ -143,6 +144,14 @@ def quantized_weights(model: nn.Module, *, scheme: str = "block") -> Iterator[tu
 
     Each layer is cast when its turn comes, so finish reading before the next optimizer step. Some tensors share the
     model's memory. Under FSDP2 every rank must read them all, and each gets them whole.
+
+    >>> import transformers
+    >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    >>> model = fp8func.convert(model, filter_fn=lambda module, name: name != "lm_head")
+    >>> tensors = dict(quantized_weights(model, scheme="channel"))
+    >>> tensors["model.layers.0.mlp.up_proj.weight_scale"].shape
+    torch.Size([32, 1])
     """
     wanted = as_scheme(scheme)
     export = Export(Source(model), wanted)

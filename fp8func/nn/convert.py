@@ -15,7 +15,8 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
-from fp8func.nn.frozen_holder import put_weight
+from fp8func.nn.frozen_holder import note_parents, put_weight
+from fp8func.nn.frozen_shard import local_weight
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
 from fp8func.nn.frozen_weight import FrozenWeight
 from fp8func.nn.inference import InferenceLayer
@@ -246,6 +247,10 @@ def convert(
     `filter_fn(module, name)` picks the layers. One that cannot be converted faithfully is left as it is, with a
     warning. A layer that has another recipe gets this one and a fresh state. With `persistent=False` the state stays
     out of `state_dict()`. With `experts`, transformers' modules of stacked experts are among the layers.
+
+    >>> model = convert(torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU()))
+    >>> isinstance(model[0], fp8func.Linear), model(torch.ones(4, 16)).shape
+    (True, torch.Size([4, 32]))
     """
     for name, flag in (("persistent", persistent), ("experts", experts)):
         if not isinstance(flag, bool):
@@ -303,6 +308,10 @@ def revert(model: Model) -> Model:
     """Undo `prepare`, `convert`, `fuse` and `to_inference`, in place, and return the model.
 
     A frozen layer gets a trainable weight with its dequantized values.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> type(revert(model)[0]) is torch.nn.Linear
+    True
     """
     layers: dict[str, StatefulLayer] = dict(float8_layers(model))
     frozen = {name: module for name, module in model.named_modules() if isinstance(module, InferenceLayer)}
@@ -343,6 +352,11 @@ def to_inference(model: Model) -> Model:
     The outputs stay the same. The high-precision values are lost: save them first if they are still to be trained.
     For a layer that is frozen already, this frees what unmerging an adapter would need. A head that `prepare` has
     converted keeps its weight.
+
+    >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
+    >>> before = model(torch.ones(4, 16))
+    >>> torch.equal(to_inference(model)(torch.ones(4, 16)), before)
+    True
     """
     layers = dict(float8_layers(model))
     if not (layers or has_frozen_layer(model)):
@@ -360,8 +374,9 @@ def freeze_layers(model: nn.Module, layers: dict[str, Float8Layer]) -> None:
         freeze(layer)
     for module in model.modules():
         if isinstance(module, InferenceLayer):
-            module.fp8_forget_merges()
+            local_weight(module.weight).forget_merges()
     _set_fast_paths(model)
+    note_parents(model)
     set_save_warning(model)
     if not isinstance(model, InferenceLayer | FrozenExperts):  # one layer tells nothing about its model
         watch_training(model)

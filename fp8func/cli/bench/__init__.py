@@ -31,14 +31,15 @@ SUITES = {
     "update-compiled": "functional.update_compiled",
     "block": "block.block",
     "step": "block.step",
+    "transform": "transform.transform",
     "head": "head.head",
     "experts": "experts.experts",
     "host": "overhead.host",
     "sizes": "overhead.sizes",
     "gather": "overhead.gather",
 }
-PROFILED = ("model", "job", "block", "head", "experts", "lora")
-ON_REQUEST = ("job", "widths", "update-compiled")  # they compile for minutes
+PROFILED = ("model", "job", "block", "head", "experts", "lora", "transform")
+ON_REQUEST = ("job", "widths", "update-compiled", "transform")  # they compile for minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
