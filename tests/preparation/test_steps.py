@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 from unittest import mock
@@ -86,9 +87,15 @@ def updates():
         yield counter
 
 
-@pytest.mark.parametrize("micro", [1, 3])
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("style", ["usual", "zeros", "late zero_grad", "forwards first", "evaluation"])
+STYLES = ("usual", "zeros", "late zero_grad", "forwards first", "evaluation")
+QUICK = [("usual", None, 1), *zip(STYLES, (True, None, None, False, False), [3] * 5, strict=True)]
+MATRIX = itertools.product(STYLES, (None, False, True), (1, 3))
+
+
+@pytest.mark.parametrize(
+    ("style", "reentrant", "micro"),
+    [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in MATRIX if case not in QUICK)],
+)
 def test_each_step_but_the_first_ends_with_its_last_backward_pass(device, style, reentrant, micro):
     expected = train(converted(device, reentrant), micro=micro, style=style, by_hand=(1, 2, 3))
     assert_identical(train(prepared(device, reentrant), micro=micro, style=style), expected)
