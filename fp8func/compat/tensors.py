@@ -64,6 +64,11 @@ def let_fsdp1_send(buffer: Tensor, sent: Callable[[], Tensor]) -> None:
     vars(buffer)["detach"] = _Detach(buffer, sent)
 
 
+def own_version(tensor: Tensor) -> int | None:
+    """None for a view, whose counter also moves with writes to other parts of its base."""
+    return None if tensor._is_view() else tensor._version
+
+
 def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
     """Counters that writes in place advance."""
     return tuple([tensor._version for tensor in tensors])

@@ -22,6 +22,7 @@ SUITES = {
     "model": "model.model",
     "linear": "layer.linear",
     "job": "job.job",
+    "widths": "widths.widths",
     "lora": "lora.lora",
     "cast": "layer.cast",
     "recipes": "recipes.recipes",
@@ -38,7 +39,7 @@ SUITES = {
     "gather": "overhead.gather",
 }
 PROFILED = ("model", "job", "block", "head", "experts", "lora", "transform")
-ON_REQUEST = ("job", "update-compiled", "transform")  # they compile for minutes
+ON_REQUEST = ("job", "widths", "update-compiled", "transform")  # they compile for minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
