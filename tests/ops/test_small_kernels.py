@@ -6,7 +6,10 @@ from tests.ops.small_cases import assert_low_rank_products, assert_target_passes
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("features, rank, dtype", [(1024, 16, "bfloat16"), (203, 5, "float16"), (528, 96, "bfloat16")])
+@pytest.mark.parametrize(
+    "features, rank, dtype",
+    [(1024, 16, "bfloat16"), (203, 5, "float16"), (528, 96, "bfloat16"), (64, 1, "bfloat16"), (80, 65, "bfloat16")],
+)
 def test_an_adapter_s_products(features, rank, dtype):
     for tokens in (777, 1, 2048):
         assert_low_rank_products(tokens, features, rank, getattr(torch, dtype), "cuda")
