@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,14 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.distributed.shard import measure, recipe_obstacle
+from fp8func.distributed.shard import measure, recipe_obstacle, statistics_from
 from fp8func.distributed.tensors import ShardedWeight
 from fp8func.nn.buffers import local
 from fp8func.nn.linear import Float8Layer, require_layers
 from fp8func.nn.tensor_parallel import from_local
 from fp8func.recipe import upgraded
+from fp8func.state.stack import stack
 
 Model = TypeVar("Model", bound=nn.Module)
+# Which tensor-parallel piece of a weight this rank helps to hold, of how many, and the groups that split it so.
+# Each piece has its own scale.
+Piece = tuple[int, int, str]
 
 
 @dataclass(eq=False)
@@ -25,40 +30,34 @@ class Gather:
 
     key: str  # Recipe.key
     precompute: bool
-    # The whole weight's amax as of the last `update_model` and, if delayed, the scale to try. Shards must share a
+    # The whole weight's statistics as of the last `update_model`: as it is, and rounded to float16. Shards must share a
     # scale, and the ranks' buffers may hold anything. It is None on all ranks or on none.
-    agreed: Tensor | None = None
+    agreed: tuple[Tensor, Tensor] | None = None
     ready: Any = None  # an event: FSDP2's gathers in the backward pass do not wait for the stream that made `agreed`
 
-    def send(self, layer: Float8Layer, group: Any, scale: Tensor | None) -> Tensor | None:
-        weight, device = layer.weight, layer.fp8_device()
-        if layer.recipe.rules[1].kind == "static" or not hasattr(weight, "placements"):
-            return None
-        if not isinstance(shard := weight.to_local(), ShardedWeight):  # FSDP2 has it gathered just now
-            return None
-        slot, slots = _slot(weight.device_mesh, weight.placements, compat.group_name(group))
-        amax = measure(shard.fp8_shard, self.key, offloaded=shard.device != device).to(device)
-        own = amax.view(1, 1) if scale is None else torch.stack([amax, scale])[None]
-        return own if slots == 1 else nn.functional.pad(own, (0, 0, slot, slots - slot - 1))
-
-    def receive(self, layer: Float8Layer, group: Any, reduced: Tensor | None) -> None:
-        self.forget()
-        if reduced is not None:
+    @staticmethod
+    def board(layers: Sequence[Any], group: Any, predictions: dict[Any, Tensor]) -> list["Party"]:
+        """Measure these layers' shards. The parties come in the same order on every rank."""
+        name, members = compat.group_name(group), {}  # type: ignore[var-annotated]
+        for layer in layers:
+            layer.fp8_gather.forget()
             weight = layer.weight
-            self.agreed = reduced[_slot(weight.device_mesh, weight.placements, compat.group_name(group))[0]]
-            if reduced.is_cuda and not torch.compiler.is_compiling():
-                self.ready = torch.cuda.current_stream(reduced.device).record_event()
+            if layer.recipe.rules[1].kind == "static" or not hasattr(weight, "placements"):
+                continue
+            if isinstance(shard := weight.to_local(), ShardedWeight):  # or else FSDP2 has it gathered just now
+                piece = _piece(weight.device_mesh, weight.placements, name)
+                kind = layer.fp8_gather.key, piece, shard.device, layer.fp8_device()
+                members.setdefault(kind, []).append((layer, shard.fp8_shard))
+        return [Party(own, piece, device, predictions) for (_, piece, _, device), own in members.items()]
 
     def forget(self) -> None:
         self.agreed = self.ready = None
 
-    def wait(self) -> Tensor | None:
-        """`agreed`, safe to read on the current stream."""
-        if self.ready is not None and self.agreed is not None:
-            stream = torch.cuda.current_stream(self.agreed.device)
-            stream.wait_event(self.ready)
-            self.agreed.record_stream(stream)
-        return self.agreed
+    def precomputed(self, is_half: bool) -> Tensor | None:
+        """The statistics for a `param_dtype` that is float16 or not, safe to read on the current stream."""
+        if self.ready is not None and not self.ready.query():
+            self.ready.wait()
+        return None if self.agreed is None else self.agreed[is_half]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy agrees anew; an event cannot be copied."""
@@ -68,9 +67,34 @@ class Gather:
         self.key, self.precompute = upgraded(state["key"]), state["precompute"]
 
 
+class Party:
+    """Shards that are cast and split alike, and so can share operators. It is `nn.update.Party` to `update_model`."""
+
+    def __init__(
+        self, members: list[tuple[Any, Tensor]], piece: Piece, device: torch.device, predictions: dict[Any, Tensor]
+    ) -> None:
+        self.gathers = [layer.fp8_gather for layer, _ in members]
+        self.key = self.gathers[0].key
+        self.slot, slots, _ = piece
+        amaxes = stack([measure(shard, self.key, shard.device != device) for _, shard in members]).to(device)
+        predicted = [predictions[layer] for layer, _ in members if layer in predictions]
+        own = torch.stack([amaxes, stack(predicted)])[None] if predicted else amaxes[None, None]
+        self.sent = own if slots == 1 else nn.functional.pad(own, (0, 0, 0, 0, self.slot, slots - self.slot - 1))
+
+    def receive(self, reduced: Tensor) -> None:
+        amaxes, *predictions = reduced[self.slot].unbind()
+        # Rounding keeps order, so these are the amaxes of the rounded weights.
+        halves = amaxes.clamp(max=torch.finfo(torch.float16).max).half()
+        predicted = predictions[0].repeat(2) if predictions else None
+        rows = statistics_from(torch.cat([amaxes, halves]), predicted, self.key).unbind()
+        has_event = reduced.is_cuda and not torch.compiler.is_compiling()
+        ready = torch.cuda.current_stream(reduced.device).record_event() if has_event else None
+        for i, gather in enumerate(self.gathers):
+            gather.agreed, gather.ready = (rows[i], rows[len(self.gathers) + i]), ready
+
+
 @torch.compiler.assume_constant_result
-def _slot(mesh: Any, placements: Any, group: str) -> tuple[int, int]:
-    """Which tensor-parallel piece of a weight this rank helps to hold, and of how many. Each has its own scale."""
+def _piece(mesh: Any, placements: Any, group: str) -> Piece:
     # FSDP2's axes come first: perhaps one that replicates, and then the one that shards.
     axis = next((i for i, placement in enumerate(placements) if not placement.is_replicate()), mesh.ndim - 1)
     if not _covers(group, mesh.get_group(axis).group_name):
@@ -81,7 +105,8 @@ def _slot(mesh: Any, placements: Any, group: str) -> tuple[int, int]:
     slot = 0
     for inner in range(axis + 1, mesh.ndim):
         slot = slot * mesh.size(inner) + mesh.get_local_rank(inner)
-    return slot, math.prod(mesh.shape[axis + 1 :])
+    groups = " ".join([mesh.get_group(inner).group_name for inner in range(axis + 1, mesh.ndim)])
+    return slot, math.prod(mesh.shape[axis + 1 :]), groups
 
 
 def _covers(group: str, shards: str) -> bool:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fp8func import compat, scaling
-from fp8func.distributed.shard import agree, cast_shard, recipe_obstacle
+from fp8func.distributed.shard import agree, cast_shard, recipe_obstacle, scale_and_amax
 from fp8func.functional.quantize import QuantizedWeight, quantize_weight, scales_of
-from fp8func.ops import Float8, Scales, required
+from fp8func.ops import Float8, required
 from fp8func.recipe import resolve
 from fp8func.runtime import checks
 from fp8func.state.types import LinearState, ScaleState
@@ -52,9 +52,9 @@ class _Gather(torch.autograd.Function):
         rule, size = resolve(key).weight, len(compat.group_ranks(group))
         if recipe_obstacle(key):
             return compat.all_gather_rows(shard, group, size), None, None, None
-        cast, amax = cast_shard(shard, key, len(shard), agree(shard, key, Scales(None, scale, initialized), group))
-        data = compat.all_gather_rows(cast.data, group, size).view(rule.dtype)
-        return shard.new_zeros(()).expand(data.shape), data, cast.scale, amax
+        own, statistics = cast_shard(shard, key, len(shard), agree(shard, key, scale, initialized, group))
+        data = compat.all_gather_rows(own, group, size).view(rule.dtype)
+        return shard.new_zeros(()).expand(data.shape), data, *scale_and_amax(statistics)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Any, ...]) -> None:

@@ -1,4 +1,7 @@
-"""Cast one rank's rows of a weight to the bytes that a cast of the whole weight would give them."""
+"""Cast one rank's rows of a weight to the bytes that a cast of the whole weight would give them.
+
+First the ranks settle on the weight's *statistics*: a vector of its scale and, if the recipe records that, its amax.
+"""
 
 import functools
 import math
@@ -6,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from fp8func import compat, ops, scaling
-from fp8func.ops import CastSpec, Float8, Scales, Source, required
+from fp8func import compat, ops, tracing
+from fp8func.ops import CastSpec, Scales, Source, required
 from fp8func.ops.spec import pad
 from fp8func.recipe import TENSOR, Rule, family, resolve
 from fp8func.stages.call import as_tokens
@@ -24,52 +27,88 @@ def recipe_obstacle(key: str) -> str | None:
     return None
 
 
-@functools.cache
-def _specs(key: str) -> tuple[CastSpec, CastSpec, CastSpec]:
-    """The casts that measure an amax, choose a scale, and write the data."""
+def _amax(options: tuple[str, bool, torch.Size], shard: Tensor) -> Tensor:
+    key, offloaded, _ = options
+    tracing.pin(shard)
     recipe = resolve(key)
-    rule, emulate = recipe.weight, recipe.emulate
-    return (
-        CastSpec(Rule("dynamic", rule.format), report="amax", emulate=emulate),
-        CastSpec(rule, report="amax", emulate=emulate),
-        CastSpec(rule if rule.kind == "static" else rule.given(), rows=True, emulate=emulate),
-    )
+    spec = CastSpec(Rule("dynamic", recipe.weight.format), report="amax", emulate=recipe.emulate or offloaded)
+    return required(ops.cast(spec, Source(as_tokens(shard))).seen)
+
+
+@tracing.step(lambda scale, amax: tracing.dense((*scale.shape, 2)))
+def _side_by_side(scale: Tensor, amax: Tensor) -> Tensor:
+    return torch.stack([scale, amax], -1)
+
+
+def _statistics(key: str, matrices: Tensor, scales: Scales) -> Tensor:
+    """For each matrix, as its own cast would find them, with the rounding and the guard."""
+    recipe = resolve(key)
+    report = "amax" if recipe.weight.kind == "delayed" else ""
+    cast = ops.cast(CastSpec(recipe.weight, report=report, emulate=recipe.emulate), Source(matrices), scales)
+    scale = required(cast.scale)
+    return scale.reshape(*scale.shape, 1) if cast.seen is None else _side_by_side(scale, cast.seen)
+
+
+def _proposal(options: tuple[str, torch.Size], shard: Tensor, scale: Tensor | None, known: Tensor | None) -> Tensor:
+    tracing.pin(shard)
+    return _statistics(options[0], as_tokens(shard), Scales(None, scale, known))
+
+
+@tracing.step(lambda data, rows, columns: tracing.dense((rows, columns), data.dtype))
+def _resized(data: Tensor, rows: int, columns: int) -> Tensor:
+    return pad(data, rows, columns).contiguous()
+
+
+def _bytes(options: tuple[str, int, torch.Size], shard: Tensor, statistics: Tensor | None) -> tuple[Tensor, Tensor]:
+    key, rows, shape = options
+    tracing.pin((shard, statistics))
+    recipe = resolve(key)
+    rule, scale = (recipe.weight, None) if statistics is None else (recipe.weight.given(), statistics[0])
+    spec = CastSpec(rule, rows=True, emulate=recipe.emulate)
+    cast = required(ops.cast(spec, Source(as_tokens(shard)), Scales(None, scale)).rows)
+    data, size = cast.data.view(torch.uint8), (rows * math.prod(shape[1:-1]), shape[-1])
+    data = data if data.shape == size else _resized(data, *size)
+    data = data if len(shape) == 2 else data.reshape(rows, *shape[1:])
+    return data, cast.scale.reshape(1) if statistics is None else statistics
+
+
+# A model's shards have a few shapes, which take turns. With the shape among the options, each finds its plan at once.
+_planned_amax, _planned_proposal, _planned_bytes = map(tracing.planned, (_amax, _proposal, _bytes))
 
 
 @torch.compiler.allow_in_graph
 def measure(shard: Tensor, key: str, offloaded: bool = False) -> Tensor:
     """The amax of a shard's finite elements; 0 if it has none. One offloaded to the CPU is no cause for a warning."""
-    spec = _specs(key)[0]
-    return required(ops.cast(spec._replace(emulate=True) if offloaded else spec, Source(as_tokens(shard))).seen)
+    return (_planned_amax if compat.is_plain(shard) else _amax)((key, offloaded, shard.shape), shard)
 
 
-def agree(shard: Tensor, key: str, scales: Scales, group: str) -> Tensor | None:
-    """The whole weight's amax and, if it is delayed, one predicted scale, from one all-reduce; None if it is static.
+@torch.compiler.allow_in_graph
+def statistics_from(amaxes: Tensor, predictions: Tensor | None, key: str) -> Tensor:
+    """A row for each of several whole weights. A prediction of 0 is none."""
+    scales = Scales() if predictions is None else Scales(None, predictions, predictions > 0)
+    return _statistics(key, amaxes[:, None, None], scales)  # a 1 x 1 matrix with a weight's amax gets its scale
 
-    Without a group in `update_state` the ranks' states may differ, but their shards must share a scale.
+
+def agree(shard: Tensor, key: str, scale: Tensor | None, initialized: Tensor | None, group: str) -> Tensor | None:
+    """The whole weight's statistics, from one all-reduce; None if it is static.
+
+    Each rank proposes its own shard's. A smaller amax never gets a larger scale, so the largest proposal is what the
+    whole weight would get. If the ranks' states differ, it is still a scale that the guard would accept.
     """
     if resolve(key).weight.kind == "static":
         return None
-    amax = measure(shard, key)
-    if scales.scale is None:
-        return compat.all_reduce_max(amax.view(1), group)
-    return compat.all_reduce_max(
-        torch.stack([amax, scaling.prediction(scales.scale, required(scales.initialized))]), group
-    )
+    propose = _planned_proposal if compat.is_plain(shard, scale, initialized) else _proposal
+    return compat.all_reduce_max(propose((key, shard.shape), shard, scale, initialized), group)
 
 
-def cast_shard(shard: Tensor, key: str, rows: int, agreed: Tensor | None) -> tuple[Float8, Tensor | None]:
-    """The shard's cast, padded to `rows`; and the amax if the recipe records it.
+def cast_shard(shard: Tensor, key: str, rows: int, statistics: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The shard's cast, padded to `rows`; and its statistics, which only a static weight does not have yet.
 
     The data are uint8 because gloo refuses float8.
     """
-    (_, choose, write), scale, amax = _specs(key), None, None
-    if agreed is not None:
-        # A 1 x 1 matrix with the weight's amax gets the weight's scale, rounding and guard included.
-        delayed = choose.rule.kind == "delayed"
-        predicted = Scales(None, agreed[1], agreed[1] > 0) if delayed else Scales()
-        chosen = ops.cast(choose, Source(agreed[None, :1]), predicted)
-        scale, amax = chosen.scale, chosen.seen if delayed else None
-    cast = required(ops.cast(write, Source(as_tokens(shard)), Scales(None, scale)).rows)
-    data = pad(cast.data.view(torch.uint8), rows * math.prod(shard.shape[1:-1]), shard.shape[-1]).contiguous()
-    return Float8(data.view(rows, *shard.shape[1:]), cast.scale), amax
+    write = _planned_bytes if compat.is_plain(shard, statistics) else _bytes
+    return write((key, rows, shard.shape), shard, statistics)
+
+
+def scale_and_amax(statistics: Tensor) -> tuple[Tensor, Tensor | None]:
+    return statistics[0], statistics[1] if len(statistics) > 1 else None

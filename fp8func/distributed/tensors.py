@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fp8func import compat
-from fp8func.distributed.shard import agree, cast_shard
-from fp8func.functional.quantize import scales_of
+from fp8func.distributed.shard import agree, cast_shard, scale_and_amax
+from fp8func.nn.buffers import LEAF_NAMES, local
 
 _ALIASES = frozenset({"aten::detach", "aten::alias", "aten::view", "aten::as_strided"})
 # What FSDP2, tensor parallelism and nn.Module use to make one parameter from another. Every other result, such as
@@ -69,38 +69,42 @@ class ShardedWeight(Tensor):
                 f"a {type(module).__name__} was tied, reverted or converted again after float8_all_gather; "
                 "call float8_all_gather after all of those, just before fully_shard"
             )
-        # The layer would cast the weight as FSDP2 hands it over, in param_dtype.
-        shard = self.fp8_shard.to(mp_policy.param_dtype or self.dtype)
-        if (agreed := gather.wait()) is None:
-            module.fp8_mend(shard.device)
-            agreed = agree(shard, gather.key, scales_of(module.fp8_state().weight), compat.group_name(mesh))
-        elif shard.dtype.itemsize < 4:  # rounding keeps order, so this is the amax of the rounded weight
-            amax = agreed[:1].clamp(max=torch.finfo(shard.dtype).max).to(shard.dtype)
-            agreed = torch.cat([amax, agreed[1:]])
+        # The layer would cast the weight as FSDP2 hands it over, in param_dtype. The cast itself rounds to bfloat16.
+        is_half = mp_policy.param_dtype is torch.float16
+        shard = self.fp8_shard.half() if is_half else self.fp8_shard
+        if (statistics := gather.precomputed(is_half)) is None:
+            statistics = agree(shard, gather.key, *_prediction(module, shard.device), compat.group_name(mesh))
         rows = max(shard.shape[0], -(-outer_size[0] // mesh.size()))
-        cast, seen = cast_shard(shard, gather.key, rows, agreed)
+        data, statistics = cast_shard(shard, gather.key, rows, statistics)
         # One input only: on a single rank FSDP2 drops any others.
-        return (cast.data,), (outer_size, module.recipe.rules[1].dtype, cast.scale, seen)
+        return (data,), (outer_size, module.recipe, statistics)
 
     def fsdp_post_all_gather(
         self, outputs: tuple[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
     ) -> tuple["GatheredWeight", tuple[()]] | None:
         """The gathered weight. Its data are a view of FSDP2's own buffer, which FSDP2 frees and refills."""
-        shape, dtype, scale, amax = metadata
-        sources = [scale] if amax is None else [scale, amax]
-        if scale.device.type != "cpu":
-            # They were made on FSDP2's copy-in stream, which could reuse their memory before this one reads it.
-            stream = torch.get_device_module(scale.device).current_stream()
-            for source in sources:
-                source.record_stream(stream)
+        shape, recipe, statistics = metadata
+        if getattr(out, "fp8_copied", None) is statistics:  # precomputed ones serve every gather of a step
+            return None
+        if not statistics.is_cpu:
+            # They may come from FSDP2's copy-in stream, which could reuse their memory before this one reads it.
+            statistics.record_stream(torch.get_device_module(statistics.device).current_stream())
         if out is None:
-            data = outputs[0].view(-1)[: shape.numel()].view(shape).view(dtype)
-            return GatheredWeight(param_dtype, data, *(source.clone() for source in sources)), ()
-        # Autograd has saved these very tensors, so write into them, and behind its version counters.
-        out = out.detach().to_local() if hasattr(out, "placements") else out
-        for target, source in zip((out.fp8_scale, out.fp8_amax), sources, strict=False):
-            target.data.copy_(source)
+            data = outputs[0].view(-1)[: shape.numel()].view(shape).view(recipe.rules[1].dtype)
+            return GatheredWeight(param_dtype, data, *scale_and_amax(statistics.clone())), ()
+        # Autograd has saved the scale and the amax, so write into the vector that holds both, behind its version.
+        weight = out.detach().to_local() if hasattr(out, "placements") else out
+        weight.fp8_scale.data.as_strided(statistics.shape, (1,)).copy_(statistics)
+        out.fp8_copied = statistics
         return None
+
+
+def _prediction(layer: Any, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
+    """The scale that a layer predicts for its weight, and whether it has one yet."""
+    if not layer.fp8_is_readable(device):
+        layer.fp8_mend(device)
+    buffers, (_, scale, initialized) = compat.own_tensors(layer)[1], LEAF_NAMES[1]
+    return local(buffers.get(scale)), local(buffers.get(initialized))
 
 
 def _unwrapped(value: Any) -> Any:

@@ -18,11 +18,19 @@ from fp8func.nn.linear import StatefulLayer, require_layers, stateful_layers
 from fp8func.ops import step
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, find_operands, stack, stacked
-from fp8func.state.update import advance, end_step, over_ranks, step_amax
+from fp8func.state.update import advance, over_ranks, step_amax
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+
+class Party(Protocol):
+    """Some layers' share of the all-reduce."""
+
+    sent: Tensor
+
+    def receive(self, reduced: Tensor) -> None: ...
 
 
 class Passenger(Protocol):
@@ -30,8 +38,7 @@ class Passenger(Protocol):
 
     precompute: bool
 
-    def send(self, layer: Any, group: Any, scale: Tensor | None) -> Tensor | None: ...
-    def receive(self, layer: Any, group: Any, reduced: Tensor | None) -> None: ...
+    def board(self, layers: Sequence[Any], group: Any, predictions: dict[Any, Tensor]) -> Sequence[Party]: ...
     def forget(self) -> None: ...
 
 
@@ -104,7 +111,7 @@ class Stacks:
         """The groups, for kernels that write the buffers themselves; none if those cannot reach them all."""
         rows = self.pending()
         grads = [grad for grad in rows if grad is not None]
-        if not (self.staging and compat.is_plain(*grads)):
+        if not (self.staging and grads and compat.is_plain(*grads)):
             return []
         if not step.has_kernels(grads[0]):
             return []
@@ -181,14 +188,13 @@ def _require_group(riders: list[Any], group: Any, caller: str) -> None:
         )
 
 
-def _next_weight_scales(groups: list[Group], layers: Sequence[StatefulLayer]) -> dict[StatefulLayer, Tensor]:
-    """What each layer would predict for its weight if this rank ended the step alone."""
-    scales: dict[StatefulLayer, Tensor] = {}
-    for group in groups:
-        predicted = scaling.prediction(*advance(group, step_amax(group)).leaves[1:]).unbind()
-        pairs = zip(group.places, predicted, strict=True)
-        scales |= {layers[layer]: scale for (layer, at), scale in pairs if OPERANDS[at] == "weight"}
-    return scales
+def _for_weights(stacks: Stacks, layers: Sequence[StatefulLayer], values: list[Tensor]) -> dict[Any, Tensor]:
+    """By layer, its weight's element of these vectors, one for each group."""
+    found = {}
+    for (_, places, _), vector in zip(stacks.found, values, strict=True):
+        pairs = zip(places, vector.unbind(), strict=True)
+        found |= {layers[layer]: value for (layer, at), value in pairs if OPERANDS[at] == "weight"}
+    return found
 
 
 @torch.no_grad()
@@ -211,22 +217,24 @@ def update_model(model: nn.Module, *, group: "ProcessGroup | DeviceMesh | None" 
         idle.end_step(model, layers)
         warn_if_untrained(model)
     reuse.drop_casts(layers)
-    parts = [] if riders else stacks.in_place()
+    parts = stacks.in_place()
     if _is_capturing():
         _captured.append((stacks, parts, stacks.pending()))  # the last two can be replaced while `stacks` lives
-    if parts:
-        for part, amaxes in zip(parts, over_ranks([part.record() for part in parts], group), strict=True):
-            part.advance(amaxes)
-        return
-    groups = stacks.recorded()
-    scales = _next_weight_scales(groups, layers) if riders else {}
-    sent = [gather.send(layer, group, scales.get(layer)) for layer, gather in riders]
-    groups, reduced = end_step(groups, group, [each for each in sent if each is not None])
-    arrivals = iter(reduced)
-    for (layer, gather), own in zip(riders, sent, strict=True):
-        gather.receive(layer, group, None if own is None else next(arrivals))
-    stacks.write(groups)
-    stacks.forget_pending()
+    groups = [] if parts else stacks.recorded()
+    amaxes = [part.record() for part in parts] + [step_amax(each) for each in groups]
+    parties: Sequence[Party] = ()
+    if riders:  # they also agree on the scales that each rank would predict if it ended the step alone
+        scales = [part.foresee(amaxes[i]) for i, part in enumerate(parts)]
+        scales += [scaling.prediction(*advance(each, amaxes[i]).leaves[1:]) for i, each in enumerate(groups)]
+        parties = riders[0][1].board([layer for layer, _ in riders], group, _for_weights(stacks, layers, scales))
+    reduced = over_ranks(amaxes + [party.sent for party in parties], group)
+    for party, own in zip(parties, reduced[len(amaxes) :], strict=True):
+        party.receive(own)
+    for part, own in zip(parts, reduced, strict=False):
+        part.advance(own)
+    if not parts:
+        stacks.write([advance(each, reduced[i]) for i, each in enumerate(groups)])
+        stacks.forget_pending()
 
 
 def innermost(optimizer: Any) -> Any:

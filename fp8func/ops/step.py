@@ -72,6 +72,22 @@ def _advance(
         tl.store(initialized, 1)
 
 
+@jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["amaxes"])
+def _foresee(
+    table: Value, amaxes: Value, scales: Value, length: Value,
+    LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+) -> None:  # fmt: skip
+    """What the state would predict after `_advance`."""
+    history, scale, initialized, _ = _operand(table)
+    amax = tl.load(amaxes + tl.program_id(0))
+    largest = amax
+    for start in range(1, length, 256):
+        slots = start + tl.arange(0, 256)
+        largest = tl.maximum(largest, tl.max(_sound(tl.load(history + slots, slots < length, 0.0))))
+    idle = prediction(tl.load(scale), tl.load(initialized))
+    tl.store(scales + tl.program_id(0), tl.where(amax > 0, scale_of(largest, LARGEST, HEADROOM, POWER_OF_TWO), idle))
+
+
 def _constants(rule: Rule) -> dict[str, float]:
     return dict(LARGEST=rule.largest, HEADROOM=2.0**rule.margin, POWER_OF_TWO=rule.power_of_two)
 
@@ -86,6 +102,13 @@ def _launch_record(rule: Rule, table: Tensor) -> Tensor:
 @tracing.planned
 def _launch_advance(rule: Rule, table: Tensor, amaxes: Tensor, length: int) -> None:
     launch(_advance, table.shape[0], 4, table=table, amaxes=amaxes, length=length, **_constants(rule))
+
+
+@tracing.planned
+def _launch_foresee(rule: Rule, table: Tensor, amaxes: Tensor, length: int) -> Tensor:
+    scales = tracing.empty("scales", tracing.dense(table.shape[:1]), table)
+    launch(_foresee, table.shape[0], 4, table=table, amaxes=amaxes, scales=scales, length=length, **_constants(rule))
+    return scales
 
 
 def has_kernels(like: Tensor) -> bool:
@@ -111,6 +134,10 @@ class InPlace:
     def record(self) -> Tensor:
         """Move what the probes report into the states, and give the amax that each has seen in this step."""
         return _launch_record(self.rule, self.table)
+
+    def foresee(self, amaxes: Tensor) -> Tensor:
+        """The scales that the operands would predict after `advance`, or 0 for none. It writes no state."""
+        return _launch_foresee(self.rule, self.table, amaxes, self.length)
 
     def advance(self, amaxes: Tensor) -> None:
         _launch_advance(self.rule, self.table, amaxes, self.length)

@@ -31,16 +31,9 @@ def update_state(state: State, *, group: "ProcessGroup | DeviceMesh | None" = No
     (tensor([3., 0.]), tensor([0., 3.]))
     """
     states, structure = flatten_states(state, "update_state")
-    groups, _ = end_step(group_operands(states), group)
-    return structure.unflatten(ungroup(states, groups))
-
-
-def end_step(
-    groups: list[Group], process_group: Any, passengers: Sequence[Tensor] = ()
-) -> tuple[list[Group], list[Tensor]]:
-    """The groups after the step, and `passengers`, other amaxes that share its all-reduce."""
-    amaxes = over_ranks([step_amax(group) for group in groups] + list(passengers), process_group)
-    return [advance(group, amaxes[i]) for i, group in enumerate(groups)], amaxes[len(groups) :]
+    groups = group_operands(states)
+    amaxes = over_ranks([step_amax(each) for each in groups], group)
+    return structure.unflatten(ungroup(states, [advance(each, amaxes[i]) for i, each in enumerate(groups)]))
 
 
 def over_ranks(tensors: list[Tensor], process_group: Any) -> list[Tensor]:

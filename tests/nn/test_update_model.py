@@ -273,6 +273,6 @@ def test_the_update_s_kernels_follow_changes_and_equal_update_state():
         for _ in range(2):
             layers(torch.randn(16, 32, device="cuda") * 3.0**i).square().sum().backward()
         wanted = fp8func.update_state(fp8func.get_state(layers))
-        with mock.patch.object(update, "end_step", side_effect=AssertionError):
+        with mock.patch.object(update, "advance", side_effect=AssertionError):
             fp8func.update_model(layers)
         assert_identical(fp8func.get_state(layers), wanted)

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from fp8func import scaling
 from fp8func.functional.grad import record_probes
 from fp8func.ops import probe, step
 from fp8func.state.stack import Group
@@ -27,10 +28,12 @@ def operands(rule, length, device):
 
 def by_reference(rule, leaves, probes):
     group = record_probes(Group(rule, [], tuple(leaf.cpu() for leaf in leaves)), probes.cpu())
-    return [*advance(group, step_amax(group)).leaves, torch.zeros(probes.shape)]
+    after = advance(group, step_amax(group)).leaves
+    return [*after, torch.zeros(probes.shape), scaling.prediction(*after[1:])]
 
 
 def by_kernels(rule, leaves, probes):
     part = step.InPlace(rule, [list(leaf.unbind()) for leaf in leaves], list(probes.unbind()))
-    part.advance(part.record())
-    return [tensor.cpu() for tensor in (*leaves, probes)]
+    foreseen = part.foresee(amaxes := part.record())
+    part.advance(amaxes)
+    return [tensor.cpu() for tensor in (*leaves, probes, foreseen)]

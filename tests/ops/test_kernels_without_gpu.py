@@ -34,6 +34,7 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_split_weights",
         "_record",
         "_advance",
+        "_foresee",
         "_matmul",
         "_rotate",
         "_gated_pass",
