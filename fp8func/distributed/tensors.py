@@ -4,6 +4,7 @@ Neither overrides `__torch_function__`. The shard's wrapper holds nothing but th
 wrappers at will, and on some ranks only. All state is on the layer, which the hook only reads.
 """
 
+import inspect
 from typing import Any, Self
 
 import torch
@@ -78,6 +79,9 @@ class ShardedWeight(Tensor):
         data, statistics = cast_shard(shard, gather.key, rows, statistics)
         # One input only: on a single rank FSDP2 drops any others.
         return (data,), (outer_size, module.recipe, statistics)
+
+    # FSDP2 asks for this at every gather, and working it out takes as long as the hook itself.
+    fsdp_pre_all_gather.__signature__ = inspect.signature(fsdp_pre_all_gather)  # type: ignore[attr-defined]
 
     def fsdp_post_all_gather(
         self, outputs: tuple[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None

@@ -65,7 +65,9 @@ def loss_of(y):
 
 def whole(tensor):
     tensor = tensor.detach()
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).clone()
+    if hasattr(tensor, "full_tensor"):  # NCCL cannot gather a shard that is offloaded to the CPU
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.clone()
 
 
 def train(model, device, group, steps=range(3), optimizer=None, micro=1, autocast=False, rank=None):

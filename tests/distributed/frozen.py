@@ -68,7 +68,7 @@ def fsdp2_shards_frozen_weights(device, recipe):
 
 @case(2)
 def fsdp2_gathers_frozen_bytes_and_frees_them(device):
-    model = nn.Sequential(*(nn.Linear(WIDTH, rows, bias=False) for rows in (WIDTH, 6)))
+    model = nn.Sequential(*(nn.Linear(WIDTH, rows, bias=False) for rows in (WIDTH, 6))).to(device)
     model, gathered = shard(fp8func.to_inference(fp8func.convert(model, "rowwise")), mesh_of(device)), []
     for layer in model:
         layer.register_forward_pre_hook(lambda layer, _: gathered.append(layer.weight))
@@ -181,10 +181,10 @@ def ddp_sends_frozen_weights_once(device, recipe):
 def ddp_sends_a_frozen_weight_that_has_a_bucket_to_itself(device):
     def make(seed):
         torch.manual_seed(seed)
-        return fp8func.to_inference(fp8func.Linear(16, 16, bias=False, dtype=torch.bfloat16))
+        return fp8func.to_inference(fp8func.Linear(16, 16, bias=False, device=device, dtype=torch.bfloat16))
 
     layer = make(dist.get_rank())
-    DistributedDataParallel(nn.Sequential(layer, nn.LayerNorm(16)))
+    DistributedDataParallel(nn.Sequential(layer, nn.LayerNorm(16, device=device)))
     assert_identical(layer.weight.clone(), make(0).weight.clone())
 
 
@@ -206,7 +206,7 @@ def fsdp1_sends_frozen_weights_from_rank_0(device, is_empty):
         model[0].to("meta")
         for layer in model[1]:
             layer.weight = nn.Parameter(layer.weight.to("meta"), False)
-    options = {"device_id": torch.device(device), "sync_module_states": True}
+    options = {"device_id": torch.empty(0, device=device).device, "sync_module_states": True}
     options["param_init_fn"] = lambda module: module.to_empty(device=device, recurse=False)
     with mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"):  # for a GPU
         model[1] = FullyShardedDataParallel(model[1], **options)

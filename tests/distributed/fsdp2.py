@@ -13,10 +13,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import fp8func
-from fp8func import Delayed, Recipe, Static
-from fp8func.distributed import float8_all_gather
+from fp8func import Delayed, Recipe, Static, tracing
+from fp8func.distributed import float8_all_gather, fsdp
 from fp8func.distributed.tensors import GatheredWeight, ShardedWeight
 from fp8func.ops import support
+from fp8func.ops.casts import operators
 from tests.distributed.common import (
     WIDTH,
     Collectives,
@@ -309,7 +310,51 @@ def ranks_with_different_states_share_one_scale(device):
         layer.fp8_weight_initialized.fill_(True)
     outputs = from_all_ranks(model(batch(device, 0, 0)).detach())
     assert_identical(*outputs)
-    assert error(outputs[0], fp8func.revert(plain)(batch(device, 0, 0))) < 0.1
+    assert error(outputs[0].to(device), fp8func.revert(plain)(batch(device, 0, 0))) < 0.1
+
+
+@case(1, 2, guarded=RECIPES["delayed"], classic=RECIPES["classic"])
+def shards_that_miss_alone_get_the_whole_weights_scale(device, recipe):
+    """Each half of a weight in turn fits the prediction, overflows it, or is far below it."""
+    mesh, plain = mesh_of(device), bare(device, recipe)[:1]
+    loss_of(plain(batch(device, 0, 0))).backward()
+    fp8func.update_model(plain)
+    (state,) = fp8func.get_state(plain).values()
+    for factors in itertools.product((1.0, 1e3, 1e-9), repeat=2):
+        model = copy.deepcopy(plain)
+        model[0].weight.data *= torch.tensor(factors, device=device).repeat_interleave(WIDTH // 2)[:, None]
+        expected = fp8func.quantize_weight(model[0].weight, state)[0].rows
+        amax = model[0].weight.detach().bfloat16().abs().max().float()
+        shard(model, mesh, "float8", None)[0].unshard()
+        weight = model[0].weight
+        assert_identical((weight.fp8_data, weight.fp8_scale, weight.fp8_amax), (*expected, amax))
+
+
+@case(1, 2, float8={"mode": "float8"}, precompute={"mode": "precompute"})
+def a_sharded_step_runs_on_the_plans_that_it_has(device, mode):
+    model = shard(fused_model(device), mesh := mesh_of(device), mode)
+    train(model, device, mesh, range(2))
+    with (
+        mock.patch.object(tracing.plans, "Trace", side_effect=AssertionError("a new plan")),
+        mock.patch.object(operators.CastCall, "layouts", side_effect=AssertionError("a cast outside a plan")),
+        mock.patch.object(operators.CastCall, "run", side_effect=AssertionError("a cast outside a plan")),
+        mock.patch.object(fsdp.Party, "receive", lambda *_: None),  # its one cast serves all the layers
+    ):
+        loss_of(model(batch(device, 2))).backward()
+        fp8func.update_model(model, group=mesh)
+
+
+@case(1, 2, float8={"mode": "float8"}, precompute={"mode": "precompute"})
+def each_gather_brings_the_scale_of_its_own_bytes(device, mode):
+    model = shard(bare(device)[:1], mesh := mesh_of(device), mode)
+    for factor in (1.0, 64.0, 1.0, 2.0**-40):
+        model[0].weight.detach().mul_(factor)
+        fp8func.update_model(model, group=mesh)
+        expected = whole(model[0].weight)
+        for _ in range(2):
+            model[0].unshard()
+            assert error(model[0].weight.fp8_data.float() * model[0].weight.fp8_scale, expected) < 0.04
+            model[0].reshard()
 
 
 @case(1, 2)

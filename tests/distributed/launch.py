@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -35,10 +36,12 @@ MODULES = (
 )
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}
+# NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk through sockets.
+TWO_HOSTS = {"NCCL_NET": "Socket", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
 
 
 def case(*sizes, slow=(), **variants):
-    """Register a case for these world sizes, and for those in `slow`. Size 1 is also what a GPU runs.
+    """Register a case for these world sizes, and for those in `slow`. A GPU also runs sizes 1 and 2.
 
     Each keyword names a variant, and holds its keyword arguments.
     """
@@ -63,14 +66,18 @@ def folder():
 
 
 class Launch:
-    """The outcome of every case on every rank. The first failure on several ranks ends their launch."""
+    """The outcome of every case on every rank. The cases are dealt out to `worlds` that run side by side."""
 
-    def __init__(self, path, device, size, cases):
+    def __init__(self, path, device, size, cases, worlds=1):
         self.outcomes, self.size = {}, size
-        pending = list(cases)
+        with ThreadPoolExecutor(worlds) as pool:
+            list(pool.map(lambda i: self._finish(path / f"world{i}", device, cases[i::worlds]), range(worlds)))
+
+    def _finish(self, path, device, pending):
+        """The first failure on several ranks ends their processes."""
         while pending:
             attempt = path / str(len(pending))
-            attempt.mkdir()
+            attempt.mkdir(parents=True)
             self._run(attempt, device, pending)
             # Ranks are out of step after a failure, so the remaining cases get new ones.
             pending = [name for name in pending if name not in self.outcomes]
@@ -79,10 +86,12 @@ class Launch:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         command = [sys.executable, "-m", "tests.distributed.launch", str(path), device, str(self.size)]
+        shares_gpu = device == "cuda" and self.size > 1
+        envs = [env | TWO_HOSTS | {"NCCL_HOSTID": f"rank{rank}"} if shares_gpu else env for rank in range(self.size)]
         with (path / "log").open("a") as log:
             ranks = [
-                subprocess.Popen([*command, str(rank), *cases], cwd=ROOT, env=env, stdout=log, stderr=log)
-                for rank in range(self.size)
+                subprocess.Popen([*command, str(rank), *cases], cwd=ROOT, env=own, stdout=log, stderr=log)
+                for rank, own in enumerate(envs)
             ]
         deadline = time.monotonic() + LAUNCH_SECONDS
         try:

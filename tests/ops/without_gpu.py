@@ -17,7 +17,8 @@ from torch import nn
 from triton.backends.compiler import GPUTarget
 
 import fp8func
-from fp8func import ops, tracing
+from fp8func import compat, ops, tracing
+from fp8func.distributed import shard
 from fp8func.nn.projection import run_together
 from fp8func.ops import Float8, exact, launch, support, verify
 from fp8func.ops.attention import repeat, rotary
@@ -344,10 +345,26 @@ def train_adapters():
     return results
 
 
+def cast_shards():
+    """What FSDP2's hook and a precomputing update launch, on a shard that needs padding and on one that does not."""
+    torch.manual_seed(0)
+    results, known = [], torch.tensor(True)
+    for recipe, rows in itertools.product((fp8func.Recipe(), fp8func.Recipe.dynamic()), (32, 19)):
+        w, is_delayed = torch.randn(rows, 48), recipe.rules[1].kind == "delayed"
+        predictions = torch.tensor([2.0**-5, 0.0, 2.0**-30]) if is_delayed else None
+        with mock.patch.object(compat, "all_reduce_max", lambda own, group: own):
+            agreed = shard.agree(w, recipe.key, *((predictions[0], known) if is_delayed else (None, None)), "")
+        several = shard.statistics_from(shard.measure(w, recipe.key).repeat(3), predictions, recipe.key)
+        results += [agreed, several, *shard.cast_shard(w, recipe.key, 32, several[1])]
+    return results
+
+
 def simulate_plans():
     """Whole plans as an H100 gets them. A sum's last bit may move a value by one float8 step."""
     expected = train_block() + train_heads() + train_adapters()
+    shards = cast_shards()
     simulated.pass_for_hopper()
+    assert_identical(cast_shards(), shards)
     for got, wanted in zip(train_block() + train_heads() + train_adapters(), expected, strict=True):
         assert error(got, wanted) < 1e-3, error(got, wanted)
     source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
