@@ -11,9 +11,11 @@ from fp8func.cli.bench.report import Figure
 from fp8func.cli.bench.training import measure, seeded
 
 _WIDTHS, _TINY_WIDTHS = (512, 768, 1024, 1536, 2048, 4096), (32,)
-_TOKENS, _TINY_TOKENS = (512, 1024, 2048, 4096, 8192, 16384), (32, 64)
+_TOKENS, _TINY_TOKENS = (512, 2048, 8192, 32768), (32, 64)
+_MOST_VALUES = 1536 * 32768  # tokens times width. A larger microbatch takes long, and shows nothing new.
 _PEERS = ("bf16-eager", "bf16-compiled")
-_OURS = "fused-eager"
+_OURS, _REUSE = "fused-eager", "fused-eager-reuse"
+_ENTRIES = (*_PEERS, _OURS, _REUSE)
 _MICROBATCHES = 4
 
 
@@ -46,9 +48,10 @@ def _figures(bench: Bench, width: int, counts: list[int]) -> Iterator[Figure]:
     workload, row = _Widths(bench, width), f"width {width}"
     for tokens in counts:
         workload.set_tokens(tokens)
-        outcome = measure(f"{width}x{tokens}", workload, (*_PEERS, _OURS))
+        outcome = measure(f"{width}x{tokens}", workload, _ENTRIES)
         for peer in _PEERS:
             yield Figure(str(tokens), row, outcome.speedup(_OURS, peer), "x", section=f"over {peer}, by tokens")
+        yield Figure(str(tokens), row, outcome.speedup(_REUSE, _OURS), "x", section="with reuse_weights, over without")
         for name in outcome.entries:
             yield Figure(str(tokens), row, outcome.seconds[name] * 1e3, "ms", section=name)
 
@@ -59,7 +62,7 @@ def widths(bench: Bench) -> Iterable[Figure]:
         counts = [
             tokens
             for tokens in (_TOKENS if bench.full_size else _TINY_TOKENS)
-            if any([bench.wants(f"{width}x{tokens}", name) for name in (*_PEERS, _OURS)])
+            if tokens * width <= _MOST_VALUES and any([bench.wants(f"{width}x{tokens}", name) for name in _ENTRIES])
         ]
         if counts:
             with bench.surviving(f"width {width}"):
