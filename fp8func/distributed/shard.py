@@ -73,7 +73,9 @@ def _bytes(options: tuple[str, int, torch.Size], shard: Tensor, statistics: Tens
 
 
 # A model's shards have a few shapes, which take turns. With the shape among the options, each finds its plan at once.
-_planned_amax, _planned_proposal, _planned_bytes = map(tracing.planned, (_amax, _proposal, _bytes))
+_planned_amax = tracing.planned(_amax)
+_planned_proposal = tracing.planned(_proposal)
+_planned_bytes = tracing.planned(_bytes)
 
 
 @torch.compiler.allow_in_graph

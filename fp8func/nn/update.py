@@ -190,7 +190,7 @@ def _require_group(riders: list[Any], group: Any, caller: str) -> None:
 
 def _for_weights(stacks: Stacks, layers: Sequence[StatefulLayer], values: list[Tensor]) -> dict[Any, Tensor]:
     """By layer, its weight's element of these vectors, one for each group."""
-    found = {}
+    found: dict[Any, Tensor] = {}
     for (_, places, _), vector in zip(stacks.found, values, strict=True):
         pairs = zip(places, vector.unbind(), strict=True)
         found |= {layers[layer]: value for (layer, at), value in pairs if OPERANDS[at] == "weight"}
