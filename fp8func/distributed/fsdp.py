@@ -14,8 +14,8 @@ from fp8func.distributed.shard import measure, recipe_obstacle, statistics_from
 from fp8func.distributed.tensors import ShardedWeight
 from fp8func.nn.buffers import local
 from fp8func.nn.linear import Float8Layer, require_layers
-from fp8func.nn.tensor_parallel import from_local
 from fp8func.recipe import upgraded
+from fp8func.runtime.parallel import from_local
 from fp8func.state.stack import stack
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8func.functional.quantize import QuantizedWeight, as_weight, scales_of
 from fp8func.ops import activations
 from fp8func.runtime import checks
+from fp8func.runtime.parallel import gathered_for, parallel_linear
 from fp8func.runtime.run import run
 from fp8func.stages.call import Call, Layer, Loss, Predictions, Renewed, as_tokens
 from fp8func.state.types import LinearState, ProbedState, ScaleState, note_use
@@ -53,6 +54,28 @@ def like_given(states: list[LinearState], given: Sequence[LinearState]) -> Any:
     return states if isinstance(given, list) else tuple(states)
 
 
+def _on_dtensors(x: Any, w: Any, state: LinearState, bias: Any) -> tuple[Tensor, LinearState]:
+    checks.state(state, "linear")
+    states = [state]
+
+    def on_pieces(start: Call, w: Tensor, bias: Tensor | None) -> Tensor:
+        (y,), states[:] = apply(Call(start.x, (layer_of(w, bias, state, False),), *start[2:]), (state,))
+        return y
+
+    return parallel_linear(on_pieces, lambda: state, x, w, bias), states[0]
+
+
+def _several_on_dtensors(x: Any, ws: Sequence[Any], states: Any, bias: Any) -> Any:
+    biases = [None] * len(ws) if bias is None else checks.several(bias, len(ws), "bias", "linear")
+    for each in checks.several(states, len(ws), "state", "linear"):
+        checks.state(each, "linear, for each weight,")
+    if not all([hasattr(w, "placements") for w in ws]):
+        raise TypeError("linear got a DTensor among its weights, so all must be; use distribute_tensor")
+    noted = gathered_for(x, ws, states[0])
+    results = [_on_dtensors(x if noted is None else noted, w, states[i], biases[i]) for i, w in enumerate(ws)]
+    return tuple([y for y, _ in results]), like_given([state for _, state in results], states)
+
+
 def _project(
     x: Tensor, w: Any, state: Any, bias: Any, caller: str, norm: str = "", gain: Tensor | None = None, eps: float = 0.0
 ) -> Any:
@@ -75,11 +98,16 @@ def linear(
 
     `x` is `(..., in)`, `w` is `(out, in)`, `bias` is `(out,)`, and the output is `(..., out)`.
     With tuples for `w`, `state` and `bias`, several layers share one cast of `x`, and the results are tuples too.
+    If `w` is a DTensor, `x`, `bias` and the output are too, and the state is this rank's own.
 
     >>> y, state = linear(torch.ones(2, 3), torch.ones(4, 3), fp8func.init_state(fp8func.Recipe(emulate=True)))
     >>> y[0], state.input.amax_history[0]
     (tensor([3., 3., 3., 3.]), tensor(1.))
     """
+    if isinstance(w, tuple | list) and any([hasattr(each, "placements") for each in w]):
+        return _several_on_dtensors(x, w, state, bias)
+    if hasattr(w, "placements"):
+        return _on_dtensors(x, w, state, bias)  # type: ignore[arg-type]
     return _project(x, w, state, bias, "linear")
 
 

@@ -16,9 +16,9 @@ from fp8func import compat, scaling
 from fp8func.nn.frozen_weight import ALIASES, MERGES, FrozenWeight, Layout
 from fp8func.nn.merge import Undo
 from fp8func.nn.read_only import COPY, ReadOnly
-from fp8func.nn.tensor_parallel import from_local
 from fp8func.ops import Float8
 from fp8func.ops.spec import pad
+from fp8func.runtime.parallel import from_local
 
 
 @dataclasses.dataclass

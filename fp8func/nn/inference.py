@@ -17,8 +17,8 @@ from fp8func.nn.frozen_shard import local_weight, shard_of
 from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_parameter, kept_operand, operand
 from fp8func.nn.linear import PREDICTIONS, Float8Layer, StatefulLayer
 from fp8func.nn.read_only import refuse_write
-from fp8func.nn.tensor_parallel import from_local
 from fp8func.ops import Float8, Source
+from fp8func.runtime.parallel import from_local
 from fp8func.stages.call import Layer, Predictions
 from fp8func.state.flat import check_header
 from fp8func.state.types import LinearState, fresh_state

@@ -1,5 +1,6 @@
 """Layers that keep a `LinearState` in buffers and call `linear`. docs/modules.md has the user's view."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,10 @@ from fp8func.functional.linear import layer_of
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import LEAF_NAMES, Stateful, local
 from fp8func.nn.projection import Projection, run_modules
-from fp8func.nn.tensor_parallel import parallel_linear
 from fp8func.recipe import Recipe, as_recipe
+from fp8func.runtime.parallel import parallel_linear
 from fp8func.stages.call import Call, Layer, Predictions
+from fp8func.state.types import LinearState
 
 (_X_HISTORY, *_X_NAMES), (_W_HISTORY, *_W_NAMES), (_, *_G_NAMES) = LEAF_NAMES
 # For each field of `Predictions`, its buffer. A module's casts read no history.
@@ -64,6 +66,8 @@ class StatefulLayer(Stateful, Projection):
 class Float8Layer(StatefulLayer):
     """What every trainable float8 layer adds to the class that it was converted from."""
 
+    fp8_scatter_axis: int | None = None  # along which `RowwiseParallel` shards the output
+
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         """The weight as `linear` takes it."""
         return weight.t() if self.fp8_transposed else as_weight(weight, self.recipe)
@@ -76,16 +80,25 @@ class Float8Layer(StatefulLayer):
         source, cast = (w.source, w.operand(self.recipe)) if isinstance(w, QuantizedWeight) else (w, None)
         return Layer(source, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
 
-    def fp8_apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return run_modules((self,), Call(x, (self.fp8_layer(weight, bias),)))[0]
+    def fp8_current_state(self, device: torch.device) -> LinearState:
+        """The state that a call on this device would read."""
+        if self.fp8_slot is not None:
+            return self.fp8_slot[0]
+        if not self.fp8_is_readable(device):
+            self.fp8_mend(device)
+        return self.fp8_state() if self.fp8_is_readable(device) else self.fp8_fresh_state(device)
+
+    def fp8_apply(self, start: Call, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return run_modules((self,), Call(start.x, (self.fp8_layer(weight, bias),), *start[2:]))[0]
 
     def fp8_alone(self, x: Tensor) -> Tensor:
         if type(self._parameters.get("weight")) is nn.Parameter:
             return run_modules((self,), Call(x, (self.fp8_own(),)))[0]
         weight = self.weight
         if hasattr(weight, "placements"):
-            return parallel_linear(self.fp8_apply, x, weight, self.bias)
-        return self.fp8_apply(x, weight, self.bias)
+            state = functools.partial(self.fp8_current_state, x.device)
+            return parallel_linear(self.fp8_apply, state, x, weight, self.bias, self.fp8_scatter_axis)
+        return self.fp8_apply(Call(x, ()), weight, self.bias)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), f"recipe={self.recipe!r}")))

@@ -126,6 +126,8 @@ def for_compiler(stage: Stage[Any], call: Call, is_outermost: bool) -> Stage[Any
     recipes = [resolve(layer.recipe) for layer in options.layers]
     if options.loss or options.exact or any(recipe.high_precision for recipe in recipes):
         return stage
+    if options.precast or options.scatter:  # the compiler must see collectives, and an operator takes no handle
+        return stage
     sharing = shared_casts.stage_for(options, call)
     if not compat.may_mutate(call.x):
         return sharing or stage

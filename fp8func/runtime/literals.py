@@ -8,13 +8,13 @@ from fp8func import compat
 from fp8func.ops import Float8, Operand, Route, Scales, Source
 from fp8func.runtime.packing import Place
 from fp8func.stages.adapters import SavedAdapter
-from fp8func.stages.call import Adapter, Call, Layer, LayerOptions, Loss, Options, Predictions, WeightShape
+from fp8func.stages.call import Adapter, Call, Layer, LayerOptions, Loss, Options, Predictions, Ranks, WeightShape
 from fp8func.stages.experts import SavedExperts
 from fp8func.stages.linear import SavedLayer, SavedLinear
 from fp8func.stages.mlp import SavedMLP
 
 _NAMED: tuple[Any, ...] = (
-    Call, Layer, Adapter, Loss, Predictions, WeightShape, Options, LayerOptions, Place,
+    Call, Layer, Adapter, Loss, Predictions, WeightShape, Options, LayerOptions, Place, Ranks,
     Scales, Operand, Float8, Source, Route, SavedLayer, SavedAdapter, SavedLinear, SavedMLP, SavedExperts,
 )  # fmt: skip
 _MAKERS: dict[str, Any] = {"tuple": tuple, "list": list, "dtype": lambda name: getattr(torch, *name)}

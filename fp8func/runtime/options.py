@@ -15,6 +15,7 @@ from fp8func.stages.experts import Experts
 from fp8func.stages.head import Head
 from fp8func.stages.linear import Linear
 from fp8func.stages.mlp import MLP
+from fp8func.stages.sequence import Scattered
 from fp8func.stages.stage import Stage
 
 
@@ -49,6 +50,8 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         exact,
         call.loss,
         routing,
+        call.cast is not None,
+        call.scatter,
     )
 
 
@@ -95,5 +98,7 @@ def has_stage(call: Call, options: Options) -> bool:
 
 @functools.cache
 def stage_for(options: Options) -> Stage[Any]:
+    if options.scatter is not None:
+        return Scattered(options)
     kind = Head if options.loss else Experts if options.routing else MLP if options.activation else Linear
     return kind(options)

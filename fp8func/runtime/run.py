@@ -94,7 +94,7 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
     """The plan must serve only calls that pass the same checks, and get the same options."""
-    tracing.pin((call.layers, call.adapters, call.loss))
+    tracing.pin((call.layers, call.adapters, call.loss, call.scatter))
     tracing.pin((call.x.shape[-1], None if call.route else call.gain, call.shift))
     tracing.pin_requires_grad(general.flatten(call))
     if call.route is not None:

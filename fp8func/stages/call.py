@@ -97,6 +97,13 @@ class Loss(NamedTuple):
     is_known: bool = False  # the caller has each token's loss already, so the forward pass may give zeros
 
 
+class Ranks(NamedTuple):
+    """A process group."""
+
+    group: str  # its name
+    size: int
+
+
 class Call(NamedTuple):
     """Perhaps a norm, and then layers. With an activation, the last layer reads the others: `activation(first)`, or
     `activation(first) * second`.
@@ -121,6 +128,8 @@ class Call(NamedTuple):
     route: Route | None = None
     norm: str = ""
     shift: Tensor | None = None
+    cast: Operand | None = None  # a plain input, if it is cast already. `x` is then only the gradient's handle.
+    scatter: Ranks | None = None  # those over which one plain layer's output is reduce-scattered
     logits: Tensor | None = None  # the one layer's output, if it is known already. A loss then need not compute it.
     adapters: Adapters = ()  # not with a loss or a route
     gate_last: bool = False  # in the merged layer's output; not with a route
@@ -188,6 +197,8 @@ class Options(NamedTuple):
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None
     routing: str  # with a route, whether `x` has a row for each of the "copies", or each token's is "shared"
+    precast: bool = False  # whether the input is cast already
+    scatter: Ranks | None = None
 
     @property
     def differentiable(self) -> bool:

@@ -65,12 +65,17 @@ class Linear(Stage[SavedLinear]):
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
         weights = cast_weights(self.layers, call.layers)
-        return self.project(call.source(picks), call.layers, weights, call.adapters)
+        return self.project(call.source(picks), call.layers, weights, call.adapters, call.cast)
 
     def project(
-        self, source: Source, layers: Sequence[Layer], weights: Sequence[Operand], adapters: Adapters
+        self,
+        source: Source,
+        layers: Sequence[Layer],
+        weights: Sequence[Operand],
+        adapters: Adapters,
+        cast: Operand | None = None,
     ) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
-        x = self.input.cast(source, layers[0].state.input)
+        x = self.input.cast(source, layers[0].state.input) if cast is None else cast._replace(source=source)
         renewed, saved = [], []
         for work, layer, w in zip(self.layers, layers, weights, strict=True):
             renewed.append(Renewed(self._renewed_input(x, layer), w.renewed))
@@ -94,8 +99,8 @@ class Linear(Stage[SavedLinear]):
         return run_products(self.operators, [work.output for work in self.layers], products)
 
     def _renewed_input(self, x: Operand, layer: Layer) -> Scales | None:
-        """Each of several layers records the amax in its own state."""
-        if len(self.layers) == 1 or self.options.layers[0].module or x.seen is None:
+        """Where the cast is not one layer's own, each records the amax in its own state."""
+        if self.options.layers[0].module or x.seen is None:
             return x.renewed
         return record(x.seen, self.input.spec.rule, layer.state.input, self.input.spec.emulate)
 

@@ -128,7 +128,8 @@ class ForwardOperand:
     def with_fusable_columns(self, saved: Operand) -> Operand:
         """A plain input's second cast, in torch's operators. The compiler fuses it with what recomputes the input."""
         is_plain = self.spec.producer == "plain" and self.spec.rule.block == TENSOR and not self.options.routing
-        if not (is_plain and self.needs_columns and self.options.partitioned) or saved.columns is not None:
+        is_held = saved.columns is not None or self.precast
+        if is_held or not (is_plain and self.needs_columns and self.options.partitioned):
             return saved
         columns = _transposed_cast(required(saved.source).x, required(saved.scale), self.spec.rule)
         return saved._replace(columns=columns, source=saved.source if self.needs_source else None)
@@ -188,7 +189,9 @@ def shared_input(options: Options, layers: list[LayerWork], operators: Operators
     spec = spec._replace(producer=options.producer, activation=options.activation, eps=options.eps)
     has_exact_gemm = any(layer.options.grad_weight and layer.grad_weight is None for layer in layers)
     needs_source = options.exact or has_prologue or has_exact_gemm or any(layer.adapted for layer in options.layers)
-    return ForwardOperand(spec, options, operators, needs_columns=needs_columns, needs_source=needs_source)
+    return ForwardOperand(
+        spec, options, operators, needs_columns=needs_columns, needs_source=needs_source, precast=options.precast
+    )
 
 
 @tracing.step(lambda cast, rule: tracing.dense(cast.data.shape))

@@ -26,6 +26,7 @@ MODULES = (
     "engines",
     "fsdp2",
     "tensor_parallel",
+    "sequence",
     "functions",
     "checkpoints",
     "fused",

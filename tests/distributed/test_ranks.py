@@ -11,7 +11,8 @@ from tests.distributed.launch import CASES, Launch, names
 CORE = [
     name
     for name in names(2)
-    if CASES[name][0].__module__.rpartition(".")[2] in ("sync", "engines", "fsdp2", "tensor_parallel", "functions")
+    if CASES[name][0].__module__.rpartition(".")[2]
+    in ("sync", "engines", "fsdp2", "tensor_parallel", "sequence", "functions")
     and "compiled" not in name
 ]
 # The device, the world's size, the cases, the marks, and how many worlds share the cases.
