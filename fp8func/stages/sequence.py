@@ -46,7 +46,8 @@ def gathered_cast(call: CastCall, ranks: Ranks, sequences: int = 1) -> Operand:
         seen, rule, scales = None, spec.rule, Scales()
     else:
         proposal = ops.cast(spec._replace(rows=False, columns=False), *call[1:])
-        seen, rule, scales = proposal.seen, spec.rule.given(), Scales(None, _largest(proposal.scale, ranks))
+        scales = Scales(None, _largest(required(proposal.scale), ranks))
+        seen, rule = proposal.seen, spec.rule.given()
     own = required(ops.cast(spec._replace(rule=rule, rows=True, columns=False, report=""), source, scales).rows)
     rows = Float8(_gathered(own.data, source.shape[0], ranks, sequences), own.scale)
     return Operand(rows, ops.transpose(rows, spec.emulate) if spec.columns else None, own.scale, seen)

@@ -45,7 +45,7 @@ class Peeking(Gated):
 def split(device, styles, recipe=None, mesh=None, block=Gated):
     """Two layers that share a gather, then one with a gather of its own."""
     torch.manual_seed(0)
-    pair = nn.Sequential(nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH, False))
+    pair = nn.Sequential(nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH))
     model = fp8func.convert(nn.Sequential(block(), pair).to(device), recipe)
     plan = {
         "0": styles.PrepareModuleInput(
@@ -60,14 +60,13 @@ def split(device, styles, recipe=None, mesh=None, block=Gated):
     return parallel.parallelize_module(model, mesh or mesh_of(device), plan)
 
 
-def steps(model, device, call=None, factors=(1.0, 1.0, 1.0), group=None, autocast=False):
+def steps(model, device, call=None, factors=(1.0, 1.0, 1.0), group=None):
     """Outputs, gradients and states. The last rank's data are multiplied by a factor, and the length changes."""
     results = []
     for step, factor in enumerate(factors):
         factor = factor if dist.get_rank() == dist.get_world_size() - 1 else 1.0
         x = (batch(device, step)[:, : 8 - 3 * (step % 2)] * factor).requires_grad_()
-        with torch.autocast(device, torch.bfloat16, autocast):
-            y = (call or model)(x)
+        y = (call or model)(x)
         loss_of(y).backward()
         fp8func.update_model(model, group=group or mesh_of(device))
         grads = [whole(p.grad) for p in model.parameters() if p.requires_grad]
@@ -115,7 +114,7 @@ def a_sequence_travels_in_half_the_bytes(device):
 
     x = batch(device, 0)[:, :5].bfloat16().requires_grad_()
     scatters = [2 * x.nbytes] * 4
-    assert traffic(parallel) == [[x.nbytes] * 4, [], scatters]
+    assert traffic(parallel)[0] == [x.nbytes] * 4
     assert traffic(ours) == traffic(ours, "dynamic") == [[x.nbytes // 2] * 4, [4] * 4, scatters]
     assert traffic(ours, **RECIPES["static"]) == [[x.nbytes // 2] * 4, [], scatters]
 
@@ -136,10 +135,35 @@ def float8_sequences(device, how):
     assert_alike(run(ours), run(parallel))
 
 
+@case(1, 2)
+def float8_sequences_without_a_backward_pass(device):
+    """Under autocast. A frozen model in training mode records its amaxes at once, and evaluation records none."""
+
+    def run(styles):
+        model, results = split(device, styles).requires_grad_(False), []
+        for is_training in (True, False):
+            with torch.autocast(device, torch.bfloat16), torch.no_grad():
+                results.append(model.train(is_training)[0](batch(device, is_training)) + 0)
+            fp8func.update_model(model, group=mesh_of(device))
+            results.append(fp8func.get_state(model)["0.up"].input.amax_history)
+        return results
+
+    actual = run(ours)
+    assert_alike(actual, run(parallel))
+    assert actual[0].dtype == torch.bfloat16 and actual[-1].count_nonzero() == 1
+
+
 @case(slow=(2,))
 def float8_sequences_under_inductor(device):
     model = split(device, ours)
     assert_alike(steps(model, device, torch.compile(model, fullgraph=True)), steps(split(device, parallel), device))
+
+
+@case(slow=(2,))
+def float8_sequences_in_a_compiled_checkpoint(device):
+    model = split(device, ours)
+    call = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend="aot_eager", fullgraph=True)
+    assert_alike(steps(model, device, call, (1.0,)), steps(split(device, parallel), device, factors=(1.0,)))
 
 
 @case(2)

@@ -8,13 +8,9 @@ from filelock import FileLock
 from tests.distributed.launch import CASES, Launch, names
 
 # Ranks that share a GPU take turns on it, so the cases that only add a compiler or another library are apart.
-CORE = [
-    name
-    for name in names(2)
-    if CASES[name][0].__module__.rpartition(".")[2]
-    in ("sync", "engines", "fsdp2", "tensor_parallel", "sequence", "functions")
-    and "compiled" not in name
-]
+CORE_MODULES = ("sync", "engines", "fsdp2", "tensor_parallel", "sequence", "functions")
+EAGER = [name for name in names(2) if "compiled" not in name]
+CORE = [name for name in EAGER if CASES[name][0].__module__.split(".")[-1] in CORE_MODULES]
 # The device, the world's size, the cases, the marks, and how many worlds share the cases.
 LAUNCHES = {
     "two_ranks": ("cpu", 2, names(2), (), 1),
