@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 
 from fp8func.fusion import dataflow
 from fp8func.nn.linear import Float8Layer
+from fp8func.nn.patch import is_wrapped
 from fp8func.nn.projection import Projection
 from fp8func.runtime import sequence
 from fp8func.runtime.parallel import gathered_for
@@ -53,11 +54,10 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
 def _readers(module: nn.Module, place: int | str) -> tuple[str, ...]:
     """The children that an argument goes to; none unless the source shows that nothing else sees its values."""
-    forward, own = type(module).forward, vars(module)
+    forward = type(module).forward
     names = list(inspect.signature(forward).parameters)[1:]
     name = dict(enumerate(names)).get(place, place)  # type: ignore[arg-type]
-    is_replaced = "forward" in own and "fp8_patch" not in own
-    if is_replaced or name not in names or not dataflow.has_only_known_decorators(forward):
+    if is_wrapped(module) or name not in names or not dataflow.has_only_known_decorators(forward):
         return ()
     method = dataflow.method_of(forward)
     uses = None if method is None else method.uses_of(str(name))
@@ -66,6 +66,7 @@ def _readers(module: nn.Module, place: int | str) -> tuple[str, ...]:
 
 def _is_colwise(layer: Any) -> bool:
     is_plain = isinstance(layer, Float8Layer) and type(layer).forward is Projection.forward
+    is_plain = is_plain and "forward" not in layer.__dict__
     return is_plain and isinstance(layer.weight, DTensor) and layer.weight.placements[-1] == Shard(0)
 
 

@@ -114,6 +114,11 @@ def is_free(module: nn.Module) -> bool:
     return not is_overridden(module) or "fp8_patch" in vars(module)
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether code other than a patch gets the arguments before the class's forward method does."""
+    return is_overridden(module) and not _is_ours(module.forward)
+
+
 def unfuse(module: nn.Module) -> None:
     if (patch := vars(module).get("fp8_patch")) is None:
         return
