@@ -271,6 +271,12 @@ def all_reduces_per_step(device):
     assert counts("precompute", Recipe.dynamic(weight=Static(amax=1.0))) == [0] * 4
 
 
+def held_by(node):
+    """What the layers up to this node keep for the backward pass without showing it to autograd."""
+    held = list(node.pending.held) if hasattr(node, "pending") else []
+    return held + [tensor for before, _ in node.next_functions if before is not None for tensor in held_by(before)]
+
+
 @case(1, 2)
 def no_gathered_weight_is_held_until_backward(device):
     model, seen, saved = shard(bare(device), mesh_of(device), "float8"), [], []
@@ -280,7 +286,7 @@ def no_gathered_weight_is_held_until_backward(device):
         loss = loss_of(model(batch(device, 0)))
     assert [type(weight) for weight in seen] == [GatheredWeight] * 3
     assert [weight.fp8_data.untyped_storage().nbytes() for weight in seen] == [0] * 3
-    square = [tensor for tensor in saved if tensor.shape == (WIDTH, WIDTH)]
+    square = [tensor for tensor in saved + held_by(loss.grad_fn) if tensor.shape == (WIDTH, WIDTH)]
     assert square and not any(tensor.untyped_storage().nbytes() for tensor in square)
     loss.backward()
 
