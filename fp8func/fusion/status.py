@@ -66,7 +66,7 @@ class _Survey:
         if reasons := [each.reason for each in self.reporters.get(module, ()) if each.reason]:
             return self.text(reasons[0])
         if isinstance(module, Float8Experts):
-            return "they have biases or an activation of their own"
+            return "they have an activation or a norm of their own"
         if self.is_found(module):
             return "it was called apart from its group, or on another input"
         return "fuse found nothing to join it with" if self.was_fused else "call fuse"

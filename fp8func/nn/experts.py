@@ -5,6 +5,7 @@ states of its two stacks, and so look like any other float8 layers to whatever h
 """
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from fp8func.stages.call import Call
 from fp8func.stages.experts import weighted_sum
 
 STACKS = ("fp8_in", "fp8_out")
-_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "ReLUSquaredActivation": "relu2"}
 _ADAPTED = (
     "frozen experts with an adapter compute in high precision, and hold their dequantized weights for the backward "
     "pass; to keep them in float8, leave them out of the adapter's target_parameters"
@@ -45,11 +46,24 @@ def bias_of(module: Any, name: str) -> Tensor | None:
     return getattr(module, name + "_bias") if module.has_bias else None
 
 
+def _has_clamped_gate(module: Any) -> bool:
+    """Whether the gate is that of transformers' gpt-oss, with the slope of `quick_gelu`."""
+    gate = type(module)._apply_gate
+    if not (module.has_gate and gate.__module__ == "transformers.models.gpt_oss.modeling_gpt_oss"):
+        return False
+    return module.alpha == 1.702 and isinstance(module.limit, int | float) and 0 < module.limit < math.inf
+
+
 def fused_activation(module: Any) -> str:
-    """The activation, if the experts are gated MLPs that one stage can run."""
-    usual = module.has_gate and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
-    if not usual or type(module)._apply_gate.__name__ != "_default_apply_gate" or "_apply_gate" in vars(module):
+    """The activation, if the experts are MLPs that one stage can run."""
+    if getattr(module, "has_post_expert_norm", False) or "_apply_gate" in vars(module):
         return ""
+    if _has_clamped_gate(module):
+        return "quick_gelu"
+    if module.has_gate and type(module)._apply_gate.__name__ != "_default_apply_gate":
+        return ""
+    if module.act_fn is torch.nn.functional.silu:
+        return "silu"
     return _ACTIVATIONS.get(type(module.act_fn).__name__, "") if _is_bare(module.act_fn) else ""
 
 
@@ -76,7 +90,9 @@ def run_experts(
     """What the module computes, given how to `run` a call whose layers are some of its two stacks."""
     tokens, weights, route = route_tokens(x, index, weights, stack)
     if activation := fused_activation(module):
-        (y,) = run(slice(2), Call(tokens, (), weights, activation=activation, merged=True, route=route))
+        limit = float(module.limit) if _has_clamped_gate(module) else None
+        call = Call(tokens, (), weights, activation=activation, merged=module.has_gate, route=route, limit=limit)
+        (y,) = run(slice(2), call)
     else:
         (inner,) = run(slice(1), Call(tokens, (), route=route))
         hidden = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)

@@ -26,7 +26,7 @@ class CastSpec(NamedTuple):
     producer: str = "plain"  # what is computed from the source on the way; see `casts.producers`
     activation: str = ""
     eps: float = 0.0
-    cap: float | None = None  # of logits
+    cap: float | None = None  # of logits, or of a clamped activation's gate and up
     hidden: str = ""  # the format in which an activation's gradient also casts the activation again
     column_sums: str = ""  # the dtype in which the cast also sums each column of the matrix, for a bias's gradient
 

@@ -45,6 +45,7 @@ def options_for(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool)
         call.activation,
         call.merged,
         call.gate_last,
+        call.limit,
         partitioned,
         exact,
         call.loss,

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8func import compat, tracing
 from fp8func.compat import patches
 from fp8func.ops import Source, required, targets
-from fp8func.ops.casts.producers import PRODUCERS
+from fp8func.ops.casts.producers import PRODUCERS, clamped
 from fp8func.ops.casts.producers.activated import activate, split
 from fp8func.ops.casts.producers.softmax import capped
 from fp8func.runtime import checks, compiled, eager, general, literals, passes
@@ -139,7 +139,8 @@ def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) 
         return [losses[:, None]], renewed
     if not call.activation:
         return outputs, renewed
-    source = split(Source(outputs[0], up=outputs[1] if outputs[1:] else None), call.merged, call.gate_last)
+    source = Source(outputs[0], up=outputs[1] if outputs[1:] else None)
+    source = split(source, call.merged, call.gate_last) if call.limit is None else clamped.split(source, call.limit)
     y, last = adapted(activate(source, call.activation), -1)
     return [y if call.route is None else weighted_sum(y, required(call.gain), call.route)], [*renewed, last]
 

@@ -124,6 +124,7 @@ class Call(NamedTuple):
     logits: Tensor | None = None  # the one layer's output, if it is known already. A loss then need not compute it.
     adapters: Adapters = ()  # not with a loss or a route
     gate_last: bool = False  # in the merged layer's output; not with a route
+    limit: float | None = None  # the merged layer's output is gpt-oss's: see `producers.clamped`. Only with a route.
 
     @property
     def producer(self) -> str:
@@ -184,6 +185,7 @@ class Options(NamedTuple):
     activation: str
     merged: bool
     gate_last: bool
+    limit: float | None
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None

@@ -11,12 +11,21 @@ from torch import Tensor
 from fp8func import ops
 from fp8func.ops import CastSpec, Float8, Source, required
 from fp8func.ops.casts.producers import activated
-from fp8func.ops.casts.unquantized import produce
+from fp8func.ops.casts.unquantized import produce, produce_with_sums
 from fp8func.recipe import TENSOR
 from fp8func.stages.call import AdapterGrads, Call, Gradients, Options, Renewed, Trainable
 from fp8func.stages.linear import ByLayer, Linear, SavedLinear, cast_weights
 from fp8func.stages.operands import run_cast
 from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
+
+# For experts, the producer of an activation's gradient also gives that of each row's weight.
+_WEIGHTED_GRADIENTS = {"merged": "weighted_grad", "activated": "ungated_grad", "clamped": "clamped_grad"}
+
+
+def _activation_producer(options: Options) -> str:
+    if not options.merged:
+        return "activated"
+    return "clamped" if options.limit is not None else "flipped" if options.gate_last else "merged"
 
 
 class SavedMLP(NamedTuple):
@@ -29,22 +38,25 @@ class MLP(Stage[SavedMLP]):
         super().__init__(options)
         self.operators = operators
         *first, last = options.layers
-        self.up = Linear(options._replace(layers=tuple(first), activation=""), operators)
-        producer = "flipped" if options.gate_last else "merged" if options.merged else "activated"
+        self.up = Linear(options._replace(layers=tuple(first), activation="", limit=None), operators)
+        producer = _activation_producer(options)
         inner = options._replace(x_dtype=options.dtype, grad_input=self.up.differentiable, producer=producer, eps=0.0)
         self.down = Linear(inner._replace(layers=(last,)), operators)
 
         gate = self.up.layers[0].grad_output
         is_tensorwise = gate.rule.block == TENSOR
         # Whether the activation's backward pass is part of the casts of its results. An adapter, and a bias's
-        # gradient that no cast sums, need the values themselves; and one scale must serve both halves of a merged one.
+        # gradient that no cast sums, need the values themselves. Only a tensorwise cast takes both halves of a merged
+        # gradient, or writes the sums of experts.
         needs_values = any(work.options.grad_bias and not work.grad_output.column_sums for work in self.up.layers)
-        needs_values = needs_values or any(layer.adapted for layer in first)
-        self.fuses_backward = not needs_values and (is_tensorwise or not options.merged)
+        needs_values = needs_values or any(layer.adapted for layer in first) or producer == "clamped"
+        self.fuses_backward = not needs_values and (is_tensorwise or not (options.merged or options.routing))
         # Whether that pass also casts the activation again, for the last layer's weight.
         both_tensorwise = is_tensorwise and self.down.input.spec.rule.block == TENSOR
         self.casts_hidden = self.fuses_backward and (gate.rows or gate.columns) and both_tensorwise and last.grad_weight
-        self.gradient_specs = self._gradient_specs("weighted" if options.routing else producer)
+        self.gradient_specs = self._gradient_specs(
+            _WEIGHTED_GRADIENTS[producer] if options.routing else producer + "_grad"
+        )
         # Only a predicted scale lets the pass that measures two gradients also cast them.
         specs = [work.grad_output._replace(column_sums=gate.column_sums) for work in self.up.layers]
         is_pair = specs == [gate, gate] and not options.routing
@@ -54,8 +66,9 @@ class MLP(Stage[SavedMLP]):
         """The casts of the first stage's grad_outputs, from the activation's cotangent."""
         gate, *ups = (layer.grad_output._replace(activation=self.options.activation) for layer in self.up.layers)
         hidden_format = self.down.input.spec.rule.format if self.casts_hidden else ""
-        gate = gate._replace(producer=producer + "_grad", hidden=hidden_format)
-        if self.options.merged:  # in one layout, so that the other need not exist beside the activation's cotangent
+        gate = gate._replace(producer=producer, hidden=hidden_format, cap=self.options.limit)
+        if self.options.merged or self.options.routing:
+            # In one layout, so that the other need not exist beside the activation's cotangent.
             gate = gate._replace(rows=gate.rows or gate.columns, columns=False)
         return [gate, *(up._replace(producer="activated") for up in ups)]
 
@@ -123,10 +136,11 @@ class MLP(Stage[SavedMLP]):
     ) -> tuple[ByLayer, Tensor | None]:
         hidden = saved.down.x
         source = required(hidden.source)._replace(grad=grad, hidden_scale=hidden.scale if self.casts_hidden else None)
+        if self.options.routing and not self.fuses_backward:
+            values, sums = produce_with_sums(self.gradient_specs[0], source, self.options.dtype)
+            return self.up.cast_gradients({0: Source(values)}, saved.up, totals), sums
         inner = self._cast_inner_gradients(source, saved.up, totals)
-        if source.weight is None or inner[0].sums is not None:
-            return inner, inner[0].sums
-        return inner, activated.weight_gradient(source, self.options.activation)
+        return inner, inner[0].sums
 
     def _inner_gradients(self, sources: Sequence[Source]) -> Sequence[Tensor]:
         """In high precision."""

@@ -186,6 +186,7 @@ def shared_input(options: Options, layers: list[LayerWork], operators: Operators
         report = "amax" if layers[1:] else "state"
     spec = CastSpec(recipe.input, is_cast, needs_columns and not is_cast_again, report, recipe.emulate)
     spec = spec._replace(producer=options.producer, activation=options.activation, eps=options.eps)
+    spec = spec._replace(cap=options.limit)
     has_exact_gemm = any(layer.options.grad_weight and layer.grad_weight is None for layer in layers)
     needs_source = options.exact or has_prologue or has_exact_gemm or any(layer.adapted for layer in options.layers)
     return ForwardOperand(spec, options, operators, needs_columns=needs_columns, needs_source=needs_source)

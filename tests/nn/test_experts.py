@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import warnings
 
 import pytest
@@ -21,7 +22,10 @@ KINDS = {
     "mixtral": {},
     "deepseek_v3": {"head_dim": ..., "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16},
     "gpt_oss": {"swiglu_limit": 0.5},
+    "nemotron_h": {"layers_block_type": ["full_attention", "moe"], "num_hidden_layers": ...},
+    "lfm2_moe": {"num_dense_layers": 0, "layer_types": ["full_attention"] * 2},
 }
+ACTIVATIONS = {"qwen3_moe": "silu", "gpt_oss": "quick_gelu", "nemotron_h": "relu2", "lfm2_moe": "silu"}
 EXACT = Recipe(high_precision=tuple(GEMMS))
 
 
@@ -36,7 +40,7 @@ def converted(model, recipe=None, **options):
 
 
 def experts_of(model):
-    return model.model.layers[-1].mlp.experts
+    return [module for name, module in model.named_modules() if name.endswith(".experts")][-1]
 
 
 def routed(device="cpu", dtype=torch.float32):
@@ -58,14 +62,51 @@ def test_in_high_precision_it_is_the_same_model(kind):
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise"])
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_the_experts_run_in_float8(device, kind, recipe):
     model, inputs = moe(kind, swiglu_limit=7.0).to(device, torch.bfloat16), routed(device, torch.bfloat16)
     with stages() as counts:
         ours = pass_through(experts_of(converted(model, recipe)), *inputs)
-    assert counts == ({"1": 2} if kind == "gpt_oss" else {"norm+silu": 1})
+    assert counts == {f"norm+{ACTIVATIONS[kind]}": 1}
     errors = [error(*pair) for pair in zip(ours, pass_through(experts_of(model), *inputs), strict=True)]
     assert 0.01 < errors[0] <= max(errors) < 0.13
+
+
+def apart(module):
+    """The same experts, which now run as two grouped GEMMs around the model's own code."""
+    module = copy.deepcopy(module)
+    module._apply_gate = module._apply_gate
+    return module
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise"])
+@pytest.mark.parametrize("frozen", ["", "gate_up_proj$|down_proj$", "bias", "."])
+def test_fused_experts_clamp_and_add_their_biases_as_the_model_s_code_does(device, recipe, frozen):
+    """Both ways clamp the same values. Their float8 roundings differ only in the backward pass."""
+    module, (x, index, weights) = experts_of(converted(moe("gpt_oss"), recipe)).to(device), routed(device)
+    index[:5, 0], weights[:5, 0], weights[index == 1] = -1, torch.nan, 1e-3
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(not (frozen and re.search(frozen, name)))
+    with stages() as counts:
+        ours, expected = (pass_through(each, x, index, weights) for each in (module, apart(module)))
+    assert counts == {"norm+quick_gelu": 1, "1": 2}
+    assert error(ours[0], expected[0]) < 0.01
+    assert max(map(error, ours, expected)) < 0.1
+    if module.down_proj_bias.requires_grad:  # no cast lies on its way
+        assert error(ours[-1], expected[-1]) < 1e-5
+
+
+def test_the_routing_weights_gradient_counts_the_bias(device):
+    model, inputs = moe("gpt_oss").to(device), routed(device)
+    nn.init.zeros_(experts_of(model).down_proj)
+    ours, expected = (pass_through(experts_of(each), *inputs) for each in (converted(model), model))
+    assert error(ours[2], expected[2]) < 1e-5
+
+
+def test_a_clamped_gate_with_another_slope_is_still_called():
+    model, inputs = moe("gpt_oss"), routed()
+    experts_of(model).alpha = -1.0
+    assert error(experts_of(converted(model))(*inputs), experts_of(model)(*inputs)) < 0.1
 
 
 def test_another_activation_or_a_hooked_one_is_still_called():
@@ -160,6 +201,14 @@ def test_with_fuse_checkpointing_and_functional_call(device, kind):
     for reentrant in (False, True):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         assert error(results(model, inputs)[2], fused[2]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.slow) for kind in ACTIVATIONS][1:])
+def test_other_forms_compile(device, kind):
+    module, inputs = experts_of(converted(moe(kind))).to(device), routed(device)
+    expected = pass_through(module, *inputs)
+    module.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert max(map(error, pass_through(module, *inputs), expected)) < 0.02
 
 
 def test_layers_compile_once(device):

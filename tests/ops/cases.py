@@ -83,7 +83,19 @@ PRODUCERS = {
     "weighted_grad": CastSpec(
         GRADIENT, True, False, "probe", producer="weighted_grad", activation="silu", hidden="e4m3"
     ),
+    "ungated": CastSpec(GIVEN, False, True, producer="activated", activation="relu2"),
+    "ungated-rowwise": CastSpec(ROWWISE, False, True, producer="activated", activation="relu2"),
+    "ungated-lines": CastSpec(LINES, False, True, producer="activated", activation="relu2"),
+    "ungated_grad": CastSpec(
+        GRADIENT, True, False, "probe", producer="ungated_grad", activation="relu2", hidden="e4m3"
+    ),
 }
+# Both casts of gpt-oss's activation in each recipe. About a tenth of normal values are beyond this limit.
+_CLAMPED = CastSpec(GUARDED, True, producer="clamped", activation="quick_gelu", cap=1.6)
+PRODUCERS["clamped"] = _CLAMPED._replace(report="amax")
+PRODUCERS["clamped-rowwise"], PRODUCERS["clamped-lines"] = (_CLAMPED._replace(rule=rule) for rule in (ROWWISE, LINES))
+for name, rule in [("given", GIVEN), ("rowwise", ROWWISE), ("lines", LINES)]:
+    PRODUCERS[f"clamped-{name}-columns"] = _CLAMPED._replace(rule=rule, rows=False, columns=True)
 for name in activations.NAMES:  # "gelu" stands for those without `up`
     PRODUCERS[name] = CastSpec(GUARDED, True, False, "amax", producer="activated", activation=name)
     PRODUCERS[f"{name}_grad"] = CastSpec(
@@ -134,11 +146,13 @@ def arguments(x, spec, prediction=2.0):
         source["shift"] = torch.randn(columns, dtype=x.dtype, **options)
     if spec.producer.endswith("_again"):
         source["moments"] = torch.rand(rows, 1 + ("shift" in source), **options)
-    if spec.producer.startswith("activated") and spec.activation != "gelu":
+    is_ungated_expert = spec.producer == "activated" and not spec.rows
+    if spec.producer.startswith("activated") and spec.activation != "gelu" and not is_ungated_expert:
         source["up"] = torch.randn_like(x)
     if spec.producer.endswith("_grad"):
-        source["grad"] = torch.randn(rows, columns // (1 + (spec.producer[0] in "mwf")), dtype=x.dtype, **options)
-    if spec.producer == "weighted_grad" or (spec.producer == "merged" and spec.columns):
+        source["grad"] = torch.randn(rows, columns // (1 + (spec.producer[0] in "mwfc")), dtype=x.dtype, **options)
+    is_cast_again = is_ungated_expert or (spec.producer in ("merged", "clamped") and spec.columns)
+    if is_cast_again or spec.producer in ("weighted_grad", "ungated_grad", "clamped_grad"):
         source["weight"] = torch.rand(rows, **options)
     if spec.producer == "gathered":
         source["picks"] = torch.randint(-1, rows, (384,), dtype=torch.int32, **options)

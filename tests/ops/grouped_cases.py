@@ -1,14 +1,17 @@
 """The experts' kernels beside their references, for the tests that compile, interpret and run them."""
 
 import torch
+import torch.nn.functional as F
 
 from fp8func import ops
 from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Source
+from fp8func.ops.casts import unquantized
 from fp8func.ops.casts.grouped import cast_stack
 from fp8func.ops.gemm import grouped, grouped_kernel
 from fp8func.ops.routing import routes as routing
 from fp8func.ops.routing import slot_kernels
 from fp8func.ops.routing.sums import sum_by_kernel
+from tests.helpers import error
 from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES, on_cpu
 
 # The rules of both operands, or None for high precision; and whether to accumulate fast.
@@ -53,6 +56,44 @@ def products(name, sizes, inputs, outputs, dtype, device):
             lambda own=arguments: grouped_kernel.grouped_matmul(*own)[..., : own[-1]],
             grouped._reference(spec, a, b, addend, route.ends, extent),
         )
+
+
+def _swiglu(x):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _clamped_swiglu(x):
+    """A value that is just at the limit keeps its gradient."""
+    x = torch.where(x > 1.5, 1.5, x)
+    gate, up = x[:, ::2], torch.where(x[:, 1::2] < -1.5, -1.5, x[:, 1::2])
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+# By the producer of its gradient: an expert's activation, in plain torch, and by its name and limit.
+ACTIVATIONS = {
+    "weighted_grad": (_swiglu, "silu", None),
+    "ungated_grad": (lambda x: x.relu().square(), "relu2", None),
+    "clamped_grad": (_clamped_swiglu, "quick_gelu", 1.5),
+}
+
+
+def activation_case(name, rows, hidden, dtype, device):
+    """A spec and a source for an activation's gradient; and in float64, the weighted activation and both gradients."""
+    function, activation, limit = ACTIVATIONS[name]
+    x = uneven(rows, hidden if name == "ungated_grad" else 2 * hidden, device="cpu").to(dtype)
+    grad, weight = uneven(rows, hidden, device="cpu").to(dtype), torch.rand(rows) + 0.1
+    weighted, pull = torch.func.vjp(lambda x, weight: function(x) * weight[:, None], x.double(), weight.double())
+    spec = CastSpec(DYNAMIC, producer=name, activation=activation, cap=limit)
+    source = Source(x.to(device), grad=grad.to(device), weight=weight.to(device))
+    return spec, source, (weighted, *pull(grad.double()))
+
+
+def assert_activation_gradients(name, rows, hidden, dtype, device):
+    spec, source, (_, *expected) = activation_case(name, rows, hidden, dtype, device)
+    values, sums = on_cpu(unquantized.produce_with_sums_by_kernel(spec, source, dtype))
+    for got, wanted in zip((values, sums.sum(1)), expected, strict=True):
+        assert error(got, wanted) < max(1e-5, 2 * torch.finfo(dtype).eps)
 
 
 def sums(dtype, device):

@@ -278,6 +278,13 @@ def test_grouped_gemms_match_the_reference(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", grouped_cases.ACTIVATIONS)
+def test_an_expert_s_activation_has_autograd_s_gradients(name, dtype):
+    for rows, hidden in [(1024, 768), (203, 2000)]:
+        grouped_cases.assert_activation_gradients(name, rows, hidden, dtype, "cuda")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sums_of_rows(dtype):
     for run, expected in grouped_cases.sums(dtype, "cuda"):
         assert error(run(), expected) < torch.finfo(dtype).eps

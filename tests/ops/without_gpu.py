@@ -130,6 +130,9 @@ def compile_all(variants):
         for name in grouped_cases.PRODUCTS:
             for run, _ in grouped_cases.products(name, [700], 1024, 256, torch.bfloat16, "cpu"):
                 run()
+        for name in grouped_cases.ACTIVATIONS:
+            spec, source, _ = grouped_cases.activation_case(name, 128, 256, torch.bfloat16, "cpu")
+            unquantized.produce_with_sums_by_kernel(spec, source, torch.bfloat16)
         for run, _ in grouped_cases.sums(torch.bfloat16, "cpu"):
             run()
     assert all(
@@ -236,6 +239,13 @@ def interpret_experts():
         spec = PRODUCERS[name]._replace(rule=PRODUCERS[name].rule._replace(power_of_two=True))
         args = arguments(2.0 ** torch.randint(-3, 3, (150, 140)), spec)
         assert_identical(by_kernel(spec, args), by_reference(spec, args))
+    for name in grouped_cases.ACTIVATIONS:
+        grouped_cases.assert_activation_gradients(name, 70, 80, torch.float32, "cpu")
+    for name in [name for name in PRODUCERS if name.startswith(("ungated", "clamped"))]:
+        args = arguments(torch.randn(70, 160), PRODUCERS[name])
+        got = by_kernel(PRODUCERS[name], args)
+        for key, expected in by_reference(PRODUCERS[name], args).items():
+            assert error(got[key].float(), expected.float()) < 2e-3, (name, key)
     cases = [
         grouped_cases.products(name, [0, 1, 530, 0], 656, 144, torch.float32, "cpu") for name in grouped_cases.PRODUCTS
     ]

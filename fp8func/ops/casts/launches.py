@@ -81,7 +81,7 @@ def tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
         return Grid(spec, source, TILES["activated_grad with sums"])
     layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
     # The activation's flat tile would make short rows of a transpose.
-    is_activation = spec.producer in ("activated", "merged", "flipped")
+    is_activation = spec.producer in ("activated", "merged", "flipped", "clamped")
     own = None if spec.columns and is_activation else PRODUCERS[spec.producer].tile
     return Grid(spec, source, own or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
 

@@ -13,7 +13,7 @@ from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.casts.producers.softmax import capped, capped_tile
 from fp8func.ops.launch import aligned, launch
 from fp8func.ops.spec import CastSpec, ceil_div
-from fp8func.ops.tiles import Matrix, Value, jit, store, tl
+from fp8func.ops.tiles import Matrix, Value, inside, jit, offsets, tl
 from fp8func.ops.values import Source, required
 from fp8func.recipe import TENSOR
 
@@ -54,13 +54,17 @@ def _produce(
     across = tl.cdiv(columns, COLUMNS)
     r = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     c = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    value = PRODUCE(source, None, r, c, Matrix(rows, columns, stride, rows, columns, 0, eps, cap), FORWARD, BACKWARD)[0]
-    store(data, value.to(data.dtype.element_ty), r, c, rows, columns)
+    parts = PRODUCE(source, None, r, c, Matrix(rows, columns, stride, rows, columns, 0, eps, cap), FORWARD, BACKWARD)
+    for i in tl.static_range(len(parts)):  # side by side
+        values = parts[i].to(data.dtype.element_ty)
+        tl.store(data + i * columns + offsets(r, c, len(parts) * columns), values, inside(r, c, rows, columns))
 
 
 def _grid(spec: CastSpec, source: Source) -> Grid:
     unpadded = spec._replace(rule=spec.rule._replace(block=TENSOR))
-    return Grid(unpadded, Source._make(map(aligned, source)), TILES["unquantized"])
+    producer = PRODUCERS[spec.producer]
+    tile = required(producer.tile) if producer.sums else TILES["unquantized"]  # each tile gives one of a row's sums
+    return Grid(unpadded, Source._make(map(aligned, source)), tile)
 
 
 @tracing.planned
@@ -87,20 +91,26 @@ def _sums_by_reference(spec: CastSpec, source: Source) -> Tensor:
 
 
 def _layout(spec: CastSpec, source: Source, dtype: torch.dtype) -> tracing.Buffer:
-    return tracing.dense((source.x.shape[0], source.x.shape[1] // PRODUCERS[spec.producer].reads), dtype)
+    producer = PRODUCERS[spec.producer]
+    return tracing.dense((source.x.shape[0], source.x.shape[1] // producer.reads * producer.writes), dtype)
 
 
 @tracing.planned
 def produce_by_kernel(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
-    grid, layout = _grid(spec, source), _layout(spec, source, dtype)
-    (rows, columns), data = layout.shape, tracing.empty("data", layout, source.x)
+    grid, data = _grid(spec, source), tracing.empty("data", _layout(spec, source, dtype), source.x)
+    rows, columns = data.shape[0], data.shape[1] // PRODUCERS[spec.producer].writes
     grid.launch(_produce, ceil_div(rows, grid.tile.rows) * ceil_div(columns, grid.tile.columns), data=data)
     return data
 
 
+def _has_kernel(spec: CastSpec, source: Source) -> bool:
+    x = source.x
+    return bool(not spec.emulate and tracing.is_direct(*source) and support.has_triton(x.device) and x.numel())
+
+
 def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
-    """A producer's matrix, not quantized. It must have one part, and a norm must be given its moments."""
-    if not spec.emulate and tracing.is_direct(*source) and support.has_triton(source.x.device) and source.x.numel():
+    """A producer's matrix, not quantized. A norm must be given its moments."""
+    if _has_kernel(spec, source):
         return produce_by_kernel(spec, source, dtype)
     return _produce_by_reference(spec, source, dtype)
 
@@ -108,3 +118,25 @@ def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
 @tracing.step(_layout)
 def _produce_by_reference(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
     return PRODUCERS[spec.producer].reference(source, spec)[0].to(dtype)
+
+
+def _row_sums_layout(spec: CastSpec, source: Source) -> tracing.Buffer:
+    return required(PRODUCERS[spec.producer].sums)[1](source.x.shape)
+
+
+@tracing.step(_row_sums_layout)
+def _row_sums_by_reference(spec: CastSpec, source: Source) -> Tensor:
+    return required(PRODUCERS[spec.producer].sums)[0](source, spec)
+
+
+@tracing.planned
+def produce_with_sums_by_kernel(spec: CastSpec, source: Source, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    sums = tracing.empty("sums", _row_sums_layout(spec, source), source.x)
+    return produce_by_kernel(spec, source._replace(sums=sums), dtype), sums
+
+
+def produce_with_sums(spec: CastSpec, source: Source, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The same for a producer that also has sums along rows, and those."""
+    if _has_kernel(spec, source):
+        return produce_with_sums_by_kernel(spec, source, dtype)
+    return _produce_by_reference(spec, source, dtype), _row_sums_by_reference(spec, source)

@@ -1,6 +1,6 @@
 """Producers, by the names that specs give them. `base.Producer` says what one is."""
 
-from fp8func.ops.casts.producers import activated, centred, gathered, layer_norm, plain, rms_norm, softmax
+from fp8func.ops.casts.producers import activated, centred, clamped, gathered, layer_norm, plain, rms_norm, softmax
 from fp8func.ops.spec import CastSpec, layout
 from fp8func.tracing import Buffer
 
@@ -15,6 +15,9 @@ PRODUCERS = {
     "flipped": activated.FLIPPED,
     "flipped_grad": activated.FLIPPED_BACKWARD,
     "weighted_grad": activated.WEIGHTED_BACKWARD,
+    "ungated_grad": activated.UNGATED_BACKWARD,
+    "clamped": clamped.FORWARD,
+    "clamped_grad": clamped.BACKWARD,
     "gathered": gathered.GATHERED,
     "centred": centred.CENTRED,
     "softmax": softmax.GRADIENT,

@@ -55,15 +55,19 @@ def gradients(source: Source, activation: str, merged: bool, gate_last: bool = F
     return (torch.cat(grads[::-1] if gate_last else grads, -1),) if merged else tuple(grads)
 
 
-def _sums_layout(shape: tuple[int, ...]) -> Buffer:
-    return dense((*shape[:-1], ceil_div(shape[-1], 2 * _WEIGHTED_TILE.columns)))
+def with_sums(backward: Producer, forward: Producer, tile: Tile = _WEIGHTED_TILE) -> Producer:
+    """A gradient's producer that also gives the gradient of each row's weight, in one part for each of its tiles."""
+    width = tile.columns * backward.reads // forward.reads  # of the activation, in a tile
 
+    def sums(source: Source, spec: CastSpec) -> Tensor:
+        terms = required(source.grad).float() * forward.reference(source._replace(weight=None), spec)[0]
+        terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % width))
+        return terms.unflatten(-1, (-1, width)).sum(-1)
 
-@tracing.step(lambda source, activation: _sums_layout(source.x.shape))
-def weight_gradient(source: Source, activation: str) -> Tensor:
-    terms = required(source.grad).float() * activate(split(source, True), activation)
-    terms = torch.nn.functional.pad(terms, (0, -terms.shape[-1] % _WEIGHTED_TILE.columns))
-    return terms.unflatten(-1, (-1, _WEIGHTED_TILE.columns)).sum(-1)
+    def layout(shape: tuple[int, ...]) -> Buffer:
+        return dense((*shape[:-1], ceil_div(shape[-1], forward.reads * width)))
+
+    return backward._replace(tile=tile, sums=(sums, layout))
 
 
 def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) -> tuple[Producer, Producer]:
@@ -72,8 +76,8 @@ def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) ->
         return active if source.weight is None else active.float() * source.weight[..., None], None
 
     def backward(source: Source, spec: CastSpec) -> tuple[Tensor, Tensor | None]:
-        if merged:
-            (grad,) = gradients(source, spec.activation, True, gate_last)
+        if merged or source.weight is not None:
+            (grad,) = gradients(source, spec.activation, merged, gate_last)
         else:
             grad = gate_gradient(source, spec.activation)
         if source.hidden_scale is None:
@@ -91,14 +95,39 @@ def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) ->
 
 
 @jit
-def _activate(x: Value, up: Value, r: Value, c: Value, m: Matrix, FORWARD: tl.constexpr) -> Value:
+def _activate(source: Source, x: Value, up: Value, r: Value, c: Value, m: Matrix, FORWARD: tl.constexpr) -> Value:
+    if source.weight is not None:
+        weight = tl.load(source.weight + r, r < m.rows, 0.0)
     gate = load(x, r, c, m, m.stride)
     if up is not None:
         factor = load(up, r, c, m, m.stride)
     value = rounded(FORWARD(gate), x)
     if up is not None:
         value = rounded(value * factor, x)
-    return value
+    return value if source.weight is None else value * weight[:, None]
+
+
+@jit
+def differentiate_tiles(
+    source: Source, gate: Value, up: Value, grad: Value, byproduct: Value, r: Value, c: Value, m: Matrix,
+    FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The gradients of the gate and of up, and the activation itself."""
+    x = source.x
+    if source.weight is not None:
+        weight = tl.load(source.weight + r, r < m.rows, 0.0)
+    active = rounded(FORWARD(gate), x)
+    value = active if up is None else rounded(active * up, x)
+    if source.sums is not None:
+        across = tl.cdiv(m.columns, c.shape[0])
+        tl.store(source.sums + r * across + tl.min(c) // c.shape[0], tl.sum(grad * value, 1), r < m.rows)
+    if source.weight is not None:
+        grad, value = rounded(grad * weight[:, None], x), value * weight[:, None]
+    inner = grad if up is None else rounded(grad * up, x)
+    if byproduct is not None:
+        hidden = to_float8(value, reciprocal(tl.load(source.hidden_scale)), byproduct)
+        store(byproduct, tl.trans(hidden), c, r, m.padded_columns, m.padded_rows)
+    return rounded(BACKWARD(inner, gate), x), rounded(grad * active, x), value
 
 
 @jit
@@ -107,26 +136,14 @@ def differentiate(
     FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> tuple:  # fmt: skip
     gate, grad = load(x, r, c, m, m.stride), load(source.grad, r, c, m, m.columns)
-    if up is not None:
-        factor = load(up, r, c, m, m.stride)
-    if source.weight is not None:
-        weight = tl.load(source.weight + r, r < m.rows, 0.0)
-    active = rounded(FORWARD(gate), x)
-    value = active if up is None else rounded(active * factor, x)
-    if source.weight is not None:
-        across = tl.cdiv(m.columns, c.shape[0])
-        tl.store(source.sums + r * across + tl.min(c) // c.shape[0], tl.sum(grad * value, 1), r < m.rows)
-        grad, value = rounded(grad * weight[:, None], x), value * weight[:, None]
-    inner = grad if up is None else rounded(grad * factor, x)
-    if byproduct is not None:
-        hidden = to_float8(value, reciprocal(tl.load(source.hidden_scale)), byproduct)
-        store(byproduct, tl.trans(hidden), c, r, m.padded_columns, m.padded_rows)
-    return rounded(BACKWARD(inner, gate), x), rounded(grad * active, x)
+    factor = None if up is None else load(up, r, c, m, m.stride)
+    grad_gate, grad_up, _ = differentiate_tiles(source, gate, factor, grad, byproduct, r, c, m, FORWARD, BACKWARD)
+    return grad_gate, grad_up
 
 
 @jit
 def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr) -> tuple:
-    return (_activate(source.x, source.up, r, c, m, F),)
+    return (_activate(source, source.x, source.up, r, c, m, F),)
 
 
 @jit
@@ -140,10 +157,7 @@ def _gradient_tile(
 def _merged_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    if source.weight is not None:
-        weight = tl.load(source.weight + r, r < m.rows, 0.0)
-    value = _activate(source.x, source.x + m.columns, r, c, m, F)
-    return (value if source.weight is None else value * weight[:, None],)
+    return (_activate(source, source.x, source.x + m.columns, r, c, m, F),)
 
 
 @jit
@@ -157,7 +171,7 @@ def _merged_gradient_tile(
 def _flipped_tile(
     source: Source, hidden: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    return (_activate(source.x + m.columns, source.x, r, c, m, F),)
+    return (_activate(source, source.x + m.columns, source.x, r, c, m, F),)
 
 
 @jit
@@ -171,7 +185,5 @@ def _flipped_gradient_tile(
 FORWARD, BACKWARD = _producers((_tile, _gradient_tile), merged=False)
 MERGED, MERGED_BACKWARD = _producers((_merged_tile, _merged_gradient_tile), merged=True)
 FLIPPED, FLIPPED_BACKWARD = _producers((_flipped_tile, _flipped_gradient_tile), merged=True, gate_last=True)
-WEIGHTED_BACKWARD = MERGED_BACKWARD._replace(
-    tile=_WEIGHTED_TILE,
-    sums=(lambda source, spec: weight_gradient(source, spec.activation), _sums_layout),
-)
+WEIGHTED_BACKWARD = with_sums(MERGED_BACKWARD, MERGED)
+UNGATED_BACKWARD = with_sums(BACKWARD, FORWARD)
