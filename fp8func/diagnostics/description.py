@@ -114,7 +114,8 @@ def describe(model: nn.Module) -> Description:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe takes a torch.nn.Module, got {type(model).__name__}")
-    obstacles = dict.fromkeys(stacked_experts(model), "convert takes only experts that transformers can group")
+    unknown = "convert takes only experts that transformers can group, and Llama 4's"
+    obstacles = dict.fromkeys(stacked_experts(model), unknown)
     obstacles |= {module: reason for _, module, reason in candidates(model, experts=True)}  # type: ignore[misc]
     status = fusion_status(model)
     rows = [

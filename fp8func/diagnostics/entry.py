@@ -17,7 +17,7 @@ from fp8func.functional import linear, value_and_grad
 from fp8func.functional.grad import graph_nodes
 from fp8func.functional.linear import apply, layer_of
 from fp8func.nn.convert import candidates, is_linear
-from fp8func.nn.experts import STACKS, bias_of, in_order, run_experts, weight_names
+from fp8func.nn.experts import STACKS, bias_of, form_of, in_order, run_experts, weight_names
 from fp8func.nn.linear import Float8Layer
 from fp8func.recipe import PRESETS, Recipe, as_recipe
 from fp8func.stages.call import Call
@@ -171,13 +171,13 @@ def _linear(layer: Any, states: list[LinearState], anchor: Tensor, *args: Tensor
 
 def _experts(module: Any, states: list[LinearState], anchor: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
     pairs = [(getattr(module, name), bias_of(module, name)) for name in weight_names(module)]
-    layers = [layer_of(w.mT if module.is_transposed else w, bias, states[0], True) for w, bias in pairs]
+    layers = [layer_of(w.mT if form_of(module).is_transposed else w, bias, states[0], True) for w, bias in pairs]
 
     def run(which: slice, call: Call) -> Sequence[Tensor]:
         return apply(call._replace(layers=tuple(layers[which])), states[which])[0]
 
-    x, index, weights = in_order(module, args, kwargs)
-    return run_experts(module, layers[0].weight, run, x + anchor.to(x), index, weights)
+    x, *routing = in_order(module, args, kwargs)
+    return run_experts(module, layers[0].weight, run, x + anchor.to(x), *routing)
 
 
 @contextlib.contextmanager

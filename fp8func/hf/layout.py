@@ -12,7 +12,7 @@ from fp8func.hf import vllm
 from fp8func.hf.names import Stored, as_saved, experts_of, locate, module_of, one_by_one
 from fp8func.hf.schemes import BLOCK, CHANNEL, COMPRESSED_BLOCK, Scheme
 from fp8func.hf.source import Source
-from fp8func.nn.experts import is_experts
+from fp8func.nn.experts import form_of, is_experts
 
 _OTHER_SCHEME = '; scheme="channel" keeps them in float8'
 
@@ -65,7 +65,7 @@ class Layout:
         module = self.model.get_submodule(name)
         if self.is_stack(key):
             is_readable = self.how(key) == "experts" or self.text_type in vllm.UNSTACKED
-            if not is_readable or module.is_transposed or module.has_bias:
+            if not is_readable or form_of(module).is_transposed or form_of(module).has_bias:
                 return "servers have no float8 layout for these experts"
             return None
         if type(module) is not nn.Linear:

@@ -22,7 +22,7 @@ from fp8func.hf.files import HUB_OPTIONS, Files, opened
 from fp8func.hf.names import Stored, locate, module_of, skeleton
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, read_config
 from fp8func.nn.convert import convert, to_inference
-from fp8func.nn.experts import is_experts, weight_names
+from fp8func.nn.experts import form_of, is_experts, weight_names
 from fp8func.nn.frozen_holder import weights_as_bytes
 from fp8func.ops import Float8
 from fp8func.recipe import TENSOR
@@ -100,7 +100,7 @@ class Checkpoint:
     def _check(self, name: str, stored: Stored) -> None:
         module = self.model.get_submodule(module_of(name))
         shape = tuple(self.expected[name].shape)
-        if stored.how == "experts" and is_experts(module) and not module.is_transposed:
+        if stored.how == "experts" and is_experts(module) and not form_of(module).is_transposed:
             parts = 2 if name.endswith("gate_up_proj") else 1
             if len(stored.keys) != shape[0] * parts:
                 raise ValueError(f"the checkpoint does not have {shape[0]} experts for {name}; it is incomplete")

@@ -14,7 +14,18 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from fp8func import compat
-from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
+from fp8func.nn.experts import (
+    STACKS,
+    Float8Experts,
+    FrozenExperts,
+    FrozenStack,
+    Part,
+    Stack,
+    has_flags,
+    is_experts,
+    llama4_base,
+    weight_names,
+)
 from fp8func.nn.frozen_holder import note_parents, put_weight
 from fp8func.nn.frozen_shard import local_weight
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
@@ -123,7 +134,11 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
 def _experts_obstacle(module: nn.Module) -> str | None:
     if isinstance(module, Float8Experts):
         return "to_inference has frozen its weights; call revert first" if has_frozen_layer(module) else None
-    if not hasattr(type(module).forward, "__wrapped__"):  # as the one that transformers dispatches through is
+    if has_flags(module):
+        is_known = hasattr(type(module).forward, "__wrapped__")  # as the one that transformers dispatches through is
+    else:
+        is_known = type(module).forward is llama4_base(module).forward  # type: ignore[union-attr]
+    if not is_known:
         return f"{type(module).__name__} has a forward method of its own"
     weights = [_stored_weight(module, name) for name in weight_names(module)]
     if not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
@@ -212,7 +227,10 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
         share = sum(parameter.numel() for parameter in {each for own in left.values() for each in own}) / total
         way = "pass experts=True to convert them"
         if not all(map(is_experts, left)):
-            way = "experts=True takes only those that transformers can group, so call fp8func.grouped_linear in others"
+            way = (
+                "experts=True takes only those that transformers can group, and Llama 4's, "
+                "so call fp8func.grouped_linear in others"
+            )
         warnings.warn(
             f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights; {way}",
             stacklevel=3,

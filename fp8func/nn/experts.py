@@ -8,7 +8,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from fp8func.nn.frozen_weight import Layout
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
 from fp8func.nn.projection import is_untouched, run_together
-from fp8func.stages.call import Call
+from fp8func.stages.call import Call, as_tokens
 from fp8func.stages.experts import weighted_sum
 
 STACKS = ("fp8_in", "fp8_out")
@@ -33,23 +33,47 @@ _ADAPTED = (
 )
 
 
-def is_experts(module: Any) -> bool:
-    """Whether it has the flags with which transformers describes experts to its own grouped implementations."""
+class Form(NamedTuple):
+    """The flags with which transformers describes experts to its own grouped implementations."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+
+
+def llama4_base(module: Any) -> type | None:
+    """Llama 4's class of experts among a module's bases. It has no flags, and is called with the tokens' copies."""
+    bases = (base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
+    return next((base for base in bases if base.__name__ == "Llama4TextExperts"), None)
+
+
+def has_flags(module: Any) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate", "down_proj"))
 
 
+def is_experts(module: Any) -> bool:
+    return has_flags(module) or llama4_base(module) is not None
+
+
+def form_of(module: Any) -> Form:
+    if has_flags(module):
+        return Form(module.has_gate, module.has_bias, module.is_transposed)
+    return Form(has_gate=True, has_bias=False, is_transposed=True)
+
+
 def weight_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if form_of(module).has_gate else "up_proj", "down_proj"
 
 
 def bias_of(module: Any, name: str) -> Tensor | None:
-    return getattr(module, name + "_bias") if module.has_bias else None
+    return getattr(module, name + "_bias") if form_of(module).has_bias else None
 
 
 def _has_clamped_gate(module: Any) -> bool:
     """Whether the gate is that of transformers' gpt-oss, with the slope of `quick_gelu`."""
-    gate = type(module)._apply_gate
-    if not (module.has_gate and gate.__module__ == "transformers.models.gpt_oss.modeling_gpt_oss"):
+    if not (has_flags(module) and module.has_gate):
+        return False
+    if type(module)._apply_gate.__module__ != "transformers.models.gpt_oss.modeling_gpt_oss":
         return False
     return module.alpha == 1.702 and isinstance(module.limit, int | float) and 0 < module.limit < math.inf
 
@@ -60,7 +84,7 @@ def fused_activation(module: Any) -> str:
         return ""
     if _has_clamped_gate(module):
         return "quick_gelu"
-    if module.has_gate and type(module)._apply_gate.__name__ != "_default_apply_gate":
+    if has_flags(module) and module.has_gate and type(module)._apply_gate.__name__ != "_default_apply_gate":
         return ""
     if module.act_fn is torch.nn.functional.silu:
         return "silu"
@@ -72,31 +96,54 @@ def _is_bare(function: Any) -> bool:
 
 
 def in_order(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-    """The tokens, the index and the weights. Models have their own names for them."""
+    """The tokens; and the index and the weights, if it takes them. Models have their own names for them."""
     if not kwargs:
         return args
     original = getattr(module, "fp8_original", type(module)).forward
     return inspect.signature(original).bind(module, *args, **kwargs).args[1:]
 
 
+def _equal_shares(x: Tensor, count: int, skips_zeros: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Llama 4's rows as tokens, with an index and weights. Each expert has as many, one expert after another.
+
+    That model copies every token for every expert, and multiplies the copies that it does not route by zero. With a
+    gate, no bias and an activation that is 0 at 0, such a row's output and gradients are zero, so it needs no slot.
+    """
+    rows = as_tokens(x)
+    if rows.shape[0] % count:
+        raise ValueError(f"each of the {count} experts must get as many rows, but the input has {rows.shape[0]} in all")
+    index = torch.arange(count, device=x.device)[:, None].expand(count, rows.shape[0] // count).reshape(-1, 1)
+    if skips_zeros:
+        index = torch.where(rows.any(1, keepdim=True), index, -1)
+    return rows, index, torch.ones_like(index, dtype=x.dtype)
+
+
+def _activate(module: Any, inner: Tensor) -> Tensor:
+    """By the model's own code."""
+    if has_flags(module):
+        return module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+    gate, up = inner.chunk(2, -1)
+    return up * module.act_fn(gate)
+
+
 def run_experts(
-    module: Any,
-    stack: Tensor,
-    run: Callable[[slice, Call], Sequence[Tensor]],
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
+    module: Any, stack: Tensor, run: Callable[[slice, Call], Sequence[Tensor]], *arguments: Tensor
 ) -> Tensor:
     """What the module computes, given how to `run` a call whose layers are some of its two stacks."""
+    activation = fused_activation(module)
+    if has_flags(module):
+        x, index, weights = arguments
+    else:
+        (copies,) = arguments
+        x, index, weights = _equal_shares(copies, stack.shape[0], skips_zeros=bool(activation))
     tokens, weights, route = route_tokens(x, index, weights, stack)
-    if activation := fused_activation(module):
+    if activation:
         limit = float(module.limit) if _has_clamped_gate(module) else None
-        call = Call(tokens, (), weights, activation=activation, merged=module.has_gate, route=route, limit=limit)
-        (y,) = run(slice(2), call)
+        merged = form_of(module).has_gate
+        (y,) = run(slice(2), Call(tokens, (), weights, activation=activation, merged=merged, route=route, limit=limit))
     else:
         (inner,) = run(slice(1), Call(tokens, (), route=route))
-        hidden = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-        (copies,) = run(slice(1, 2), Call(hidden, (), route=route))
+        (copies,) = run(slice(1, 2), Call(_activate(module, inner), (), route=route))
         if getattr(module, "has_post_expert_norm", False):
             copies = module._apply_post_expert_norm(copies, index.flatten().clamp(0, stack.shape[0] - 1))
         y = weighted_sum(copies, weights, route)
@@ -134,7 +181,7 @@ class Stack(Part, Float8Layer):
 
     def __init__(self, owner: Any, name: str) -> None:
         super().__init__()
-        self.fp8_owner, self.fp8_name, self.fp8_transposed = (owner,), name, bool(owner.is_transposed)
+        self.fp8_owner, self.fp8_name, self.fp8_transposed = (owner,), name, bool(form_of(owner).is_transposed)
 
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         return weight.mT if self.fp8_transposed else as_weight(weight, self.recipe)

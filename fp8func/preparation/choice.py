@@ -9,7 +9,7 @@ from torch import nn
 
 from fp8func import compat
 from fp8func.nn.convert import candidates, is_linear, stacked_experts
-from fp8func.nn.experts import is_experts
+from fp8func.nn.experts import form_of, is_experts
 from fp8func.preparation.handed import handed_weights
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -150,7 +150,7 @@ class Survey:
         Experts are as wide as their tokens, since all of them run in one GEMM.
         """
         if is_experts(layer):
-            return layer.down_proj.shape[-1 if layer.is_transposed else -2]
+            return layer.down_proj.shape[-1 if form_of(layer).is_transposed else -2]
         inputs, outputs = _features(layer)
         owners = self.places[layer].owners
         if owners and not isinstance(owners[-1], _CONTAINERS) and layer not in self.heads:

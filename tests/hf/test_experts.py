@@ -127,6 +127,15 @@ def test_experts_that_no_server_reads_in_float8_are_saved_in_high_precision(froz
         assert_identical(stacks(loader(tmp_path)), stacks(model))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_llama_4_s_experts_are_saved_in_high_precision(frozen, tmp_path):
+    model = trained(moe("llama4_text", num_hidden_layers=1), experts=True)
+    model = fp8func.to_inference(model) if frozen else model
+    with pytest.warns(UserWarning, match=r"feed_forward\.experts: servers have no float8 layout"):
+        hf.save_quantized(model, tmp_path)
+    assert_identical(stacks(hf.load_quantized(tmp_path)), stacks(model))
+
+
 def without(text):
     return lambda tensors: [tensors.pop(key) for key in list(tensors) if text in key]
 

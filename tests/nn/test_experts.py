@@ -12,7 +12,7 @@ from torch import nn
 import fp8func
 from fp8func import Recipe
 from fp8func.recipe import GEMMS
-from tests.fusion.models import batch, body, build, results, stages
+from tests.fusion.models import batch, body, build, results, stages, watching_calls
 from tests.helpers import assert_identical, error
 
 transformers = pytest.importorskip("transformers")
@@ -24,6 +24,7 @@ KINDS = {
     "gpt_oss": {"swiglu_limit": 0.5},
     "nemotron_h": {"layers_block_type": ["full_attention", "moe"], "num_hidden_layers": ...},
     "lfm2_moe": {"num_dense_layers": 0, "layer_types": ["full_attention"] * 2},
+    "llama4_text": {"intermediate_size_mlp": 48},
 }
 ACTIVATIONS = {"qwen3_moe": "silu", "gpt_oss": "quick_gelu", "nemotron_h": "relu2", "lfm2_moe": "silu"}
 EXACT = Recipe(high_precision=tuple(GEMMS))
@@ -91,7 +92,8 @@ def test_fused_experts_clamp_and_add_their_biases_as_the_model_s_code_does(devic
         ours, expected = (pass_through(each, x, index, weights) for each in (module, apart(module)))
     assert counts == {"norm+quick_gelu": 1, "1": 2}
     assert error(ours[0], expected[0]) < 0.01
-    assert max(map(error, ours, expected)) < 0.1
+    # Up to four roundings lie between two gradients, of about 5.3% each in e5m2 and half that in e4m3.
+    assert max(map(error, ours, expected)) < (0.13 if recipe == "delayed" else 0.08)
     if module.down_proj_bias.requires_grad:  # no cast lies on its way
         assert error(ours[-1], expected[-1]) < 1e-5
 
@@ -107,6 +109,60 @@ def test_a_clamped_gate_with_another_slope_is_still_called():
     model, inputs = moe("gpt_oss"), routed()
     experts_of(model).alpha = -1.0
     assert error(experts_of(converted(model))(*inputs), experts_of(model)(*inputs)) < 0.1
+
+
+def llama4_pass(module, x, grad):
+    y = module(hidden_states=(x := x.detach().requires_grad_()))
+    return y.detach(), *torch.autograd.grad(y, [x, *(p for p in module.parameters() if p.requires_grad)], grad)
+
+
+def llama4_rows(device="cpu"):
+    """As the model gives them: most are zero, though their cotangents are not. The last expert is idle."""
+    x, grad = torch.randn(2, 4 * 30, 32)
+    x[(torch.arange(120) % 3 > 0) | (torch.arange(120) >= 90)] = 0
+    return x.to(device), grad.to(device)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise"])
+def test_llama_4_s_experts_run_in_float8(device, recipe):
+    model, (x, grad) = moe("llama4_text").to(device), llama4_rows(device)
+    with stages() as counts:
+        ours = llama4_pass(experts_of(converted(model, recipe)), x, grad)
+    assert counts == {"norm+silu": 1}
+    errors = list(map(error, ours, llama4_pass(experts_of(model), x, grad)))
+    assert 0.01 < errors[0] <= max(errors) < 0.13
+    assert not any(each.any() for each in (ours[0][1::3], ours[1][1::3], ours[2][-1], ours[3][-1]))
+
+
+@pytest.mark.parametrize(("activation", "slots"), [("silu", 30), ("sigmoid", 120)])
+def test_llama_4_s_zero_rows_are_skipped_only_where_that_changes_nothing(activation, slots):
+    model, inputs, filled = moe("llama4_text", hidden_act=activation), llama4_rows(), set()
+    with watching_calls(lambda call: filled.add(int((call.route.slots >= 0).sum()))):
+        ours = llama4_pass(experts_of(converted(model, EXACT)), *inputs)
+    assert filled == {slots}
+    assert max(map(error, ours, llama4_pass(experts_of(model), *inputs))) < 1e-5
+
+
+def test_llama_4_s_experts_are_measured_frozen_and_reverted():
+    original, (x, grad) = moe("llama4_text"), llama4_rows()
+    report = fp8func.diagnostics.diagnose(original, lambda model: model(**batch()).loss, recipes="dynamic")
+    errors = [row["output_error"] for row in report.rows if ".experts.fp8_" in row["layer"]]
+    assert len(errors) == 4 and all(0.02 < each < 0.08 for each in errors)
+    model = train(converted(original), steps=1)
+    with pytest.raises(ValueError, match="each of the 4 experts must get as many rows"):
+        experts_of(model)(x[1:])
+    expected = experts_of(model)(x).detach()
+    assert_identical(llama4_pass(experts_of(fp8func.to_inference(model)), x, grad)[0], expected)
+    assert type(experts_of(fp8func.revert(model))) is type(experts_of(original))
+    assert error(experts_of(model)(x), expected) < 0.1
+
+
+@pytest.mark.slow
+def test_llama_4_s_experts_compile(device):
+    module, inputs = experts_of(converted(moe("llama4_text"))).to(device), llama4_rows(device)
+    expected = llama4_pass(module, *inputs)
+    module.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert max(map(error, llama4_pass(module, *inputs), expected)) < 0.02
 
 
 def test_another_activation_or_a_hooked_one_is_still_called():
@@ -129,8 +185,9 @@ def test_the_filter_is_asked_about_experts_only_with_the_flag():
     assert type(model.model.layers[0].mlp.gate) is type(moe().model.layers[0].mlp.gate)
 
 
-def test_experts_with_a_forward_method_of_their_own_are_left():
-    model = moe()
+@pytest.mark.parametrize("kind", ["qwen3_moe", "llama4_text"])
+def test_experts_with_a_forward_method_of_their_own_are_left(kind):
+    model = moe(kind)
     original = type(experts_of(model))
     experts_of(model).__class__ = type("Doubled", (original,), {"forward": lambda *args: 2 * original.forward(*args)})
     with pytest.warns(UserWarning, match="Doubled has a forward method of its own"):

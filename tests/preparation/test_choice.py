@@ -68,7 +68,7 @@ ARCHITECTURES = {
     "gpt_oss": (hf("gpt_oss", **TWO), "router", "lm_head"),
     "deepseek_v3": (hf("deepseek_v3", **TWO, first_k_dense_replace=1), r"\.gate$|kv_b_proj", "lm_head"),
     "gemma4": (hf("gemma4_text", **TWO, **GEMMA_MOE), "router|per_layer", "lm_head"),
-    "llama4": (hf("llama4_text", **TWO), r"router|\.experts$", "lm_head"),
+    "llama4": (hf("llama4_text", **TWO), "router", "lm_head"),
     "switch": (hf("switch_transformers", "Seq2SeqLM", **T5, **SPARSE), "router", "lm_head"),
     # Hybrids and recurrent models
     "mamba": (hf("mamba", **TWO, hidden_size=2048), "x_proj|dt_proj|out_proj", "lm_head"),
