@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fp8func.cli.loop import Result
 from fp8func.cli.report import cell, table
+from fp8func.ops import required
 
 TARGET = 0.005
 # Student's t for a two-sided 95% interval, by degrees of freedom. Between entries, the wider one is used.
@@ -52,6 +53,15 @@ def _summarize(runs: dict[int, Result], baseline: dict[int, Result]) -> Summary:
 def summarize(runs: Runs) -> dict[str, Summary]:
     baseline = next(iter(runs.values()))
     return {name: _summarize(by_seed, baseline) for name, by_seed in runs.items()}
+
+
+def in_high_precision(runs: Runs) -> Runs:
+    """The same runs, judged by the loss that their trained weights have without float8."""
+
+    def judged(run: Result) -> Result:
+        return run._replace(validation_loss=required(run.high_precision_loss), miss_rate=None)
+
+    return {name: {seed: judged(run) for seed, run in by_seed.items()} for name, by_seed in runs.items()}
 
 
 def verdict(summary: Summary, baseline: str) -> str:

@@ -37,6 +37,7 @@ class Result(NamedTuple):
     validation_loss: float
     tokens_per_second: float
     miss_rate: float | None  # None if no cast had a predicted scale
+    high_precision_loss: float | None = None  # the validation loss of the same weights without float8, if measured
 
     @property
     def training_loss(self) -> float:
@@ -162,12 +163,13 @@ class Trainer:
         return time.perf_counter()
 
     @torch.no_grad()
-    def validate(self) -> float:
-        """The loss on the same held-out windows for every run, in the precision that it trains in."""
+    def validate(self, high_precision: bool = False) -> float:
+        """The loss on the same held-out windows for every run: in the precision that it trains in, or in high."""
+        state = model.init_state(self.plan.shape, None, self.device) if high_precision else self.state
         data, context, batch = self.text.validation, self.plan.context, self.starts.shape[1]
         starts = spaced_starts(len(data), context, VALIDATION_BATCHES * self.plan.batch).to(self.device)
         sums = [
-            model.loss_fn(self.params, self.state, windows(data, part, context), self.rope)[0] * len(part)
+            model.loss_fn(self.params, state, windows(data, part, context), self.rope)[0] * len(part)
             for part in starts.split(batch)
         ]
         return torch.stack(sums).sum().item() / len(starts)

@@ -45,12 +45,17 @@ def _runs(args: argparse.Namespace, plan: Plan, text: Text) -> Iterator[tuple[st
         for seed in args.seeds:
             trainer.reset(seed)
             trainer.advance(plan.steps)
-            yield name, seed, trainer.result()
+            yield name, seed, trainer.result()._replace(high_precision_loss=trainer.validate(high_precision=True))
+
+
+def _summary(runs: evidence.Runs) -> dict[str, dict[str, Any]]:
+    return {name: row._asdict() for name, row in evidence.summarize(runs).items()}
 
 
 def _save(path: Path, setting: dict[str, Any], runs: evidence.Runs) -> None:
     document = setting | {
-        "summary": {name: row._asdict() for name, row in evidence.summarize(runs).items()},
+        "summary": _summary(runs),
+        "high_precision_summary": _summary(evidence.in_high_precision(runs)),
         "runs": [
             {"recipe": name, "seed": seed, "training_loss": run.training_loss}
             | {key: value for key, value in run._asdict().items() if key != "losses"}
@@ -108,7 +113,12 @@ def run(args: argparse.Namespace) -> None:
         for name, seed, result in tqdm(_runs(args, plan, text), total=total, unit="run"):
             runs.setdefault(name, {})[seed] = result
             speed = f"{result.tokens_per_second:,.0f} tokens/s"
-            tqdm.write(f"{name}, seed {seed}: validation loss {result.validation_loss:.4f}, {speed}")
+            losses = f"{result.validation_loss:.4f} ({result.high_precision_loss:.4f} in high precision)"
+            tqdm.write(f"{name}, seed {seed}: validation loss {losses}, {speed}")
             if args.json:
                 _save(args.json, setting, runs)
-    print(f"\n{evidence.describe(evidence.summarize(runs))}")
+    for heading, judged in (
+        ("Evaluated in the precision of training", runs),
+        (f"The same weights, evaluated in {report.baseline_name(device)}", evidence.in_high_precision(runs)),
+    ):
+        print(f"\n{heading}:\n{evidence.describe(evidence.summarize(judged))}")

@@ -58,6 +58,22 @@ def test_every_recipe_runs_on_the_same_seeds(device, tmp_path, capsys):
         assert abs(difference) < 0.02
         assert f"{difference:+.2%}" in output
     assert saved["summary"]["classic"]["miss_rate"] > saved["summary"]["delayed"]["miss_rate"]
+    high = {(run["recipe"], run["seed"]): run["high_precision_loss"] for run in saved["runs"]}
+    assert all(high[key] == pytest.approx(loss[key], rel=1e-6) for key in loss if key[0] == baseline)
+    for name in recipes:
+        difference = statistics.mean(high[name, seed] / loss[baseline, seed] - 1 for seed in (4, 7))
+        assert saved["high_precision_summary"][name]["difference"] == pytest.approx(difference, abs=1e-6)
+        assert f"{difference:+.2%}" in output.partition("The same weights")[2]
+
+
+def test_the_second_loss_is_that_of_the_trained_weights_without_float8(tmp_path, monkeypatch):
+    trainers, result = [], Trainer.result
+    monkeypatch.setattr(Trainer, "result", lambda trainer: trainers.append(trainer) or result(trainer))
+    args = ["--device", "cpu", "--recipes", "delayed", "--seeds", "0", "--json", str(tmp_path / "out.json")]
+    assert main([*TINY, *args]) == 0
+    (baseline, float8), run = trainers, json.loads((tmp_path / "out.json").read_text())["runs"][1]
+    baseline.params = float8.params
+    assert run["high_precision_loss"] == baseline.validate() != run["validation_loss"]
 
 
 def test_an_interrupted_experiment_keeps_its_runs(tmp_path, monkeypatch):
