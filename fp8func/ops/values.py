@@ -98,6 +98,7 @@ class Operand(NamedTuple):
     byproduct: Tensor | None = None  # a producer's second result
     sums: Tensor | None = None  # and its sums along rows
     column_sums: Tensor | None = None  # of the matrix before it was cast
+    byproduct_scale: Tensor | None = None  # if that result is a cast with scales for rows or blocks
 
 
 class Extent(NamedTuple):

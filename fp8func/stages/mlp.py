@@ -12,7 +12,8 @@ from fp8func import ops
 from fp8func.ops import CastSpec, Float8, Source, required
 from fp8func.ops.casts.producers import activated
 from fp8func.ops.casts.unquantized import produce, produce_with_sums
-from fp8func.recipe import TENSOR
+from fp8func.ops.spec import alignment
+from fp8func.recipe import ROW, TENSOR
 from fp8func.stages.call import AdapterGrads, Call, Gradients, Options, Renewed, Trainable
 from fp8func.stages.linear import ByLayer, Linear, SavedLinear, cast_weights
 from fp8func.stages.operands import run_cast
@@ -20,6 +21,8 @@ from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
 
 # For experts, the producer of an activation's gradient also gives that of each row's weight.
 _WEIGHTED_GRADIENTS = {"merged": "weighted_grad", "activated": "ungated_grad", "clamped": "clamped_grad"}
+# Those of a merged one whose cast has a scale for each row or block.
+_WEIGHTED_BY_BLOCK = {ROW: "weighted_grad", (1, 128): "weighted_blocks_grad"}
 
 
 def _activation_producer(options: Options) -> str:
@@ -47,7 +50,7 @@ class MLP(Stage[SavedMLP]):
         is_tensorwise = gate.rule.block == TENSOR
         # Whether the activation's backward pass is part of the casts of its results. An adapter, and a bias's
         # gradient that no cast sums, need the values themselves. Only a tensorwise cast takes both halves of a merged
-        # gradient, or writes the sums of experts.
+        # gradient, or writes the sums of experts; but see `_weighted_spec`.
         needs_values = any(work.options.grad_bias and not work.grad_output.column_sums for work in self.up.layers)
         needs_values = needs_values or any(layer.adapted for layer in first) or producer == "clamped"
         self.fuses_backward = not needs_values and (is_tensorwise or not (options.merged or options.routing))
@@ -57,6 +60,8 @@ class MLP(Stage[SavedMLP]):
         self.gradient_specs = self._gradient_specs(
             _WEIGHTED_GRADIENTS[producer] if options.routing else producer + "_grad"
         )
+        is_weighted = bool(options.routing) and producer == "merged" and not needs_values
+        self.weighted_spec = self._weighted_spec() if is_weighted else None
         # Only a predicted scale lets the pass that measures two gradients also cast them.
         specs = [work.grad_output._replace(column_sums=gate.column_sums) for work in self.up.layers]
         is_pair = specs == [gate, gate] and not options.routing
@@ -71,6 +76,15 @@ class MLP(Stage[SavedMLP]):
             # In one layout, so that the other need not exist beside the activation's cotangent.
             gate = gate._replace(rows=gate.rows or gate.columns, columns=False)
         return [gate, *(up._replace(producer="activated") for up in ups)]
+
+    def _weighted_spec(self) -> CastSpec | None:
+        """For experts with scales for rows or blocks: one cast for the activation's gradient and the activation."""
+        spec = self.up.layers[0].grad_output
+        if not (spec.rows and spec.rule.block in _WEIGHTED_BY_BLOCK):
+            return None
+        casts_hidden = self.down.input.needs_columns and self.down.input.spec.rule == spec.rule
+        producer, hidden = _WEIGHTED_BY_BLOCK[spec.rule.block], spec.rule.format if casts_hidden else ""
+        return spec._replace(producer=producer, activation=self.options.activation, hidden=hidden)
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedMLP]:
         *first_weights, last_weight = cast_weights(self.up.layers + self.down.layers, call.layers)
@@ -124,10 +138,10 @@ class MLP(Stage[SavedMLP]):
         if self.up.differentiable:
             inner, grad_weights = self._through_activation(grad_hidden, saved, totals)
         del grad_hidden
-        if self.casts_hidden:
-            hidden = Float8(required(inner[0].byproduct), required(down.x.scale))
-            down = down._replace(x=down.x._replace(columns=hidden))
-            inner[0] = inner[0]._replace(byproduct=None)
+        if inner and inner[0].byproduct is not None:
+            scale = down.x.scale if self.casts_hidden else inner[0].byproduct_scale
+            down = down._replace(x=down.x._replace(columns=Float8(inner[0].byproduct, required(scale))))
+            inner[0] = inner[0]._replace(byproduct=None, byproduct_scale=None)
         layers = self.down.layer_gradients(outer, tokens, down, totals[-1:])
         return inner, Gradients(None, grad_weights, layers, adapters=adapters)
 
@@ -136,6 +150,10 @@ class MLP(Stage[SavedMLP]):
     ) -> tuple[ByLayer, Tensor | None]:
         hidden = saved.down.x
         source = required(hidden.source)._replace(grad=grad, hidden_scale=hidden.scale if self.casts_hidden else None)
+        spec = self.weighted_spec
+        if spec is not None and source.x.shape[1] % (2 * alignment(spec.rule.block)) == 0:  # no block spans both halves
+            cast = self.operators.cast(spec, source)
+            return {0: cast._replace(source=None)}, cast.sums
         if self.options.routing and not self.fuses_backward:
             values, sums = produce_with_sums(self.gradient_specs[0], source, self.options.dtype)
             return self.up.cast_gradients({0: Source(values)}, saved.up, totals), sums

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from fp8func import ops
-from fp8func.ops import CastSpec, Extent, Float8, GemmSpec, Source
+from fp8func import ops, scaling
+from fp8func.ops import Amaxes, CastSpec, Extent, Float8, GemmSpec, Scales, Source
 from fp8func.ops.casts import unquantized
 from fp8func.ops.casts.grouped import cast_stack
 from fp8func.ops.gemm import grouped, grouped_kernel
@@ -12,7 +12,7 @@ from fp8func.ops.routing import routes as routing
 from fp8func.ops.routing import slot_kernels
 from fp8func.ops.routing.sums import sum_by_kernel
 from tests.helpers import error
-from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES, on_cpu
+from tests.ops.cases import DYNAMIC, LINES, ROWWISE, SQUARES, by_kernel, by_reference, on_cpu
 
 # The rules of both operands, or None for high precision; and whether to accumulate fast.
 PRODUCTS = {
@@ -94,6 +94,34 @@ def assert_activation_gradients(name, rows, hidden, dtype, device):
     values, sums = on_cpu(unquantized.produce_with_sums_by_kernel(spec, source, dtype))
     for got, wanted in zip((values, sums.sum(1)), expected, strict=True):
         assert error(got, wanted) < max(1e-5, 2 * torch.finfo(dtype).eps)
+
+
+# The casts of an activation's gradient with scales for rows or blocks: as experts train, and if a stack is frozen.
+WEIGHTED = {
+    f"{family}{case}": CastSpec(rule, True, columns, producer=producer, activation="silu", hidden=hidden)
+    for family, rule, producer in [("rowwise", ROWWISE, "weighted_grad"), ("lines", LINES, "weighted_blocks_grad")]
+    for case, columns, hidden in [("", True, "e4m3"), ("-rows", False, ""), ("-up", True, ""), ("-down", False, "e4m3")]
+}
+
+
+def assert_weighted_cast(name, rows, hidden, dtype, device):
+    """Against the reference, and against autograd. Exponentials differ in their last bits, which moves a few values."""
+    spec = WEIGHTED[name]
+    _, source, (weighted, grad, grad_weight) = activation_case("weighted_grad", rows, hidden, dtype, device)
+    got, expected = (run(spec, (source, Scales(), Amaxes())) for run in (by_kernel, by_reference))
+    assert got.keys() == expected.keys()
+    assert error(got["sums"], expected["sums"]) < 1e-3
+    assert error(got["sums"].sum(1), grad_weight) < max(1e-5, 2 * torch.finfo(dtype).eps)
+    for data, scale, exact in [
+        ("data", "scale", grad),
+        ("data_t", "scale_t", grad.T),
+        ("byproduct", "byproduct_scale", weighted.T),
+    ]:
+        if data in got:
+            assert (got[data].float() != expected[data].float()).float().mean() < 5e-3
+            ours, wanted = (scaling.dequantize(each[data], each[scale], spec.rule.block) for each in (got, expected))
+            assert error(ours, wanted) < 5e-3
+            assert error(ours[: exact.shape[0], : exact.shape[1]], exact) < 0.04
 
 
 def sums(dtype, device):

@@ -285,6 +285,13 @@ def test_an_expert_s_activation_has_autograd_s_gradients(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", grouped_cases.WEIGHTED)
+def test_an_expert_s_activation_gradient_is_cast_by_rows_and_blocks(name, dtype):
+    for rows, hidden in [(1024, 768), (203, 400 if name.startswith("rowwise") else 384)]:
+        grouped_cases.assert_weighted_cast(name, rows, hidden, dtype, "cuda")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_sums_of_rows(dtype):
     for run, expected in grouped_cases.sums(dtype, "cuda"):
         assert error(run(), expected) < torch.finfo(dtype).eps

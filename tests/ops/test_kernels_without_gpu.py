@@ -37,6 +37,8 @@ def test_every_kernel_compiles_for_sm_90(variants):
         "_matmul",
         "_rotate",
         "_gated_pass",
+        "measure_weighted",
+        "cast_weighted",
         "_norm_rows",
         "_add_parts",
         "_softmax_sums",

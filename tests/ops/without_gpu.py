@@ -130,6 +130,9 @@ def compile_all(variants):
         for name in grouped_cases.PRODUCTS:
             for run, _ in grouped_cases.products(name, [700], 1024, 256, torch.bfloat16, "cpu"):
                 run()
+        for spec in grouped_cases.WEIGHTED.values():
+            source = grouped_cases.activation_case("weighted_grad", 128, 256, torch.bfloat16, "cpu")[1]
+            launches.cast(spec, source, ops.Scales(), ops.Amaxes())
         for name in grouped_cases.ACTIVATIONS:
             spec, source, _ = grouped_cases.activation_case(name, 128, 256, torch.bfloat16, "cpu")
             unquantized.produce_with_sums_by_kernel(spec, source, torch.bfloat16)
@@ -203,6 +206,8 @@ def interpret_first_use():
         tracing.forget()
         for spec in specs:
             by_kernel(spec, arguments(torch.randn(20, 32), spec))
+        source = grouped_cases.activation_case("weighted_grad", 20, 128, torch.float32, "cpu")[1]
+        by_kernel(grouped_cases.WEIGHTED["lines"], (source, ops.Scales(), ops.Amaxes()))
         by_gated_kernel(*gated_calls(torch.randn(20, 32), sums=("float32", "float32")))
     assert len(verify.outcomes) > len(specs) and not any(verify.outcomes.values())
 
@@ -235,6 +240,9 @@ def interpret_activations():
 
 
 def interpret_experts():
+    for name in grouped_cases.WEIGHTED:
+        hidden = 80 if name.startswith("rowwise") else 256
+        grouped_cases.assert_weighted_cast(name, 20 if "-" in name else 150, hidden, torch.float32, "cpu")
     for name in ("gathered", "gathered-rowwise", "gathered-lines"):
         spec = PRODUCERS[name]._replace(rule=PRODUCERS[name].rule._replace(power_of_two=True))
         args = arguments(2.0 ** torch.randint(-3, 3, (150, 140)), spec)

@@ -28,7 +28,7 @@ def measure_lines(
 
 
 @jit
-def _line_scales(
+def line_scales(
     value: Value, lines: Value, scales: Value, which: Value, count: Value, block: Value,
     LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> Value:  # fmt: skip
@@ -126,7 +126,7 @@ def cast_blocks(
                 plain = PRODUCE(source, byproduct, some, c, m, FORWARD, BACKWARD)[0]
                 if parts is not None:
                     store_part(parts + (i * (ROWS // HEIGHT) + strip).to(tl.int64) * parts_stride, plain, c, columns)
-                inverse = _line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
+                inverse = line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
                 store(data, to_float8(plain, inverse, data), some, c, padded_rows, padded_columns)
         if data_t is not None:
             if lines is not None:
@@ -137,5 +137,5 @@ def cast_blocks(
                 if parts is not None and data is None:
                     store_part(parts + i.to(tl.int64) * parts_stride, upright, which, columns)
                 turned = tl.trans(upright)
-                inverses = _line_scales(turned, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
+                inverses = line_scales(turned, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
                 store(data_t, to_float8(turned, inverses, data_t), which, r, padded_columns, padded_rows)

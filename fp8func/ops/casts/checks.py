@@ -11,7 +11,7 @@ from fp8func.ops import verify
 from fp8func.ops.casts import reference
 from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.probe import BUCKETS
-from fp8func.ops.spec import CastSpec
+from fp8func.ops.spec import CastSpec, alignment, round_up
 from fp8func.ops.values import GROUP_ROWS, Amaxes, Scales, Source
 from fp8func.ops.verify import COLUMNS, ROWS
 from fp8func.recipe import TENSOR
@@ -23,12 +23,14 @@ _TOLERANCE = 0.04
 
 def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, ...]) -> tuple[Source, Scales, Amaxes]:
     producer, one = PRODUCERS[spec.producer], torch.ones(batch)
-    x = verify.sample(*batch, ROWS, COLUMNS * producer.reads)
+    # Parts that lie side by side must be whole blocks.
+    columns = round_up(COLUMNS, alignment(spec.rule.block)) if producer.writes > 1 else COLUMNS
+    x = verify.sample(*batch, ROWS, columns * producer.reads)
     weight = verify.sample(2 * GROUP_ROWS if spec.producer == "gathered" else ROWS)
     moments = verify.sample(producer.moments, ROWS).abs().T.contiguous()
     source = Source(
         x, gain=verify.sample(COLUMNS), moments=moments, up=verify.sample(*x.shape, seed=1),
-        grad=verify.sample(ROWS, COLUMNS, seed=2), hidden_scale=one / 8, centre=verify.sample(COLUMNS), weight=weight,
+        grad=verify.sample(ROWS, columns, seed=2), hidden_scale=one / 8, centre=verify.sample(COLUMNS), weight=weight,
         target=torch.arange(ROWS), lse=x.logsumexp(-1), picks=torch.arange(2 * GROUP_ROWS) % (ROWS + 1) - 1,
         shift=verify.sample(COLUMNS, seed=3),
     )  # fmt: skip
@@ -40,9 +42,9 @@ def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, .
 
 def _cast_values(spec: CastSpec, buffers: dict[str, Tensor]) -> list[Tensor]:
     buffers = dict(sorted(verify.moved(buffers, torch.device("cpu")).items()))
-    for suffix in ("", "_t") if spec.rule.block != TENSOR else ():
-        if (name := "data" + suffix) in buffers:
-            buffers[name] = scaling.dequantize(buffers[name], buffers.pop("scale" + suffix), spec.rule.block)
+    for name, scale in (("data", "scale"), ("data_t", "scale_t"), ("byproduct", "byproduct_scale")):
+        if spec.rule.block != TENSOR and scale in buffers:
+            buffers[name] = scaling.dequantize(buffers[name], buffers.pop(scale), spec.rule.block)
     return [values.sum(-1) if name == "seen" else values.float() for name, values in buffers.items()]
 
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fp8func import tracing
 from fp8func.ops import activations, exact, joining, support
-from fp8func.ops.casts import blocks, checks, tensorwise
+from fp8func.ops.casts import blocks, checks, tensorwise, weighted
 from fp8func.ops.casts.column_sums import add_parts, empty_parts
 from fp8func.ops.casts.producers import PRODUCERS, buffers_for, plain
 from fp8func.ops.launch import aligned, is_aligned, launch, prepare
 from fp8func.ops.spec import LONGEST_ROW, CastSpec, alignment, allocate, ceil_div, power_of_two_from, round_up
 from fp8func.ops.tiles import Tile
-from fp8func.ops.values import Amaxes, Scales, Source
+from fp8func.ops.values import Amaxes, Scales, Source, required
 from fp8func.recipe import MX, ROW, TENSOR
 from fp8func.tracing import dense
 
@@ -29,6 +29,7 @@ TILES = {
     "activated_grad with sums": Tile(64, 64, 4),
     "unquantized": Tile(8, 1024, 4),
     "lines": Tile(128, 64, 4),
+    "weighted lines": Tile(64, 64, 4),
     "1x32": Tile(32, 128, 1),
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
@@ -160,6 +161,20 @@ def _launch_blockwise(spec: CastSpec, source: Source, out: dict[str, Tensor]) ->
     add_parts(parts, out.get("column_sums"))
 
 
+def _launch_weighted(spec: CastSpec, source: Source, out: Buffers) -> None:
+    """A tile must be as wide as its producer's, since each gives one of a row's sums."""
+    is_rowwise, lines = spec.rule.block == ROW, None
+    grid = Grid(spec, source, TILES["weighted lines"] if is_rowwise else required(PRODUCERS[spec.producer].tile))
+    if is_rowwise:
+        lines = tracing.empty("lines", dense((grid.height + 3 * grid.width,), torch.int32), source.x)
+        tracing.call(Tensor.zero_, lines)
+        grid.launch(weighted.measure_weighted, grid.tiles, lines=lines, **out)
+    strips, layouts = grid.tile.strips, 2 if spec.columns or spec.hidden else 1
+    unsummed = source._replace(sums=None)
+    programs = grid.tiles * (strips * layouts or 1)
+    grid.launch(weighted.cast_weighted, programs, unsummed=unsummed, lines=lines, STRIPS=strips, **out)
+
+
 def _readable(spec: CastSpec, source: Source) -> Source:
     """The source as the kernels take it. Only a plain matrix may have gaps between its rows."""
     x = source.x.to(torch.float32) if source.x.dtype == torch.float64 else source.x
@@ -205,6 +220,8 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     source = source._replace(sums=out.get("sums"))
     if spec.rule.block == TENSOR:
         _launch_tensorwise(spec, source, scales, earlier, out)
+    elif "sums" in out:
+        _launch_weighted(spec, source, out)
     else:
         _launch_blockwise(spec, source, out)
     return out

@@ -86,7 +86,7 @@ class CastCall(NamedTuple):
         renewed = None
         if self.spec.report == "state":
             renewed = Scales(made["next_history"], made["next_scale"], made["next_initialized"])
-        extras = made.get("byproduct"), made.get("sums"), made.get("column_sums")
+        extras = made.get("byproduct"), made.get("sums"), made.get("column_sums"), made.get("byproduct_scale")
         return Operand(rows, columns, shared, made.get("seen"), renewed, self.source, *extras)
 
 

@@ -51,7 +51,11 @@ def _cast_tensor(x: Tensor, spec: CastSpec, scales: Scales, earlier: Amaxes) -> 
 def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
     out = allocate(buffers_for(spec, source.shape, scales.length), source.x)
     x, byproduct = PRODUCERS[spec.producer].reference(source, spec)
-    values = {} if byproduct is None else {"byproduct": byproduct}
+    values = {}
+    if "byproduct_scale" in out:
+        _cast_blocks(required(byproduct).mT, spec.rule, Float8(out["byproduct"], out["byproduct_scale"]))
+    elif byproduct is not None:
+        values["byproduct"] = byproduct
     if sums := PRODUCERS[spec.producer].sums:
         values["sums"] = sums[0](source, spec)
     if spec.column_sums:

@@ -20,7 +20,7 @@ from fp8func.ops.casts.producers.base import Producer
 from fp8func.ops.spec import CastSpec, ceil_div, round_up
 from fp8func.ops.tiles import Matrix, Tile, Value, jit, load, reciprocal, rounded, store, tl, to_float8
 from fp8func.ops.values import Source, required
-from fp8func.recipe import Rule
+from fp8func.recipe import TENSOR, Rule
 from fp8func.tracing import Buffer, dense
 
 _WEIGHTED_TILE = Tile(64, 64, 8)
@@ -80,6 +80,8 @@ def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) ->
             (grad,) = gradients(source, spec.activation, merged, gate_last)
         else:
             grad = gate_gradient(source, spec.activation)
+        if spec.hidden and spec.rule.block != TENSOR:  # the cast will measure its scales
+            return grad, forward(source, spec)[0]
         if source.hidden_scale is None:
             return grad, None
         scale = source.hidden_scale[..., None, None]
@@ -186,4 +188,5 @@ FORWARD, BACKWARD = _producers((_tile, _gradient_tile), merged=False)
 MERGED, MERGED_BACKWARD = _producers((_merged_tile, _merged_gradient_tile), merged=True)
 FLIPPED, FLIPPED_BACKWARD = _producers((_flipped_tile, _flipped_gradient_tile), merged=True, gate_last=True)
 WEIGHTED_BACKWARD = with_sums(MERGED_BACKWARD, MERGED)
+WEIGHTED_BLOCKS_BACKWARD = with_sums(MERGED_BACKWARD, MERGED, Tile(128, 128, 4, 4))
 UNGATED_BACKWARD = with_sums(BACKWARD, FORWARD)
