@@ -277,6 +277,11 @@ def test_grouped_gemms_match_the_reference(name, dtype):
             assert error(run(), expected) < 4e-3
 
 
+def test_a_deep_blockwise_grouped_gemm_has_other_tiles():
+    for run, expected in grouped_cases.products("squares", [0, 1, 700, 129], 4224, 400, torch.bfloat16, "cuda"):
+        assert error(run(), expected) < 4e-3
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", grouped_cases.ACTIVATIONS)
 def test_an_expert_s_activation_has_autograd_s_gradients(name, dtype):

@@ -17,6 +17,8 @@ class Tiling(NamedTuple):
     stages: int  # at most
     units: int = 1  # in a step, each of 128 bytes along the depth
     promote: int = 0  # add to float32 after this many steps; two accumulators leave no room for a wide tile
+    rows: int = GROUP_ROWS  # of a tile, with a warp for each 16
+    programs: int = 1  # on each multiprocessor
 
 
 # Hopper's accumulator drops low bits. On data of one sign that costs 0.6% over 512 values, and half that over 256.
@@ -25,9 +27,12 @@ TILINGS = {
     "promoted": Tiling(128, 3, 2, 1),
     "narrow": Tiling(128, 4),
     "narrow, promoted": Tiling(128, 4, 1, 2),
+    # Blockwise scales are applied at every step. While one program does that, its neighbour can multiply.
+    "small": Tiling(128, 4, rows=64, programs=2),
 }
 _UNIT_BYTES = 128
-_BAND = 8  # tiles of rows that share a pass over the columns, so that both operands stay in L2
+_DEEP = 4096  # from this depth on, small tiles are the slower ones for a weight with 128x128 blocks
+_BAND = 1024  # rows that share a pass over the columns, so that both operands stay in L2
 
 
 @jit
@@ -45,7 +50,7 @@ def _scales(
     """Those of `SIZE` lines from `start`."""
     scale += member.to(tl.int64) * strides[0] + step * strides[2]
     if SQUARE:
-        found = tl.full((SIZE,), 1.0, tl.float32) * tl.load(scale + start // SIZE * strides[1])
+        found = tl.full((SIZE,), 1.0, tl.float32) * tl.load(scale + start // 128 * strides[1])
     else:
         which = start + tl.arange(0, SIZE)
         found = tl.load(scale + which * strides[1], which < lines, 0.0)
@@ -75,7 +80,7 @@ def _grouped(
     a_strides: Value, b_strides: Value, rows: Value, columns: Value, depth: Value, count: Value,
     BY_DEPTH: tl.constexpr, SCALES: tl.constexpr, A_SQUARE: tl.constexpr, B_SQUARE: tl.constexpr,
     UNITS: tl.constexpr, PROMOTE: tl.constexpr, BAND: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNIT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNIT: tl.constexpr, GROUP_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One loop runs over all the steps of all a program's tiles, so that its loads never drain.
 
@@ -107,7 +112,7 @@ def _grouped(
                 first, length = _span(ends, group, count, UNIT)
             else:
                 i, j = _place(tile, used, across, BAND)
-                group = tl.load(groups + i)
+                group = tl.load(groups + i // GROUP_TILES)
         member = zero if BY_DEPTH else group
         if BY_DEPTH:  # see `_windows`
             a_at, b_at, offset = first + k, first + k, tl.minimum(length - k - UNITS, 0) * UNIT
@@ -176,6 +181,17 @@ def _strides(scale: Tensor | None) -> tuple[int, ...] | None:
     return None if scale is None or not scale.ndim else (0, *scale.stride())[-3:]
 
 
+def _tiling(spec: GemmSpec, scales: str, by_depth: bool, depth: int, is_hopper: bool) -> Tiling:
+    if scales == "blockwise" and is_hopper:
+        is_deep = not by_depth and spec.b_block[0] > 1 and depth >= _DEEP
+        return TILINGS["narrow" if is_deep else "small"]
+    if scales in ("", "blockwise"):
+        return TILINGS["narrow"]
+    if spec.fast_accum:
+        return TILINGS["fast" if is_hopper else "narrow"]
+    return TILINGS["promoted" if is_hopper else "narrow, promoted"]
+
+
 def grouped_matmul(
     spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, groups: Tensor, ends: Tensor, rows: int, columns: int
 ) -> Tensor:
@@ -184,25 +200,22 @@ def grouped_matmul(
     scales, unit = "" if a.scale is None else family(spec.a_block), _UNIT_BYTES // a.data.element_size()
     dtype = torch.float32 if spec.dtype == "float64" else getattr(torch, spec.dtype)
     out = a.data.new_empty((*ends.shape[:by_depth], rows, round_up(columns, 16)), dtype=dtype)
-    if scales in ("", "blockwise"):
-        tiling = TILINGS["narrow"]
-    elif spec.fast_accum:
-        tiling = TILINGS["fast" if gpu.major == 9 else "narrow"]
-    else:
-        tiling = TILINGS["promoted" if gpu.major == 9 else "narrow, promoted"]
-    room = gpu.shared_memory_per_block_optin - GROUP_ROWS * tiling.columns // 2 * out.element_size() - 2048
-    stages = min(tiling.stages, room // ((GROUP_ROWS + tiling.columns) * tiling.units * _UNIT_BYTES))
+    tiling = _tiling(spec, scales, by_depth, depth, gpu.major == 9)
+    room = gpu.shared_memory_per_block_optin // tiling.programs
+    room -= tiling.rows * tiling.columns // 2 * out.element_size() + 2048
+    stages = min(tiling.stages, room // ((tiling.rows + tiling.columns) * tiling.units * _UNIT_BYTES))
     operands = [
         _windows(data, lines, unit, tiling.units) if by_depth else _described(data, lines, unit * tiling.units)
-        for data, lines in ((a.data, GROUP_ROWS), (b.data, tiling.columns))
+        for data, lines in ((a.data, tiling.rows), (b.data, tiling.columns))
     ]
     with torch.cuda.device_of(out):
-        _grouped[(gpu.multi_processor_count,)](
-            *operands, _described(out, GROUP_ROWS, tiling.columns // 2),
+        _grouped[(gpu.multi_processor_count * tiling.programs,)](
+            *operands, _described(out, tiling.rows, tiling.columns // 2),
             a.scale, b.scale, None if bias is None else bias.contiguous(), groups, ends,
             _strides(a.scale), _strides(b.scale), rows, columns, depth, ends.shape[0],
             by_depth, scales, spec.a_block[0] > 1, spec.b_block[0] > 1,
-            tiling.units, tiling.promote, _BAND, GROUP_ROWS, tiling.columns, unit,
-            num_warps=8, num_stages=stages,
+            tiling.units, tiling.promote, _BAND // tiling.rows,
+            tiling.rows, tiling.columns, unit, GROUP_ROWS // tiling.rows,
+            num_warps=tiling.rows // 16, num_stages=stages,
         )  # fmt: skip
     return out
