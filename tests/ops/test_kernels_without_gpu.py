@@ -70,3 +70,9 @@ def test_a_gpu_s_plans_train_as_the_reference_does():
         "gradients",  # torch's, for adapters on a merged gate and up
         "product",  # torch's GEMM, for a bias in float32
     }
+
+
+@pytest.mark.slow
+def test_a_gpu_s_plans_for_experts_leave_no_activation_to_torch():
+    pytest.importorskip("triton", "3.7", reason="older interpreters fail with current NumPy")
+    assert run("experts", TRITON_INTERPRET="1") == {"produce"}

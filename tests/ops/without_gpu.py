@@ -1,5 +1,5 @@
 """Runs the kernels' host code with no GPU: `compile` builds each for sm_90, `interpret` checks its indexing,
-and `simulate` trains a block by the plans that a GPU would get.
+and `simulate` and `experts` train a block and some experts by the plans that a GPU would get.
 
 A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
 """
@@ -387,10 +387,28 @@ def simulate_plans():
     print(*[name for name in steps if re.search(rf" {name}\d*\(", source)])
 
 
+def train_experts():
+    from tests.nn.test_experts import converted, experts_of, moe, pass_through, routed  # transformers loads slowly
+
+    results = []
+    for kind, recipe in itertools.product(("qwen3_moe", "gpt_oss", "nemotron_h"), ("delayed", "rowwise", "blockwise")):
+        results += pass_through(experts_of(converted(moe(kind, moe_intermediate_size=128), recipe)), *routed())
+    return results
+
+
+def simulate_experts():
+    expected = train_experts()
+    simulated.pass_for_hopper()
+    for got, wanted in zip(train_experts(), expected, strict=True):
+        assert error(got, wanted) < 1e-3, error(got, wanted)
+    source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
+    print(*[name for name in ("produce", "gradients", "by_reference") if re.search(rf"[ _]{name}\d*\(", source)])
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "compile":
         simulated.describe_gpu(9)
         print(*{compiled.name for compiled in compile_all(float(sys.argv[2])) if compiled.asm["cubin"]})
     else:
         simulated.interpret_kernels()
-        {"interpret": interpret_all, "simulate": simulate_plans}[sys.argv[1]]()
+        {"interpret": interpret_all, "simulate": simulate_plans, "experts": simulate_experts}[sys.argv[1]]()
