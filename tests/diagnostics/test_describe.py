@@ -205,7 +205,9 @@ def test_experts_and_frozen_layers():
         ]
         fp8func.to_inference(model)
     assert rows(model)["q_proj"]["float8"] and "dropped" not in repr(describe(model))
-    assert "biases" in rows(fp8func.convert(build("gpt_oss"), experts=True))["experts"]["note"]
+    assert rows(fp8func.convert(build("gpt_oss"), experts=True))["experts"]["fused"]
+    unfused = rows(fp8func.convert(build("mixtral", hidden_act="sigmoid"), experts=True))["experts"]
+    assert not unfused["fused"] and "an activation or a norm of their own" in unfused["note"]
     own = nn.ModuleDict({"experts": nn.ParameterDict({"w": torch.zeros(4, 8, 8)})})
     assert rows(own)["experts"]["weights"] == 256 and not rows(own)["experts"]["float8"]
 
