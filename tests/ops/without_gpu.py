@@ -1,5 +1,5 @@
 """Runs the kernels' host code with no GPU: `compile` builds each for sm_90, `interpret` checks its indexing,
-and `simulate` trains a block by the plans that a GPU would get.
+and `simulate` and `experts` train a block and some experts by the plans that a GPU would get.
 
 A program of its own, because Triton reads TRITON_INTERPRET when it is imported.
 """
@@ -132,6 +132,12 @@ def compile_all(variants):
         for name in grouped_cases.PRODUCTS:
             for run, _ in grouped_cases.products(name, [700], 1024, 256, torch.bfloat16, "cpu"):
                 run()
+        for spec in grouped_cases.WEIGHTED.values():
+            source = grouped_cases.activation_case("weighted_grad", 128, 256, torch.bfloat16, "cpu")[1]
+            launches.cast(spec, source, ops.Scales(), ops.Amaxes())
+        for name in grouped_cases.ACTIVATIONS:
+            spec, source, _ = grouped_cases.activation_case(name, 128, 256, torch.bfloat16, "cpu")
+            unquantized.produce_with_sums_by_kernel(spec, source, torch.bfloat16)
         for run, _ in grouped_cases.sums(torch.bfloat16, "cpu"):
             run()
     assert all(
@@ -202,6 +208,8 @@ def interpret_first_use():
         tracing.forget()
         for spec in specs:
             by_kernel(spec, arguments(torch.randn(20, 32), spec))
+        source = grouped_cases.activation_case("weighted_grad", 20, 128, torch.float32, "cpu")[1]
+        by_kernel(grouped_cases.WEIGHTED["lines"], (source, ops.Scales(), ops.Amaxes()))
         by_gated_kernel(*gated_calls(torch.randn(20, 32), sums=("float32", "float32")))
     assert len(verify.outcomes) > len(specs) and not any(verify.outcomes.values())
 
@@ -234,10 +242,20 @@ def interpret_activations():
 
 
 def interpret_experts():
+    for name in grouped_cases.WEIGHTED:
+        hidden = 80 if name.startswith("rowwise") else 256
+        grouped_cases.assert_weighted_cast(name, 20 if "-" in name else 150, hidden, torch.float32, "cpu")
     for name in ("gathered", "gathered-rowwise", "gathered-lines"):
         spec = PRODUCERS[name]._replace(rule=PRODUCERS[name].rule._replace(power_of_two=True))
         args = arguments(2.0 ** torch.randint(-3, 3, (150, 140)), spec)
         assert_identical(by_kernel(spec, args), by_reference(spec, args))
+    for name in grouped_cases.ACTIVATIONS:
+        grouped_cases.assert_activation_gradients(name, 70, 80, torch.float32, "cpu")
+    for name in [name for name in PRODUCERS if name.startswith(("ungated", "clamped"))]:
+        args = arguments(torch.randn(70, 160), PRODUCERS[name])
+        got = by_kernel(PRODUCERS[name], args)
+        for key, expected in by_reference(PRODUCERS[name], args).items():
+            assert error(got[key].float(), expected.float()) < 2e-3, (name, key)
     cases = [
         grouped_cases.products(name, [0, 1, 530, 0], 656, 144, torch.float32, "cpu") for name in grouped_cases.PRODUCTS
     ]
@@ -391,10 +409,28 @@ def simulate_plans():
     print(*[name for name in steps if re.search(rf" {name}\d*\(", source)])
 
 
+def train_experts():
+    from tests.nn.test_experts import converted, experts_of, moe, pass_through, routed  # transformers loads slowly
+
+    results = []
+    for kind, recipe in itertools.product(("qwen3_moe", "gpt_oss", "nemotron_h"), ("delayed", "rowwise", "blockwise")):
+        results += pass_through(experts_of(converted(moe(kind, moe_intermediate_size=128), recipe)), *routed())
+    return results
+
+
+def simulate_experts():
+    expected = train_experts()
+    simulated.pass_for_hopper()
+    for got, wanted in zip(train_experts(), expected, strict=True):
+        assert error(got, wanted) < 1e-3, error(got, wanted)
+    source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
+    print(*[name for name in ("produce", "gradients", "by_reference") if re.search(rf"[ _]{name}\d*\(", source)])
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "compile":
         simulated.describe_gpu(9)
         print(*{compiled.name for compiled in compile_all(float(sys.argv[2])) if compiled.asm["cubin"]})
     else:
         simulated.interpret_kernels()
-        {"interpret": interpret_all, "simulate": simulate_plans}[sys.argv[1]]()
+        {"interpret": interpret_all, "simulate": simulate_plans, "experts": simulate_experts}[sys.argv[1]]()
