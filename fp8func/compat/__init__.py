@@ -74,7 +74,7 @@ from fp8func.compat.tracing import (
     DispatchMode,
     concrete,
     count_transforms,
-    fake_tensors,
+    faker,
     forward_mode_depth,
     has_memory_budget,
     in_transform,

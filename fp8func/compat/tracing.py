@@ -149,9 +149,10 @@ def largest_over_ended_vmaps(tensor: Tensor) -> Tensor:
     return tensor.amax(axes) if axes else tensor
 
 
-def fake_tensors() -> Any:
-    """A context in which operators give only shapes. Unlike meta tensors, fake ones keep their device and autocast."""
-    return private("_subclasses.fake_tensor:FakeTensorMode", "transform")(allow_non_fake_inputs=True)
+def faker() -> Callable[[Tensor], Tensor]:
+    """Makes tensors whose operators give only shapes. Unlike meta tensors, they keep their device and autocast."""
+    mode = private("_subclasses.fake_tensor:FakeTensorMode", "transform")
+    return mode(allow_non_fake_inputs=True, static_shapes=True).from_tensor
 
 
 # The batching behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no custom operators.

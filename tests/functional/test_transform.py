@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import optree
 import pytest
@@ -405,6 +406,15 @@ def test_init_computes_nothing(on_meta):
     state = transform(lambda p, x: F.dropout(x + torch.arange(2**20)) @ p["w"]).init({"w": w}, x)
     assert list(state) == ["w"] and state["w"].input.scale.device == w.device
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_a_table_that_the_function_keeps_is_real_after_init(where):
+    table = functools.cache(lambda width: torch.ones(width, width).tril_())
+    w, x = torch.randn(2, 16, 16)
+    f, state = started(lambda w, x: (x * table(16)) @ w.T, w.to(where), x.to(where))
+    state = tree.map(lambda t: torch.zeros_like(t, device="cpu"), state)
+    assert_identical(f(w, state, x)[0], fp8func.linear(x.tril(), w, state[""])[0])
 
 
 def test_init_gives_values_to_a_function_that_needs_them():

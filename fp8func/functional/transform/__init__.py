@@ -79,8 +79,8 @@ class Transformed(Generic[Result]):
     def init(self, params: PyTree, /, *args: Any, **kwargs: Any) -> dict[str, LinearState]:
         """A fresh state for each weight that meets a product, by dotted path, on that weight's device.
 
-        It computes nothing, so the tensors may be on the meta device. It warns of weights that have a rule but meet
-        no product.
+        It computes nothing from its arguments, so they may be on the meta device. It warns of weights that have a
+        rule but meet no product.
         """
         leaves, structure = flatten_any(params)
         matches = self._matches(leaves, structure.names())

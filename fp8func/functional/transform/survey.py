@@ -40,20 +40,41 @@ class Survey(Weight):
         return "; ".join(reasons) or "the function does not use it"
 
 
+class _MetaWins(compat.DispatchMode):
+    """An operator with one operand on the meta device gets all of them there."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = compat.pytree.tree_leaves((args, kwargs))
+        if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in leaves):
+            args, kwargs = compat.pytree.tree_map_only(Tensor, _on_meta, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.to("meta")
+
+
 def survey(run: Callable[..., None], *arguments: Any) -> None:
-    """Call `run` without computing anything. If it needs its tensors' values, and they have some, it gets them."""
+    """Call `run` on tensors without values. If it needs its tensors' values, and they have some, it gets them.
+
+    What does not depend on them is computed as ever, since the function may keep it, as it may a table of positions.
+    """
     leaves, structure = flatten_any(arguments)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        if any(tensor.is_meta for tensor in tensors):
-            moved = {id(tensor): tensor.to("meta") for tensor in tensors}
-            with torch.device("meta"), compat.fake_tensors():
-                return run(*structure.unflatten([moved.get(id(leaf), leaf) for leaf in leaves]))
+    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+
+    def run_on(blank: Callable[[Tensor], Tensor]) -> None:
+        blanks = {key: blank(tensor) for key, tensor in tensors.items()}
+        run(*structure.unflatten([blanks.get(id(leaf), leaf) for leaf in leaves]))
+
+    gpus = sorted({tensor.device.index for tensor in tensors.values() if tensor.is_cuda})
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), torch.random.fork_rng(gpus):
+        if any(tensor.is_meta for tensor in tensors.values()):
+            with _MetaWins():
+                return run_on(_on_meta)
         # Fake tensors fail in many ways on code that reads values. A true error comes again from the real run.
-        with contextlib.suppress(Exception), compat.fake_tensors():
-            return run(*arguments)
-        with torch.random.fork_rng(sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})):
-            return run(*arguments)
+        with contextlib.suppress(Exception):
+            return run_on(compat.faker())
+        return run(*arguments)
 
 
 def report(weights: Sequence[Survey]) -> None:
