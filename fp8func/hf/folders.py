@@ -23,6 +23,7 @@ from fp8func.hf.schemes import read_config
 _OURS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # A checkpoint's weights in any format. A loader could prefer these to the new files, or read them as well.
 _WEIGHTS = re.compile(r"(model|pytorch_model|consolidated)([.-].*)?\.(safetensors|bin)(\.index.*\.json)?")
+_NAMED_WEIGHTS = re.compile(r'"transformers_weights"\s*:\s*"([^"]+)"')
 _CONFIGS = (CONFIG_NAME, GENERATION_CONFIG_NAME)
 # The files of tokenizers, processors and custom models, which both checkpoints need.
 _SHARED = re.compile(r".*(token|vocab|merges|process|template|tekken|spiece|sentencepiece).*|.*\.py")
@@ -73,10 +74,12 @@ def _is_float8(folder: Path, weights: set[str]) -> bool:
 
 
 def _weights(folder: Path) -> set[str]:
-    """The names of the folder's weight files. An index can list shards of any name."""
+    """The names of the folder's weight files. A config or an index can name any file."""
     present = {path.name for path in folder.iterdir() if path.is_file()}
     names = set(filter(_WEIGHTS.fullmatch, present))
-    for index in [name for name in names if name.endswith(".json")]:
+    if CONFIG_NAME in present:
+        names.update(_NAMED_WEIGHTS.findall((folder / CONFIG_NAME).read_text(errors="replace")))
+    for index in [name for name in names & present if name.endswith(".json")]:
         names.update(re.findall(r'"([^"]+\.(?:safetensors|bin))"', (folder / index).read_text(errors="replace")))
     if any(name.startswith("consolidated") for name in names):
         names.add("params.json")  # Mistral's own config, which vLLM prefers to config.json

@@ -47,7 +47,14 @@ def with_mistrals_files(folder):
     (folder / "params.json").write_text("{}")
 
 
-@pytest.mark.parametrize("write", [in_shards, pickled, linked, with_mistrals_files])
+def named_in_the_config(folder):
+    llama().save_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "mine.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "mine.safetensors"}))
+
+
+@pytest.mark.parametrize("write", [in_shards, pickled, linked, with_mistrals_files, named_in_the_config])
 def test_a_checkpoint_in_high_precision_moves_to_a_subfolder(model, write, tmp_path):
     write(folder := tmp_path / "model")
     (folder / "tokenizer.json").write_text("{}")
