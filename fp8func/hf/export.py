@@ -31,7 +31,8 @@ def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
         own: Any = layer.fp8_own().state.input if isinstance(layer, InferenceLayer) else get_state(layer)[""].input
         scale = scale if own.scale is None else scaling.prediction(own.scale, own.initialized)
     if not scale > 0:
-        cause = "it has seen no training step" if rule.kind == "delayed" else "its recipe keeps none"
+        unseen = "it has seen no training step since it was converted, or loaded a checkpoint without a state"
+        cause = unseen if rule.kind == "delayed" else "its recipe keeps none"
         raise ValueError(
             f'scheme="tensor" takes its input scales from the trained state, and {name} has none: {cause}. '
             'Train a few steps with the default recipe, before any to_inference, or pass scheme="channel"'

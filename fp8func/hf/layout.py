@@ -12,6 +12,7 @@ from fp8func.hf import vllm
 from fp8func.hf.names import Stored, as_saved, experts_of, locate, module_of, one_by_one
 from fp8func.hf.schemes import BLOCK, CHANNEL, COMPRESSED_BLOCK, Scheme
 from fp8func.hf.source import Source
+from fp8func.nn.convert import is_prepared_head
 from fp8func.nn.experts import is_experts
 
 _OTHER_SCHEME = '; scheme="channel" keeps them in float8'
@@ -157,6 +158,8 @@ class Layout:
         """What the user must be told about the converted layers that are stored in high precision."""
         by_reason: dict[str, dict[str, None]] = {}
         for key, reason in self.reasons.items():
+            if self.float8 and is_prepared_head(self.source.layers[key]):  # its logits were exact in training too
+                continue
             by_reason.setdefault(reason, {})[re.sub(r"\.\d+(?=\.|$)", ".*", module_of(key))] = None
         lines = "".join(f"\n  {', '.join(names)}: {reason}" for reason, names in by_reason.items())
         rest = "" if self.float8 else ", which leaves none in float8"

@@ -131,6 +131,7 @@ def test_resizing_the_vocabulary_loses_nothing(tied, copied):
 
 
 @pytest.mark.parametrize(("kind", "scheme"), [("llama", "block"), ("llama", "tensor"), ("qwen3_moe", "block")])
+@pytest.mark.filterwarnings("error:(?s)these converted layers.*lm_head")
 def test_it_goes_straight_to_save_quantized(kind, scheme, tmp_path):
     model = prepare(build(kind, head_dim=64))
     train(model, 1)
