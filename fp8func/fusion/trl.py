@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fp8func import compat
 from fp8func.fusion.head import head_obstacle
 from fp8func.nn.convert import is_prepared_head
+from fp8func.nn.idle import warn_of_trl_head
 from fp8func.nn.projection import run_modules
 from fp8func.stages.call import Call, Loss
 
@@ -59,11 +60,13 @@ def _losses(head: Any, node: Any) -> Tensor | None:
 
 def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
     """A forward hook. Pickles name it."""
-    if compat.is_traced() or type(output).__name__ != "FusedCausalLMOutput" or compat.has_saved_tensor_hooks():
+    if compat.is_traced() or type(output).__name__ != "FusedCausalLMOutput" or not output.log_probs.requires_grad:
         return
     head: Any = getattr(model, "get_output_embeddings", lambda: None)()
-    if not is_prepared_head(head) or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
+    if not is_prepared_head(head):
         return
+    if compat.has_saved_tensor_hooks() or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
+        return warn_of_trl_head(head)  # now, since a recipe without a state has no step at whose end to tell
     if (losses := _losses(head, node)) is None:
         return
     mask = output.label_mask

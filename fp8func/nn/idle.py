@@ -43,11 +43,16 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
     heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
     if heads and len(idle) < len(layers) and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
-        record.record([head.fp8_record for head in heads], "was_warned_of", True)
-        warnings.warn(_TRL_HEAD, stacklevel=3)
+        warn_of_trl_head(heads[0])
         unexplained = [layer for layer in unexplained if layer not in heads]
     if bypassed := bypassed_layers(model, unexplained):
         _warn_once(bypassed)
+
+
+def warn_of_trl_head(head: Any) -> None:
+    if not head.fp8_record.was_warned_of:
+        head.fp8_record.was_warned_of = True
+        warnings.warn(_TRL_HEAD, stacklevel=4)
 
 
 def _is_from_trl(forward: Any) -> bool:

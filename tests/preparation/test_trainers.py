@@ -174,11 +174,12 @@ def test_sft_with_lora_on_a_frozen_base(trl, tokenizer, by_trl, tmp_path):
     assert logged(trainer)[-1] < logged(trainer)[0] - 0.05 and steps_ended(model) == STEPS - 1
 
 
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 @pytest.mark.parametrize("setting", ["activation_offloading", "cast_lm_head_to_fp32"])
-def test_one_warning_names_the_setting_with_which_trl_bypasses_the_head(trl, setting):
+def test_one_warning_names_the_setting_with_which_trl_bypasses_the_head(trl, setting, recipe):
     from trl.trainer.utils import add_fused_lm_head
 
-    model, is_offloading = prepare(llama()), setting == "activation_offloading"
+    model, is_offloading = prepare(llama(), recipe), setting == "activation_offloading"
     add_fused_lm_head(model, cast_lm_head_to_fp32=not is_offloading)
     if not is_offloading:
         model.lm_head.forward = lambda x: torch.nn.functional.linear(x, model.lm_head.weight)  # as GRPOTrainer does
