@@ -26,7 +26,7 @@ from fp8func.compat.autograd import (
     will_run,
 )
 from fp8func.compat.collectives import all_gather_rows, all_reduce_max, group_name, group_ranks, reduce_scatter_rows
-from fp8func.compat.hooks import call_with_hooks, has_only_fsdp_hooks, is_checkpoint_hook, is_sharding_hook
+from fp8func.compat.hooks import call_with_hooks, has_only_fsdp_hooks, is_checkpoint_hook, is_engine_hook
 from fp8func.compat.launching import (
     assert_async,
     copy_all_,

@@ -23,6 +23,11 @@ def is_sharding_hook(hook: Any) -> bool:
     return _is_from("torch.distributed.fsdp", hook)
 
 
+def is_engine_hook(hook: Any) -> bool:
+    """That, or the one that DeepSpeed puts on each of a model's outputs. The loss has its own, which does the same."""
+    return is_sharding_hook(hook) or _is_from("deepspeed.runtime.utils", hook)
+
+
 def has_only_fsdp_hooks(module: torch.nn.Module) -> bool:
     """Whether all that a call does around the module's forward method is to gather and free parameters for FSDP2."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -174,7 +174,7 @@ def _set_data(func: Any, logits: Logits, value: Any) -> None:
 
 
 def _register_hook(func: Any, logits: Logits, hook: Any) -> Any:
-    if logits.fp8_watch is not None and not compat.is_sharding_hook(hook):
+    if logits.fp8_watch is not None and not compat.is_engine_hook(hook):
         logits.fp8_watch.wants_gradient = True
     return _natively(func, logits, hook)
 

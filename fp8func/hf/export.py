@@ -144,7 +144,7 @@ def quantized_weights(model: nn.Module, *, scheme: str = "block") -> Iterator[tu
     """The model's tensors as `save_quantized` writes them, as `(name, tensor)`, on the model's device.
 
     Each layer is cast when its turn comes, so finish reading before the next optimizer step. Some tensors share the
-    model's memory. Under FSDP2 every rank must read them all, and each gets them whole.
+    model's memory. Under FSDP2 and ZeRO-3 every rank must read them all, and each gets them whole.
 
     >>> import transformers
     >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)

@@ -19,7 +19,7 @@ from transformers.utils.hub import cached_file
 from fp8func.hf import experts, folders
 from fp8func.hf.extras import ATTRIBUTE, Extras
 from fp8func.hf.files import HUB_OPTIONS, Files, opened
-from fp8func.hf.names import Stored, locate, module_of, skeleton
+from fp8func.hf.names import Stored, locate, module_of, skeleton, without_zero3
 from fp8func.hf.schemes import INPUT_SCALE, Scheme, read_config
 from fp8func.nn.convert import convert, to_inference
 from fp8func.nn.experts import is_experts, weight_names
@@ -38,7 +38,7 @@ _REFUSED = (
 def _model_class(config: Any, options: dict[str, Any]) -> Any:
     """The class that the checkpoint was saved from; or, if that was a user's own, the language model of its type."""
     if options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
-        with torch.device("meta"):
+        with without_zero3(), torch.device("meta"):
             return type(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True))
     for name in config.architectures or ():
         if (cls := getattr(transformers, name, None)) is not None:
@@ -196,7 +196,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) 
     if checkpoint.quantized.keys() & blank.get_expanded_tied_weights_keys(all_submodels=True).keys():
         config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
     options = options | {"output_loading_info": True, "ignore_mismatched_sizes": True}  # both are checked below
-    with torch.device("cpu"):
+    with without_zero3(), torch.device("cpu"):
         model, report = type(blank).from_pretrained(None, config=config, state_dict=tensors, dtype=dtype, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the checkpoint has no {', '.join(missing[:3])}; it is incomplete, or from another model")

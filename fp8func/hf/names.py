@@ -1,16 +1,32 @@
 """How a model's tensors are named in a checkpoint. transformers renames some, and stores experts one by one."""
 
+import contextlib
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations import deepspeed
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
+
+
+@contextlib.contextmanager
+def without_zero3() -> Iterator[None]:
+    """While a ZeRO-3 config exists, transformers partitions each model that it builds. No argument stops that."""
+    if not deepspeed.is_deepspeed_zero3_enabled():
+        yield
+        return
+    config = deepspeed._hf_deepspeed_config_weak_ref()
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed.set_hf_deepspeed_config(config)
 
 
 def skeleton(cls: Any, config: Any, dtype: torch.dtype) -> Any:
@@ -19,7 +35,7 @@ def skeleton(cls: Any, config: Any, dtype: torch.dtype) -> Any:
     for each in (config, config.get_text_config(decoder=True)):
         for name in ("quantization_config", "distributed_config"):
             vars(each).pop(name, None)
-    with torch.device("meta"):
+    with without_zero3(), torch.device("meta"):
         return cls._from_config(config, dtype=dtype, attn_implementation="eager")
 
 

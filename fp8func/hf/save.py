@@ -137,7 +137,7 @@ def save_quantized(model: nn.Module, folder: str | os.PathLike[str], *, scheme: 
     `"block"` is the `fp8` method with 128x128 scales; `"channel"` and `"tensor"` are compressed-tensors' FP8_DYNAMIC
     and FP8. Layers that servers read only in high precision are saved so, with a warning. A float8 checkpoint in
     `folder` is replaced once the new one is complete, and any other moves to the subfolder `original`. Rank 0
-    writes; under FSDP2 every rank must call this.
+    writes; under FSDP2 and ZeRO-3 every rank must call this.
 
     >>> import tempfile, transformers
     >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)

@@ -14,6 +14,7 @@ from fp8func.nn.buffers import PREFIX
 from fp8func.nn.experts import Part
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.projection import Projection
+from fp8func.nn.zero3 import gathered, is_partitioned, whole_shape
 
 # What the compiler, activation checkpointing and peft put into a name.
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|base_layer)(?=\.|$)")
@@ -24,7 +25,7 @@ def _plain(name: str) -> str:
 
 
 def _unwrapped(model: Any) -> PreTrainedModel:
-    """DDP, the compiler and peft each hold a model as their only child."""
+    """DDP, DeepSpeed, the compiler and peft each hold a model as their only child."""
     inner = model
     while isinstance(inner, nn.Module) and not isinstance(inner, PreTrainedModel):
         inner = children[0] if len(children := list(inner.children())) == 1 else None
@@ -38,6 +39,8 @@ def _unwrapped(model: Any) -> PreTrainedModel:
 
 def whole(tensor: Any) -> Tensor:
     """A tensor, gathered if it is sharded. Every rank must ask."""
+    if is_partitioned(tensor):
+        return gathered(tensor)
     if not hasattr(tensor, "placements"):
         return tensor.detach()
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded to the CPU
@@ -65,11 +68,13 @@ class Source:
         self.model = model = _unwrapped(model)
         adapters, modules = _adapter_keys(model), model.named_modules(remove_duplicate=False)
         self.modules: dict[str, Any] = {_plain(name): module for name, module in modules}  # the innermost comes last
-        tensors = {_plain(key): tensor for key, tensor in model.state_dict().items()}
+        # A `state_dict` has only empty tensors for ZeRO-3's parameters.
+        partitioned = {key: p for key, p in model.named_parameters(remove_duplicate=False) if is_partitioned(p)}
+        tensors = {_plain(key): partitioned.get(key, tensor) for key, tensor in model.state_dict().items()}
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(adapters)}
         if absent := [key for key, tensor in tensors.items() if tensor.is_meta]:
             raise ValueError(f"{absent[0]} is on the meta device; load the model, and do not offload it")
-        self.is_sharded = any(hasattr(tensor, "placements") for tensor in tensors.values())
+        self.is_sharded = bool(partitioned) or any(hasattr(tensor, "placements") for tensor in tensors.values())
         self.tensors = {key: tensor for key, tensor in tensors.items() if PREFIX not in key.rpartition(".")[2]}
         config: Any = copy.deepcopy(model.config)
         self._build(config)
@@ -116,9 +121,9 @@ class Source:
         problems = [f"it has no {key}" for key in wanted if key not in own]
         problems += [f"it also has {key}" for key in self.tensors if key not in wanted]
         problems += [
-            f"{key} is {tuple(own[key].shape)}, not {tuple(like.shape)}"
+            f"{key} is {tuple(whole_shape(own[key]))}, not {tuple(like.shape)}"
             for key, like in wanted.items()
-            if key in own and own[key].shape != like.shape
+            if key in own and whole_shape(own[key]) != like.shape
         ]
         if problems:
             raise ValueError(

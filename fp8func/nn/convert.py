@@ -6,7 +6,7 @@ A layer changes its class in place, so whatever refers to it, its parameters or 
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ from fp8func.nn.frozen_weight import FrozenWeight
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, StatefulLayer, float8_layers
 from fp8func.nn.patch import unfuse
+from fp8func.nn.zero3 import whole_shape
 from fp8func.recipe import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -126,7 +127,7 @@ def _experts_obstacle(module: nn.Module) -> str | None:
     if not hasattr(type(module).forward, "__wrapped__"):  # as the one that transformers dispatches through is
         return f"{type(module).__name__} has a forward method of its own"
     weights = [_stored_weight(module, name) for name in weight_names(module)]
-    if not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
+    if not all(isinstance(weight, torch.Tensor) and len(whole_shape(weight)) == 3 for weight in weights):
         return "its weights are not stacks of matrices"
     return _forward_obstacle(module) or _weight_obstacle(weights[0]) or _weight_obstacle(weights[1])
 
@@ -183,7 +184,7 @@ def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__):
-                words = {2: ("experts",), 3: ("expert", "moe")}.get(parameter.ndim, ())
+                words = {2: ("experts",), 3: ("expert", "moe")}.get(len(whole_shape(parameter)), ())
                 if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words):
                     found.setdefault(module, []).append(parameter)
     return found
@@ -196,8 +197,12 @@ def count_weights(module: Any) -> int:
     if isinstance(module, FrozenExperts):
         return sum(math.prod(stack.fp8_shape) for stack in module.fp8_stacks)
     if is_experts(module):
-        return sum(getattr(module, name).numel() for name in weight_names(module))
-    return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
+        return _count(getattr(module, name) for name in weight_names(module))
+    return _count(stacked_experts(nn.ModuleDict({"experts": module}))[module])
+
+
+def _count(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(whole_shape(parameter).numel() for parameter in parameters)
 
 
 def _warn_of_experts(model: nn.Module, offered: bool) -> None:
@@ -208,8 +213,8 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
         if not (isinstance(module, Float8Experts) or (offered and is_experts(module)))
     }
     if left:
-        total = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
-        share = sum(parameter.numel() for parameter in {each for own in left.values() for each in own}) / total
+        total = _count(parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+        share = _count({each for own in left.values() for each in own}) / total
         way = "pass experts=True to convert them"
         if not all(map(is_experts, left)):
             way = "experts=True takes only those that transformers can group, so call fp8func.grouped_linear in others"

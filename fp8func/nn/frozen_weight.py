@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp8func import compat, scaling
 from fp8func.nn import merge
 from fp8func.nn.read_only import COPY, ReadOnly, View, are_same, blank_like, refuse_write, warn_stays_frozen
+from fp8func.nn.zero3 import KeptWhole
 from fp8func.ops import Float8, Operand, Source
 from fp8func.ops.spec import alignment, round_up
 from fp8func.recipe import TENSOR, Block, Rule
@@ -49,7 +50,7 @@ class Layout(NamedTuple):
         return tensor.mT if self.transposed else tensor
 
 
-class FrozenWeight(ReadOnly):
+class FrozenWeight(ReadOnly, KeptWhole):
     """Any operator can read it. Its `.data` also takes a whole matrix by `=`, `+=`, `-=` or `copy_`.
 
     `.data` and `detach()` share its memory, and assigning `.data` leaves the old memory as it was, as in torch.
@@ -213,6 +214,8 @@ class FrozenWeight(ReadOnly):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if self.is_from_zero3(value):
+            return
         with torch.inference_mode(self.is_inference()), torch.no_grad():
             self.become(self._assigned(value))
 

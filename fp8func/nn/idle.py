@@ -12,7 +12,8 @@ from fp8func.nn.patch import has_foreign_forward
 
 _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
-    "use TRL 1.20, and leave its settings activation_offloading, cast_lm_head_to_fp32 and torch_compile off"
+    "use TRL 1.20 without ZeRO-3, and leave its settings activation_offloading, cast_lm_head_to_fp32 and "
+    "torch_compile off"
 )
 
 

@@ -18,6 +18,7 @@ from fp8func.nn.frozen_weight import FrozenWeight, Layout, dequantized, frozen_p
 from fp8func.nn.linear import PREDICTIONS, Float8Layer, StatefulLayer
 from fp8func.nn.read_only import refuse_write
 from fp8func.nn.tensor_parallel import from_local
+from fp8func.nn.zero3 import is_partitioned
 from fp8func.ops import Float8, Source
 from fp8func.stages.call import Layer, Predictions
 from fp8func.state.flat import check_header
@@ -63,6 +64,11 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
             problem = "its recipe computes the output in high precision; revert it, or convert it with another"
         elif nn.utils.parametrize.is_parametrized(layer) or type(layer.weight) is not nn.Parameter:
             problem = "its weight is sharded or computed; load the full weight into a plain converted layer first"
+        elif is_partitioned(layer.weight):
+            problem = (
+                "ZeRO-3 has partitioned its weight; leave the model unfrozen, or load and freeze it before making "
+                "TrainingArguments or the DeepSpeed engine"
+            )
         else:
             return
         raise ValueError(f"to_inference cannot take {name or 'the model'}: {problem}")

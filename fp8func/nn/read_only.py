@@ -128,6 +128,8 @@ class View(ReadOnly):
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.name()
+    if name == "aten::record_stream":  # ZeRO-3 calls it on a GPU before it would free a weight
+        return None
     if args and isinstance(args[0], ReadOnly):
         if (result := args[0].dispatch(name, *args[1:], **kwargs)) is not None:
             return result

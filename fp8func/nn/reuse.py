@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat, ops, tracing
+from fp8func.nn.zero3 import is_partitioned
 from fp8func.ops import CastSpec, Operand, Scales, Source, step
 from fp8func.ops.casts.grouped import cast_stack
 from fp8func.recipe import resolve
@@ -72,7 +73,7 @@ def _can_keep(layer: Layer) -> bool:
 
 def _is_whole(weight: Any) -> bool:
     """Not sharded by FSDP2, tensor parallelism, FSDP1 or ZeRO-3, whose savings a whole cast would undo."""
-    return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id"))
+    return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or is_partitioned(weight))
 
 
 def _changes_only_in_steps(module: Any, stepped: set[int]) -> bool:

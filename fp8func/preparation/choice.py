@@ -10,6 +10,7 @@ from torch import nn
 from fp8func import compat
 from fp8func.nn.convert import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import is_experts
+from fp8func.nn.zero3 import whole_shape
 from fp8func.preparation.handed import handed_weights
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -113,9 +114,9 @@ class Survey:
     def _expert_counts(self, module: nn.Module) -> set[int]:
         """How many experts it has beside a router: in a stack, or as a list of blocks."""
         children = list(map(_unwrapped, module.children()))
-        stacks = [stack for each in (module, *children) for stack in self.stacks.get(each, ()) if stack.ndim == 3]
+        shapes = [whole_shape(stack) for each in (module, *children) for stack in self.stacks.get(each, ())]
         lists = [each for each in children if isinstance(each, nn.ModuleList | nn.ModuleDict) and self._blocks_in(each)]
-        return {stack.shape[0] for stack in stacks} | set(map(len, lists))
+        return {shape[0] for shape in shapes if len(shape) == 3} | set(map(len, lists))
 
     def _is_router(self, layer: nn.Module) -> bool:
         """It gives one number in all, one for each expert, or one or two for each head."""
@@ -150,7 +151,7 @@ class Survey:
         Experts are as wide as their tokens, since all of them run in one GEMM.
         """
         if is_experts(layer):
-            return layer.down_proj.shape[-1 if layer.is_transposed else -2]
+            return whole_shape(layer.down_proj)[-1 if layer.is_transposed else -2]
         inputs, outputs = _features(layer)
         owners = self.places[layer].owners
         if owners and not isinstance(owners[-1], _CONTAINERS) and layer not in self.heads:

@@ -32,6 +32,7 @@ MODULES = (
     "serving",
     "frozen",
     "prepared",
+    "zero",
 )
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}

@@ -1,0 +1,52 @@
+"""Parameters that DeepSpeed's ZeRO-3 has partitioned. Between its gathers, each is an empty tensor."""
+
+import torch
+from torch import Tensor
+
+
+class KeptWhole:
+    """A tensor whose memory ZeRO-3 cannot partition by setting `.data`, and which stays whole on every rank.
+
+    ZeRO-3 cannot be told to leave a parameter out. So whatever size it notes, it reads back that of one element, and
+    partitions and gathers only that.
+    """
+
+    def is_from_zero3(self, data: Tensor) -> bool:
+        """Whether this new `.data` is that element, or the empty tensor that stands for it."""
+        return hasattr(self, "ds_id") and type(data) is Tensor and data.shape in ((0,), (1,))
+
+    @property
+    def ds_shape(self) -> torch.Size:
+        if "ds_status" not in vars(self):
+            raise AttributeError("ds_shape")
+        return torch.Size([1])
+
+    @ds_shape.setter
+    def ds_shape(self, _: torch.Size) -> None:
+        pass
+
+    @property
+    def ds_numel(self) -> int:
+        return self.ds_shape.numel()
+
+    @ds_numel.setter
+    def ds_numel(self, _: int) -> None:
+        pass
+
+
+def is_partitioned(tensor: object) -> bool:
+    """Also while it is gathered."""
+    return hasattr(tensor, "ds_id") and not isinstance(tensor, KeptWhole)
+
+
+def whole_shape(tensor: Tensor) -> torch.Size:
+    return tensor.ds_shape if is_partitioned(tensor) else tensor.shape  # type: ignore[attr-defined]
+
+
+def gathered(parameter: Tensor) -> Tensor:
+    """A partitioned parameter's values. Every rank must ask. The parameter stays as it was."""
+    import deepspeed
+
+    is_whole = parameter.ds_status.name == "AVAILABLE"  # type: ignore[attr-defined]
+    with deepspeed.zero.GatheredParameters(parameter, enabled=not is_whole):
+        return parameter.detach().clone()
