@@ -71,7 +71,7 @@ def _notes(layout: Layout) -> list[str]:
         notes.append(
             f"{module_of(layout.unstacked[0])} and its like are saved one by one, as vLLM and hf.load_quantized read "
             "them. transformers' from_pretrained does not, and would give them random weights; for it, keep the "
-            "experts in high precision by converting without experts=True"
+            "experts in high precision: convert without experts=True, or give prepare a filter_fn that refuses them"
         )
     return notes
 

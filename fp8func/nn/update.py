@@ -230,9 +230,14 @@ def update_model(model: nn.Module, *, group: "ProcessGroup | DeviceMesh | None" 
 
 
 def innermost(optimizer: Any) -> Any:
-    """accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it."""
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
+    """accelerate's wrapper claims to be an optimizer, but runs only the hooks of the one inside it.
+
+    DeepSpeed's, which makes no such claim, may be between the two.
+    """
+    inner = optimizer
+    while (inner := getattr(inner, "optimizer", None)) is not None and inner is not optimizer:
+        if isinstance(inner, torch.optim.Optimizer):
+            optimizer = inner
     return optimizer
 
 

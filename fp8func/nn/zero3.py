@@ -1,6 +1,9 @@
 """Parameters that DeepSpeed's ZeRO-3 has partitioned. Between its gathers, each is an empty tensor."""
 
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -43,10 +46,14 @@ def whole_shape(tensor: Tensor) -> torch.Size:
     return tensor.ds_shape if is_partitioned(tensor) else tensor.shape  # type: ignore[attr-defined]
 
 
-def gathered(parameter: Tensor) -> Tensor:
+def gathered(parameter: Any) -> Tensor:
     """A partitioned parameter's values. Every rank must ask. The parameter stays as it was."""
     import deepspeed
 
-    is_whole = parameter.ds_status.name == "AVAILABLE"  # type: ignore[attr-defined]
-    with deepspeed.zero.GatheredParameters(parameter, enabled=not is_whole):
+    status, part, group = parameter.ds_status.name, parameter.ds_tensor, parameter.ds_process_group
+    if status == "INFLIGHT" and part.dtype == parameter.dtype:  # DeepSpeed cannot gather what it is prefetching
+        parts = [torch.empty_like(part, device=parameter.device) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, part.to(parameter.device), group)
+        return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+    with deepspeed.zero.GatheredParameters(parameter, enabled=status != "AVAILABLE"):
         return parameter.detach().clone()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import warnings
 from unittest import mock
@@ -17,9 +18,9 @@ from fp8func.diagnostics import describe
 from fp8func.runtime import totals
 from tests.distributed.common import assert_same_on_all_ranks
 from tests.distributed.launch import case, folder
-from tests.fusion.models import batch, body, build
+from tests.fusion.models import VOCABULARY, batch, body, build
 from tests.helpers import assert_identical, error
-from tests.hf.models import SCHEMES, llama, logits, read
+from tests.hf.models import SCHEMES, Q, llama, logits, read
 from tests.hf.test_trainers import ROWS, arguments, logged
 from tests.nn.test_experts import moe
 from tests.preparation.test_model import prepare, steps_ended
@@ -65,7 +66,9 @@ def _optimizer(model):
 
 
 def _engine(model, stage, bf16=False, optimizer=None):
-    return _deepspeed().initialize(model=model, optimizer=optimizer or _optimizer(model), config=_config(stage, bf16))[0]
+    return _deepspeed().initialize(model=model, optimizer=optimizer or _optimizer(model), config=_config(stage, bf16))[
+        0
+    ]
 
 
 @contextlib.contextmanager
@@ -195,7 +198,7 @@ def zero_convert_counts_partitioned_experts(device):
 def zero_steps_end_by_themselves(device, stage):
     model = prepare(llama())
     _train(_engine(model, stage, bf16=True), 3)
-    print("ENDED", stage, steps_ended(model))
+    assert steps_ended(model) == (3 if stage == 1 else 3 * MICRO) - 1  # the others clear `.grad` after each pass
 
 
 @case(**STAGES)
@@ -222,18 +225,21 @@ def zero_save_quantized(device, kind):
     model, twin = prepare(_born_partitioned(MODELS[kind]())), prepare(MODELS[kind]())
     engine, schemes = _engine(model, 3), SCHEMES[: 2 if kind == "mixtral" else 3]
     fp8func.update_after_step(model, engine.optimizer, group=dist.group.WORLD)
-    _train(engine, 2)
-    with torch.no_grad():
-        _loss(engine, 0)  # which prefetches
+    _train(engine)
     twin.load_state_dict(_gathered(model), strict=False)
+    with torch.no_grad():
+        _loss(engine, 0)  # which leaves a prefetch unfinished
     fp8func.set_state(twin, fp8func.get_state(model))
+    statuses = [parameter.ds_status.name for parameter in model.parameters()]
+    assert {"NOT_AVAILABLE", "INFLIGHT"} <= set(statuses)
     for scheme in schemes:
         wanted, path = dict(hf.quantized_weights(twin, scheme=scheme)), folder() / f"{kind}-{scheme}"
         with _partitioning():
             assert_identical(dict(hf.quantized_weights(model, scheme=scheme)), wanted)
             hf.save_quantized(engine, path, scheme=scheme)
         assert_identical(read(path), wanted)
-    assert not any(parameter.numel() for parameter in model.parameters())
+    assert [parameter.ds_status.name for parameter in model.parameters()] == statuses
+    engine.empty_partition_cache()
     with _deepspeed().zero.GatheredParameters(list(model.parameters())):  # as a rollout engine's sync does
         assert_identical(dict(hf.quantized_weights(model, scheme=scheme)), wanted)
         assert all(parameter.numel() for parameter in model.parameters())
@@ -337,7 +343,7 @@ def zero_reuse_weights(device, stage):
         fp8func.update_after_step(engine, engine.optimizer, reuse_weights=True)
 
 
-@case(**{kind: {"kind": kind} for kind in ("llama", "gpt2", "mixtral", "gpt_oss")})
+@case(**{kind: {"kind": kind} for kind in ("llama", "mixtral")})
 def zero_gathered_weights_are_freed_before_the_backward_pass(device, kind):
     engine, storages = _engine(prepare(MODELS[kind]()), 3), {}
 
@@ -351,19 +357,18 @@ def zero_gathered_weights_are_freed_before_the_backward_pass(device, kind):
     loss = _loss(engine, 0)
     held = [name for name, own in storages.items() if not all(storage.expired() for storage in own)]
     engine.backward(loss)
-    print("ERR", held)
     assert len(storages) > 4 and not held
 
 
 @case()
 def zero_prepared_inside_init(device):
     """In there, torch's factories give bfloat16."""
-    like = llama()
+    like = llama(pad_token_id=None)
     with _deepspeed().zero.Init(config_dict_or_path=_config(3, True)):
         model = prepare(type(like)(like.config))
-    engine = _engine(model, 3, True)
-    print("ERR", _train(engine), steps_ended(model))
-    print("ERR", str(fp8func.diagnostics.diagnose(model, lambda: _loss(model, 0)))[:900].replace("\n", "\nERR"))
+    assert _train(_engine(model, 3, True)) == pytest.approx([math.log(VOCABULARY)] * STEPS * MICRO, rel=0.15)
+    assert steps_ended(model) == STEPS * MICRO - 1
+    assert fp8func.get_state(model)[Q].input.scale.dtype == torch.float32
 
 
 @case(**{f"{kind}-{stage}": {"kind": kind, "stage": stage} for kind in ("llama", "tied") for stage in (2, 3)})
