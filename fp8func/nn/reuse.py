@@ -4,12 +4,14 @@ A fused optimizer moves no version counter, so the update must drop the casts. O
 the counter to show.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8func import compat, ops, tracing
 from fp8func.nn.zero3 import is_partitioned
@@ -26,6 +28,7 @@ class KeptCast:
     cast: Operand | None = None
     stamp: tuple[Any, ...] | None = None  # of the weight that was cast
     weight: Tensor | None = None  # an alias, so that no other tensor gets its address
+    parameter = 0  # the id of that weight's parameter
 
     def __init__(self, stepped: set[int]) -> None:
         self.stepped = stepped  # the ids of the optimizer's parameters
@@ -39,6 +42,29 @@ class KeptCast:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has no optimizer that would drop its casts, so it keeps none."""
         return type(None), ()
+
+
+_all_kept: weakref.WeakSet[KeptCast] = weakref.WeakSet()
+
+
+def _drop_stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Compiled code moves the version counters, so it needs no help."""
+    if torch.compiler.is_compiling() or not (held := [kept for kept in _all_kept if kept.cast is not None]):
+        return
+    stepped = _parameter_ids(optimizer)
+    for kept in held:
+        if kept.parameter in stepped:
+            kept.drop()
+
+
+@functools.cache
+def _watch_all_optimizers() -> None:
+    """A later optimizer may take over the weights. If it is fused, only torch's global hook tells of its steps."""
+    register_optimizer_step_post_hook(_drop_stepped)
+
+
+def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _stamp(layer: Layer) -> tuple[Any, ...]:
@@ -76,10 +102,14 @@ def _is_whole(weight: Any) -> bool:
     return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or is_partitioned(weight))
 
 
+def _parameter(module: Any) -> Any:
+    holder, name = module.fp8_holder()
+    return compat.own_tensors(holder)[0].get(name)
+
+
 def _changes_only_in_steps(module: Any, stepped: set[int]) -> bool:
     """A weight that another optimizer trains could change at any time. A replica of `nn.DataParallel` has no weight."""
-    holder, name = module.fp8_holder()
-    weight: Any = compat.own_tensors(holder)[0].get(name)
+    weight = _parameter(module)
     return _is_whole(weight) and (id(weight) in stepped or not weight.requires_grad)
 
 
@@ -88,6 +118,7 @@ def _renew(modules: list[tuple[Any, Layer]]) -> None:
     for module, layer in modules:
         module.fp8_kept.drop()
         if _can_keep(layer) and _changes_only_in_steps(module, module.fp8_kept.stepped):
+            module.fp8_kept.parameter = id(_parameter(module))
             stale.append((module.fp8_kept, layer))
     if not stale:
         return
@@ -131,7 +162,7 @@ def _stop(given: "weakref.WeakKeyDictionary[Any, weakref.ref[KeptCast]]") -> Non
 
 def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object) -> Any:
     """Let trainable layers keep their casts while `owner` lives, or until the result is called."""
-    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    stepped = _parameter_ids(optimizer)
     given = [(layer, KeptCast(stepped)) for layer in layers if _changes_only_in_steps(layer, stepped)]
     if layers and not given:
         raise ValueError(
@@ -140,5 +171,7 @@ def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object
         )
     for layer, kept in given:
         layer.fp8_kept = kept
+        _all_kept.add(kept)
+    _watch_all_optimizers()
     # Python itself holds a finalizer's arguments, so they must keep neither a layer nor its cast alive.
     return weakref.finalize(owner, _stop, weakref.WeakKeyDictionary({key: weakref.ref(kept) for key, kept in given}))

@@ -193,6 +193,16 @@ def test_nor_is_one_that_another_optimizer_takes_up_later(change):
     assert_current(layer, x)
 
 
+def test_a_new_optimizer_for_the_same_weight_drops_the_cast(reusing):
+    """As in a second phase of training, or after an interrupted `Trainer`. The first optimizer no longer steps."""
+    layer, *_, x = reusing
+    layer(x).sum().backward()
+    torch.optim.AdamW([layer.bias], 0.1, fused=True).step()
+    assert layer.fp8_kept.cast is not None
+    torch.optim.AdamW(layer.parameters(), 0.1, fused=True).step()
+    assert_current(layer, x)
+
+
 def test_a_replica_keeps_no_cast(reusing):
     """Replicas share their attributes, and run in threads on different devices."""
     layer, *_, x = reusing

@@ -207,6 +207,7 @@ def test_diagnostics_know_of_it():
 def test_nothing_global_changes():
     from torch.optim import optimizer
 
-    train(prepared(), count=2)
-    assert not (optimizer._global_optimizer_pre_hooks or optimizer._global_optimizer_post_hooks)
+    with mock.patch.dict(optimizer._global_optimizer_post_hooks, clear=True):  # another test's `reuse_weights` adds one
+        train(prepared(), count=2)
+        assert not (optimizer._global_optimizer_pre_hooks or optimizer._global_optimizer_post_hooks)
     assert not nn.modules.module._has_any_global_hook()
