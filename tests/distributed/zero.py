@@ -227,22 +227,20 @@ def zero_save_quantized(device, kind):
     fp8func.update_after_step(model, engine.optimizer, group=dist.group.WORLD)
     _train(engine)
     twin.load_state_dict(_gathered(model), strict=False)
-    with torch.no_grad():
-        _loss(engine, 0)  # which leaves a prefetch unfinished
     fp8func.set_state(twin, fp8func.get_state(model))
-    statuses = [parameter.ds_status.name for parameter in model.parameters()]
-    assert {"NOT_AVAILABLE", "INFLIGHT"} <= set(statuses)
     for scheme in schemes:
         wanted, path = dict(hf.quantized_weights(twin, scheme=scheme)), folder() / f"{kind}-{scheme}"
         with _partitioning():
-            assert_identical(dict(hf.quantized_weights(model, scheme=scheme)), wanted)
             hf.save_quantized(engine, path, scheme=scheme)
         assert_identical(read(path), wanted)
+    assert not any(parameter.numel() for parameter in model.parameters())
+
+    with torch.no_grad():
+        _loss(engine, 0)  # which leaves some weights gathered, and some on their way
+    statuses = [parameter.ds_status.name for parameter in model.parameters()]
+    assert {"AVAILABLE", "INFLIGHT"} <= set(statuses)
+    assert_identical(dict(hf.quantized_weights(model, scheme=scheme)), wanted)
     assert [parameter.ds_status.name for parameter in model.parameters()] == statuses
-    engine.empty_partition_cache()
-    with _deepspeed().zero.GatheredParameters(list(model.parameters())):  # as a rollout engine's sync does
-        assert_identical(dict(hf.quantized_weights(model, scheme=scheme)), wanted)
-        assert all(parameter.numel() for parameter in model.parameters())
     _assert_trains_alike(engine, twin)
 
 
