@@ -284,35 +284,49 @@ def zero_partitioned_weights_are_not_frozen(device):
         prepare(_born_partitioned(llama()), freeze=True)
 
 
-@case(**STAGES)
-def zero_trainer(device, stage):
+def _run_trainer(stage, path, make, *callbacks):
     """In the usual order: the arguments, then the model, which under ZeRO-3 is partitioned as it loads."""
     import accelerate
     import transformers
 
-    def run(change, *callbacks):
-        config = _config(stage) | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
-        options = {"deepspeed": config, "gradient_accumulation_steps": MICRO, "ddp_backend": "gloo", "use_cpu": False}
-        args = transformers.TrainingArguments(**arguments(path / "run", per_device_train_batch_size=1, **options))
-        model = change(transformers.LlamaForCausalLM.from_pretrained(path))
-        trainer = transformers.Trainer(model, args, train_dataset=ROWS * 4, callbacks=list(callbacks))
-        trainer.train()
-        assert trainer.model_wrapped.zero_optimization_stage() == stage
-        trainer.save_model(path / "trained")
-        if callbacks:
-            hf.save_quantized(model, path / "served", scheme="tensor")
-        accelerate.state.AcceleratorState._reset_state(True)
-        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-        dist.barrier()
-        return trainer
-
     _deepspeed()
-    path = _published(llama(), f"trainer{stage}")
-    expected, trainer = logged(run(lambda model: model)), run(prepare, hf.Callback())
+    config = _config(stage) | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
+    options = {"deepspeed": config, "gradient_accumulation_steps": MICRO, "ddp_backend": "gloo", "use_cpu": False}
+    args = transformers.TrainingArguments(**arguments(path / "run", per_device_train_batch_size=1, **options))
+    trainer = transformers.Trainer(make(), args, train_dataset=ROWS * 4, callbacks=list(callbacks))
+    trainer.train()
+    assert trainer.model_wrapped.zero_optimization_stage() == stage
+    # Without an accelerator, accelerate takes each rank for the first, and all would write the same files.
+    trainer.save_model(path / ("unused" if dist.get_rank() else "trained"))
+    accelerate.state.AcceleratorState._reset_state(True)
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    dist.barrier()
+    return trainer
+
+
+@case(**STAGES)
+def zero_trainer(device, stage):
+    path, load = _published(llama(), f"trainer{stage}"), type(llama()).from_pretrained
+    expected = logged(_run_trainer(stage, path, lambda: load(path)))
+    trainer = _run_trainer(stage, path, lambda: prepare(load(path)), hf.Callback())
     assert logged(trainer) == pytest.approx(expected, rel=0.02) and steps_ended(trainer.model) == len(expected)
-    trained = transformers.LlamaForCausalLM.from_pretrained(path / "trained")
+    trained = load(path / "trained")
     assert_identical(dict(trained.state_dict()), _gathered(trainer.model))
+    hf.save_quantized(trainer.model, path / "served", scheme="tensor")
+    dist.barrier()
     assert error(logits(hf.load_quantized(path / "served")), logits(trained)) < 0.2
+
+
+@case()
+def zero_trainer_saves_the_adapter_of_a_frozen_base(device):
+    import peft
+
+    hf.save_quantized(prepare(llama()), path := folder() / "adapted")
+    dist.barrier()
+    trainer = _run_trainer(3, path, lambda: _adapted(prepare(hf.load_quantized(path))))
+    loaded = peft.PeftModel.from_pretrained(hf.load_quantized(path), path / "trained")
+    assert logged(trainer)[-1] < logged(trainer)[0]
+    assert_identical(_gathered(loaded), _gathered(trainer.model))
 
 
 @case(**STAGES)
