@@ -22,6 +22,7 @@ from fp8func.functional import (
 )
 from fp8func.fusion import fuse
 from fp8func.nn import (
+    GroupedLinear,
     Linear,
     RMSNormLinear,
     SwiGLUMLP,
@@ -71,6 +72,7 @@ __all__ = [
     "GEMM_OPS",
     "Delayed",
     "Dynamic",
+    "GroupedLinear",
     "Linear",
     "LinearState",
     "QuantizedTensor",

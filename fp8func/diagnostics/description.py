@@ -14,6 +14,7 @@ from fp8func.diagnostics.rows import Row
 from fp8func.fusion.status import Status, fusion_status
 from fp8func.nn.convert import candidates, count_weights, is_linear, stacked_experts
 from fp8func.nn.experts import Float8Experts
+from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.projection import Projection
 from fp8func.ops import probe, support
@@ -83,8 +84,8 @@ def _why_left_out(module: nn.Module) -> str:
 
 def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> Row:
     fused, fusion_note, is_bypassed = status
-    grouped = isinstance(module, Float8Experts)
-    layers: Any = module.fp8_stacks if grouped else (module,) * isinstance(module, Projection)
+    grouped = isinstance(module, Float8Experts | GroupedLinear)
+    layers: Any = module.fp8_stacks if isinstance(module, Float8Experts) else (module,) * isinstance(module, Projection)
     row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
     notes = [obstacle or _why_left_out(module)]
     if layers:

@@ -13,12 +13,13 @@ from fp8func.diagnostics.meter import Meter
 from fp8func.diagnostics.names import counted, label_of, named_states
 from fp8func.diagnostics.report import Report
 from fp8func.diagnostics.tap import tapped
-from fp8func.functional import linear, value_and_grad
+from fp8func.functional import grouped_linear, linear, value_and_grad
 from fp8func.functional.grad import graph_nodes
 from fp8func.functional.linear import apply, layer_of
-from fp8func.nn.convert import candidates, is_linear
+from fp8func.nn.convert import candidates, is_grouped, is_linear
 from fp8func.nn.experts import STACKS, bias_of, in_order, run_experts, weight_names
 from fp8func.nn.linear import Float8Layer
+from fp8func.nn.torchtitan import is_titan_experts
 from fp8func.recipe import PRESETS, Recipe, as_recipe
 from fp8func.stages.call import Call
 from fp8func.state.foreign import flatten_any, flatten_states
@@ -55,7 +56,7 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
         anchor = torch.zeros((), device="cpu", requires_grad=True)
         for name, module in modules.items():
             states = [LinearState(None, None, None, tapped(meters[part], Recipe.dynamic())) for part in layers[name]]
-            forward = _linear if is_linear(module) else _experts
+            forward = _linear if is_linear(module) else _grouped if is_grouped(module) else _experts
             stack.enter_context(_redirected(module, partial(forward, module, states, anchor)))
         _backward(run(model), anchor)
     return _report(meters, labelled, skipped)
@@ -108,7 +109,10 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
         raise ValueError("diagnose needs whole weights; call it after loading the model and before sharding it")
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("diagnose would initialize this model's lazy layers; run the model once first")
-    found = candidates(model, experts=True)
+    found = [
+        (name, module, "diagnose does not measure torchtitan's experts" if is_titan_experts(module) else reason)
+        for name, module, reason in candidates(model, experts=True)
+    ]
     skipped = {name: reason for name, _, reason in found if reason}
     if len(skipped) == len(found):
         cause = "".join(f"\n  {name or 'the model'}: {reason}" for name, reason in skipped.items())
@@ -157,7 +161,7 @@ def _preserved(model: nn.Module) -> Iterator[None]:
 
 def _parts(name: str, module: nn.Module) -> dict[str, nn.Module | None]:
     """A module's layers under the names that they have once it is converted."""
-    if is_linear(module):
+    if is_linear(module) or is_grouped(module):
         return {name: module}
     return {f"{name}.{child}".lstrip("."): getattr(module, child, None) for child in STACKS}
 
@@ -167,6 +171,10 @@ def _linear(layer: Any, states: list[LinearState], anchor: Tensor, *args: Tensor
     w = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
     bias = w.new_zeros(len(w)) if layer.bias is None else layer.bias
     return linear(x, w, states[0], bias=bias + anchor.to(bias))[0]
+
+
+def _grouped(layer: Any, states: list[LinearState], anchor: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    return grouped_linear(x + anchor.to(x), layer.weight, offsets, states[0], bias=layer.bias)[0]
 
 
 def _experts(module: Any, states: list[LinearState], anchor: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:

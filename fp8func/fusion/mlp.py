@@ -11,6 +11,7 @@ from fp8func.fusion.adapter import adapters_of
 from fp8func.fusion.norm import FusedNorm
 from fp8func.fusion.operators import Operators, require
 from fp8func.fusion.recorder import Recorder, Settings
+from fp8func.nn.handover import Skipped
 from fp8func.nn.obstacles import CHANGED, UNEXAMINED, Obstacle, disturbance, hook_on
 from fp8func.nn.projection import Projection, projection_in, run_together, why_apart
 from fp8func.ops import Source, activations
@@ -122,7 +123,7 @@ class MLP:
                 return Obstacle(CHANGED, child)
             if (obstacle := disturbance(child)) is not None:
                 return obstacle
-        return adapters_of(callers, self.layers) if callers else why_apart(*self.layers) or ()
+        return adapters_of(callers, self.layers) if callers else why_apart(*self.layers, last=self.layers[-1]) or ()
 
     def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
         """A norm just before the first layer joins the call."""
@@ -142,6 +143,8 @@ class MLP:
         """All but the children before the first layer. `start` has the input, and perhaps a norm and adapters."""
         call = start._replace(activation=self.activation, merged=self.merged, gate_last=self.gate_last)
         (x,) = run_together(self.layers, call)
+        if "forward" in (last := self.layers[-1]).__dict__:  # an engine's wrapper may add up the ranks' outputs
+            x = last.forward(Skipped(start, [(last, x)]))
         for child in self.after:
             x = child(x)
         return x

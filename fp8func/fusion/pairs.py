@@ -23,6 +23,7 @@ from fp8func.fusion.mlp import MLP, layers_in
 from fp8func.fusion.norm import FusedNorm
 from fp8func.fusion.readers import parameters_of
 from fp8func.fusion.view import inside_decorators, with_names
+from fp8func.nn.engines import wrapper_is_idle
 from fp8func.nn.handover import Handover, Skipped, hand_over
 from fp8func.nn.obstacles import CHANGED, Obstacle, hook_on, hook_on_input
 from fp8func.nn.patch import Patch, Reporter
@@ -30,7 +31,7 @@ from fp8func.nn.projection import projection_in, run_together, why_apart
 from fp8func.stages.call import Adapters, Call
 
 _PREFIX = "fp8_call_"  # of the parent's attribute that holds a pair
-_INDIRECT = "{} is compiled by itself, or its forward method was replaced"
+_INDIRECT = "{} is compiled by itself, or its forward method was wrapped or replaced"
 
 
 class Readers:
@@ -66,9 +67,10 @@ class Block:
         if type(module).forward is not self.examined or patch is not self.patch:
             return Obstacle(CHANGED, module)
         if patch is None:
-            is_direct = "forward" not in module.__dict__ and not compat.is_compiled(module)
+            is_unwrapped = "forward" not in module.__dict__ or wrapper_is_idle(module, with_output=False)
+            is_direct = is_unwrapped and not compat.is_compiled(module)
         else:
-            is_direct = patch.is_in_place()
+            is_direct = patch.is_in_place(with_output=False)
         return hook_on_input(module) if is_direct else Obstacle(_INDIRECT, module)
 
 

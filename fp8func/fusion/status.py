@@ -10,9 +10,11 @@ from fp8func.fusion.pairs import FusedPairs, Pair
 from fp8func.nn import idle, record
 from fp8func.nn.experts import Float8Experts, fused_activation
 from fp8func.nn.fused import RMSNormLinear, SwiGLUMLP
+from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.obstacles import Obstacle
 from fp8func.nn.patch import Reporter, has_foreign_forward
 from fp8func.nn.projection import COMPOSED, FUSED, Projection
+from fp8func.nn.torchtitan import TitanExperts
 
 _UNRECORDED = "compiled code recorded no call from inside its checkpoint, so this is only what fuse has found"
 _NO_STAGE = (
@@ -58,11 +60,15 @@ class _Survey:
         return reason if isinstance(reason, str) else reason.reason.format(self.names.get(reason.module, "a module"))
 
     def is_found(self, module: nn.Module) -> bool:
+        if isinstance(module, GroupedLinear | TitanExperts):
+            return False
         if isinstance(module, Float8Experts):
             return bool(fused_activation(module))
         return module in self.reporters or module in self.in_own_modules
 
     def why_alone(self, module: nn.Module) -> str:
+        if isinstance(module, GroupedLinear | TitanExperts):
+            return "a GroupedLinear always runs by itself"
         if reasons := [each.reason for each in self.reporters.get(module, ()) if each.reason]:
             return self.text(reasons[0])
         if isinstance(module, Float8Experts):

@@ -14,14 +14,17 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from fp8func import compat
+from fp8func.nn import torchtitan, wrappers
 from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
 from fp8func.nn.frozen_holder import note_parents, put_weight
 from fp8func.nn.frozen_shard import local_weight
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
 from fp8func.nn.frozen_weight import FrozenWeight
+from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, StatefulLayer, float8_layers
 from fp8func.nn.patch import unfuse
+from fp8func.nn.torchtitan import MATRICES, Matrix, TitanExperts, is_titan_experts
 from fp8func.recipe import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,6 +37,18 @@ def _conv1d_base(cls: type) -> type | None:
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or _conv1d_base(type(module)) is not None
+
+
+def is_grouped(module: nn.Module) -> bool:
+    """Whether it is a `GroupedLinear` with a weight of its own."""
+    return isinstance(module, GroupedLinear) and not isinstance(module, Part)
+
+
+def _stack_names(module: nn.Module) -> dict[str, str]:
+    """For a module of experts, each child that holds a state, and its weight. Empty for any other module."""
+    if is_titan_experts(module):
+        return MATRICES
+    return dict(zip(STACKS, weight_names(module), strict=True)) if is_experts(module) else {}
 
 
 def is_prepared_head(module: Any) -> bool:
@@ -60,19 +75,12 @@ def float8_class(original: type, kind: type) -> type:
     }
     base = Linear if issubclass(original, nn.Linear) and kind is Float8Layer else kind
     name = ("Inference" if kind in (InferenceLayer, FrozenExperts) else "Float8") + original.__name__
-    return type(name, (base, original), members)
+    is_placeable = issubclass(kind, StatefulLayer) and torchtitan.is_placeable(original)
+    return type(name, (base, torchtitan.Placeable, original) if is_placeable else (base, original), members)
 
 
 def original_class(layer: nn.Module) -> type:
     return getattr(layer, "fp8_original", nn.Linear)
-
-
-# accelerate's hooks keep a layer's bound method in the first, and put it in the second when they are removed.
-_FORWARDS = ("_old_forward", "forward")
-
-
-def _is_own_forward(layer: nn.Module, name: str) -> bool:
-    return vars(layer).get(name) == type(layer).forward.__get__(layer)  # type: ignore[attr-defined]
 
 
 def _offloads(hook: Any) -> bool:
@@ -80,21 +88,22 @@ def _offloads(hook: Any) -> bool:
 
 
 def _forward_obstacle(layer: nn.Module) -> str | None:
-    if "forward" not in vars(layer) or _is_own_forward(layer, "forward"):
+    if "forward" not in vars(layer):
         return None
-    if not (hasattr(layer, "_hf_hook") and _is_own_forward(layer, "_old_forward")):
+    if not wrappers.holds(layer, lambda function: function is type(layer).forward):
         return "its forward method was replaced"
-    return "accelerate offloads its weight; convert before dispatching the model" if _offloads(layer._hf_hook) else None
+    if _offloads(getattr(layer, "_hf_hook", None)):
+        return "accelerate offloads its weight; convert before dispatching the model"
+    return None
 
 
 def _set_class(layer: nn.Module, cls: type) -> None:
     """A parametrization is a subclass that torch makes for the one layer. It has to stay on top."""
     if is_parametrized(layer):
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
-    wrapped = [name for name in _FORWARDS if _is_own_forward(layer, name)]
+    old = type(layer).forward
     layer.__class__ = cls
-    for name in wrapped:
-        vars(layer)[name] = cls.forward.__get__(layer)  # type: ignore[attr-defined]
+    wrappers.rebind(layer, lambda function: function is old, type(layer).forward)
 
 
 def _stored_weight(layer: Any, name: str = "weight") -> Any:
@@ -123,12 +132,13 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
 def _experts_obstacle(module: nn.Module) -> str | None:
     if isinstance(module, Float8Experts):
         return "to_inference has frozen its weights; call revert first" if has_frozen_layer(module) else None
-    if not hasattr(type(module).forward, "__wrapped__"):  # as the one that transformers dispatches through is
+    is_dispatched = hasattr(type(module).forward, "__wrapped__")  # as transformers' own method is
+    if torchtitan.has_own_code(module) if is_titan_experts(module) else not is_dispatched:
         return f"{type(module).__name__} has a forward method of its own"
-    weights = [_stored_weight(module, name) for name in weight_names(module)]
+    weights = [_stored_weight(module, name) for name in _stack_names(module).values()]
     if not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
         return "its weights are not stacks of matrices"
-    return _forward_obstacle(module) or _weight_obstacle(weights[0]) or _weight_obstacle(weights[1])
+    return _forward_obstacle(module) or next(filter(None, map(_weight_obstacle, weights)), None)
 
 
 def _weight_obstacle(weight: torch.Tensor) -> str | None:
@@ -151,14 +161,14 @@ def candidates(model: nn.Module, experts: bool = False) -> list[tuple[str, nn.Mo
             parents.setdefault(child, []).append(parent)
 
     def reason(module: nn.Module) -> str | None:
-        if not is_linear(module):
-            return _experts_obstacle(module)
-        return None if isinstance(module, Float8Layer) else obstacle(module, parents.get(module, []))
+        if isinstance(module, Float8Layer):
+            return None
+        return obstacle(module, parents.get(module, [])) if is_linear(module) else _experts_obstacle(module)
 
     return [
         (name, module, reason(module))
         for name, module in model.named_modules()
-        if is_linear(module) or (experts and is_experts(module))
+        if is_linear(module) or is_grouped(module) or (experts and _stack_names(module))
     ]
 
 
@@ -195,8 +205,10 @@ def count_weights(module: Any) -> int:
         return module.in_features * module.out_features if isinstance(module, nn.Linear) else module.nx * module.nf
     if isinstance(module, FrozenExperts):
         return sum(math.prod(stack.fp8_shape) for stack in module.fp8_stacks)
-    if is_experts(module):
-        return sum(getattr(module, name).numel() for name in weight_names(module))
+    if is_grouped(module):
+        return module.groups * module.in_features * module.out_features
+    if names := _stack_names(module):
+        return sum(getattr(module, name).numel() for name in names.values())
     return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
 
 
@@ -205,13 +217,13 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
     left = {
         module: own
         for module, own in stacked_experts(model).items()
-        if not (isinstance(module, Float8Experts) or (offered and is_experts(module)))
+        if not (isinstance(module, Float8Experts | GroupedLinear) or (offered and _stack_names(module)))
     }
     if left:
         total = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
         share = sum(parameter.numel() for parameter in {each for own in left.values() for each in own}) / total
         way = "pass experts=True to convert them"
-        if not all(map(is_experts, left)):
+        if not all(map(_stack_names, left)):
             way = "experts=True takes only those that transformers can group, so call fp8func.grouped_linear in others"
         warnings.warn(
             f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights; {way}",
@@ -219,13 +231,21 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
         )
 
 
+def _kind(module: nn.Module) -> type:
+    """What a trainable module gains as a base class."""
+    if is_linear(module) or is_grouped(module):
+        return Float8Layer
+    return TitanExperts if is_titan_experts(module) else Float8Experts
+
+
 def _convert_one(module: Any, recipe: Recipe, persistent: bool) -> None:
-    kind = Float8Layer if is_linear(module) else Float8Experts
+    kind = _kind(module)
     vars(module).pop("fp8_left_out", None)
     if not isinstance(module, kind):
         _set_class(module, float8_class(type_before_parametrizations(module), kind))
-        for child, name in zip(STACKS, weight_names(module), strict=True) if kind is Float8Experts else ():
-            module.add_module(child, Stack(module, name).train(module.training))
+        for child, name in _stack_names(module).items():
+            stack = Matrix(module, name) if kind is TitanExperts else Stack(module, name)
+            module.add_module(child, stack.train(module.training))
     layers: Any = (module,) if kind is Float8Layer else module.fp8_stacks
     for layer in layers:
         if getattr(layer, "recipe", None) == recipe:
@@ -246,7 +266,7 @@ def convert(
 
     `filter_fn(module, name)` picks the layers. One that cannot be converted faithfully is left as it is, with a
     warning. A layer that has another recipe gets this one and a fresh state. With `persistent=False` the state stays
-    out of `state_dict()`. With `experts`, transformers' modules of stacked experts are among the layers.
+    out of `state_dict()`. With `experts`, transformers' and torchtitan's stacked experts are among the layers.
 
     >>> model = convert(torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU()))
     >>> isinstance(model[0], fp8func.Linear), model(torch.ones(4, 16)).shape
@@ -273,8 +293,12 @@ def convert(
 
 def _require_own_class(caller: str, name: str, layer: StatefulLayer) -> None:
     module, is_frozen = layer.fp8_holder()[0], isinstance(layer, InferenceLayer)
-    kinds = (Float8Experts, FrozenExperts) if isinstance(layer, Part) else (Float8Layer, InferenceLayer)
-    kind = kinds[is_frozen]
+    if isinstance(layer, GroupedLinear) and (caller != "revert" or module is layer):
+        raise ValueError(
+            f"{caller} has no other class for the GroupedLinear {name or 'that it got'}; "
+            "call it on the other submodules only"
+        )
+    kind = (FrozenExperts if isinstance(layer, Part) else InferenceLayer) if is_frozen else _kind(module)
     if (cls := type_before_parametrizations(module)) is not float8_class(original_class(module), kind):
         raise ValueError(
             f"{caller} would lose what the subclass {cls.__name__} adds to {name or 'the model'}; "
@@ -287,7 +311,7 @@ def strip(layer: StatefulLayer) -> None:
     if isinstance(layer, Part):
         owner = layer.fp8_holder()[0]
         if isinstance(owner, Float8Experts):
-            for child in STACKS:
+            for child in _stack_names(owner):
                 delattr(owner, child)
             _set_class(owner, original_class(owner))
         return

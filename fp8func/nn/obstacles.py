@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fp8func import compat
+from fp8func.nn.engines import wrapper_is_idle
 
 CHANGED = "{} has changed since fuse"
 UNEXAMINED = "{} got an input of a kind that was not examined"
@@ -24,11 +25,14 @@ def hook_on(*modules: nn.Module) -> Obstacle | None:
     return Obstacle("a hook is on {}", next(module for module in modules if compat.has_hooks(module)))
 
 
-def disturbance(*modules: nn.Module) -> Obstacle | None:
-    """None if calling each module runs its class's forward method alone, on a weight that is not sharded."""
+def disturbance(*modules: nn.Module, last: nn.Module | None = None) -> Obstacle | None:
+    """None if calling each module runs its class's forward method alone, on a weight that is not sharded.
+
+    `last` is one of them, whose wrapper will still get the output.
+    """
     for module in modules:
-        if "forward" in module.__dict__:
-            return Obstacle("the forward method of {} was replaced", module)
+        if "forward" in module.__dict__ and not wrapper_is_idle(module, module is not last):
+            return Obstacle("the forward method of {} was wrapped or replaced", module)
         weight = compat.own_tensors(module)[0].get("weight")
         if type(weight) is not nn.Parameter and hasattr(weight, "placements"):
             return Obstacle("the weight of {} is sharded", module)

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from fp8func import compat
+from fp8func.nn import wrappers
+from fp8func.nn.engines import is_engine_wrapper, wrapper_is_idle
 from fp8func.nn.record import record
 
 
@@ -65,15 +67,23 @@ class Patch(Reporter):
         """What the module gets, beside a forward method."""
         return {"fp8_patch": self, compat.REPLICATE: functools.partial(_replica, self.module)}
 
-    def install(self) -> None:
-        vars(self.module).update(self.attributes())
-        if not is_overridden(self.module):
-            vars(self.module)["forward"] = types.MethodType(_method(self.examined), self.module)
+    @property
+    def method(self) -> Callable[..., Any]:
+        return _method(self.examined)
 
-    def is_in_place(self) -> bool:
-        """Whether calling the module runs this patch, and nothing before it but hooks."""
+    def install(self) -> None:
+        """Inside the module's wrapper, if it has one."""
         module = self.module
-        if not (_is_ours(module.forward) or self._reinstall()):
+        vars(module).update(self.attributes())
+        if is_overridden(module):
+            wrappers.rebind(module, functools.partial(_is_usual, module), self.method)
+        else:
+            vars(module)["forward"] = types.MethodType(self.method, module)
+
+    def is_in_place(self, with_output: bool = True) -> bool:
+        """Whether calling the module runs this patch, with nothing before it but hooks; and perhaps after it too."""
+        module = self.module
+        if not (_is_ours(module.forward) or wrapper_is_idle(module, with_output) or self._reinstall()):
             return False
         return type(module).forward is self.examined and not compat.is_compiled(module)
 
@@ -81,8 +91,10 @@ class Patch(Reporter):
         """A pretrained transformers model gives its norms their class's method back in each `train` and `eval`."""
         if torch.compiler.is_compiling() or vars(self.module).get("fp8_patch") is not self:
             return False
+        if is_overridden(self.module):
+            return False
         self.install()
-        return _is_ours(self.module.forward)
+        return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""
@@ -97,6 +109,11 @@ def _replica(module: nn.Module) -> nn.Module:
     return replica
 
 
+def _is_usual(module: nn.Module, function: Any) -> bool:
+    """Whether it is the class's forward method, or a patch's."""
+    return function is type(module).forward or _is_ours(function)
+
+
 def is_overridden(module: nn.Module) -> bool:
     """Whether a module has a forward method of its own. accelerate's `unwrap_model` leaves the class's there."""
     usual = type(module).forward, inspect.unwrap(type(module).forward)
@@ -105,13 +122,17 @@ def is_overridden(module: nn.Module) -> bool:
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether something else has taken the place of the class's forward method, and does not just wrap it."""
+    if is_engine_wrapper(module.forward):
+        return not wrappers.holds(module, functools.partial(_is_usual, module))
     inner = inspect.unwrap(module.forward)
     return not (_is_ours(inner) or getattr(inner, "__func__", inner) is inspect.unwrap(type(module).forward))
 
 
 def is_free(module: nn.Module) -> bool:
     """Whether a patch would be called, and would stand for the class's forward method alone."""
-    return not is_overridden(module) or "fp8_patch" in vars(module)
+    if not is_overridden(module) or "fp8_patch" in vars(module):
+        return True
+    return wrappers.holds(module, functools.partial(_is_usual, module))
 
 
 def unfuse(module: nn.Module) -> None:
@@ -121,3 +142,5 @@ def unfuse(module: nn.Module) -> None:
         del vars(module)[name]
     if _is_ours(module.forward):
         del vars(module)["forward"]
+    else:
+        wrappers.rebind(module, _is_ours, type(module).forward)

@@ -71,14 +71,14 @@ def is_untouched(*modules: nn.Module) -> bool:
     return disturbance(*modules) is None
 
 
-def why_apart(*layers: Any) -> Obstacle | None:
+def why_apart(*layers: Any, last: nn.Module | None = None) -> Obstacle | None:
     """None if these layers can run in one call, without being called themselves, and nothing is lost."""
     for layer in layers:
         if not isinstance(layer, Projection) or type(layer).forward is not Projection.forward:
             return Obstacle("{} is not a plain float8 layer", layer)
         if (layer.fp8_slot is None) != (layers[0].fp8_slot is None):
             return Obstacle("functional_call has a state for only some of the layers beside {}", layer)
-    return disturbance(*layers)
+    return disturbance(*layers, last=last)
 
 
 def can_join(*layers: Any) -> bool:

@@ -151,6 +151,8 @@ class Survey:
         """
         if is_experts(layer):
             return layer.down_proj.shape[-1 if layer.is_transposed else -2]
+        if not is_linear(layer):  # a GroupedLinear, or torchtitan's experts
+            return next(layer.parameters()).shape[-1]
         inputs, outputs = _features(layer)
         owners = self.places[layer].owners
         if owners and not isinstance(owners[-1], _CONTAINERS) and layer not in self.heads:

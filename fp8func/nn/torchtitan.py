@@ -1,0 +1,76 @@
+"""What torchtitan's linear layers and experts need beyond a change of class."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fp8func import compat
+from fp8func.nn.buffers import local
+from fp8func.nn.experts import Float8Experts, Stack
+from fp8func.nn.grouped import GroupedLinear
+
+# Each child that a module of experts gains, and the parameter that it multiplies by.
+MATRICES = {"fp8_gate": "w1_EFD", "fp8_up": "w3_EFD", "fp8_down": "w2_EDF"}
+
+
+class Placeable(nn.Module):
+    """One of torchtitan's layers. Each rank keeps a whole state of its own, so there is nothing of it to place."""
+
+    def _distribute_states(self, *args: Any) -> None:
+        """torchtitan refuses a buffer for which its model declares no placement."""
+        buffers = compat.own_tensors(self)[1]
+        hidden = {name: buffers.pop(name) for name in self.fp8_buffer_names()}  # type: ignore[operator]
+        try:
+            super()._distribute_states(*args)  # type: ignore[misc]
+        finally:
+            buffers.update(hidden)
+
+
+def is_placeable(cls: type) -> bool:
+    return hasattr(cls, "_distribute_states")
+
+
+def _experts_base(module: Any) -> Any:
+    names = ("torchtitan.models.common.moe", "GroupedExperts")
+    return next((cls for cls in type(module).__mro__ if (cls.__module__, cls.__name__) == names), None)
+
+
+def is_titan_experts(module: Any) -> bool:
+    return _experts_base(module) is not None and all(hasattr(module, name) for name in MATRICES.values())
+
+
+def has_own_code(module: nn.Module) -> bool:
+    """Whether a subclass of torchtitan's experts computes in another way."""
+    base = _experts_base(module)
+    return any(getattr(type(module), name, None) is not getattr(base, name, None) for name in ("forward", "_grouped_mm"))
+
+
+class Matrix(Stack, GroupedLinear):  # type: ignore[misc]
+    """A `GroupedLinear` whose weight stays on the module of experts, where torchtitan shards and saves it by name."""
+
+    bias = None
+    forward = GroupedLinear.forward  # type: ignore[assignment]
+
+    def __init__(self, owner: Any, name: str) -> None:
+        nn.Module.__init__(self)
+        self.fp8_owner, self.fp8_name = (owner,), name
+        self.groups, self.out_features, self.in_features = self.weight.shape
+
+    def fp8_local(self, parameter: Any) -> Any:
+        """torchtitan may also split the hidden features, and then adds up the ranks' outputs itself."""
+        return local(parameter)
+
+
+class TitanExperts(Float8Experts):
+    """torchtitan's `GroupedExperts` in float8. The rows are sorted by expert already."""
+
+    @property
+    def fp8_stacks(self) -> Any:
+        return tuple([self._modules[child] for child in MATRICES])
+
+    def forward(self, x_RD: Tensor, num_tokens_per_expert_E: Tensor) -> Tensor:  # type: ignore[override]
+        gate, up, down = self.fp8_stacks
+        offsets = num_tokens_per_expert_E.cumsum(0, dtype=torch.int32)
+        return down(F.silu(gate(x_RD, offsets)) * up(x_RD, offsets), offsets)
