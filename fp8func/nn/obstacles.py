@@ -31,11 +31,11 @@ def disturbance(*modules: nn.Module, last: nn.Module | None = None) -> Obstacle 
     `last` is one of them, whose wrapper will still get the output.
     """
     for module in modules:
-        if "forward" in module.__dict__ and not wrapper_is_idle(module, module is not last):
-            return Obstacle("the forward method of {} was wrapped or replaced", module)
         weight = compat.own_tensors(module)[0].get("weight")
         if type(weight) is not nn.Parameter and hasattr(weight, "placements"):
             return Obstacle("the weight of {} is sharded", module)
+        if "forward" in module.__dict__ and not wrapper_is_idle(module, module is not last):
+            return Obstacle("the forward method of {} was wrapped or replaced", module)
     return hook_on(*modules)
 
 

@@ -32,6 +32,8 @@ MODULES = (
     "serving",
     "frozen",
     "prepared",
+    "in_torchtitan",
+    "in_transformers",
 )
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}

@@ -1,0 +1,116 @@
+"""torchtitan's trainer with the manual's example. `test_torchtitan.py` launches these, where torchtitan is installed."""
+
+import importlib
+import warnings
+
+import torch
+
+import fp8func
+from fp8func import compat
+from tests.distributed.launch import case
+from tests.fusion.models import stages
+from tests.helpers import assert_identical, error
+
+
+def _titan():
+    return importlib.import_module("tests.distributed.titan")
+
+
+def plain(**options):
+    return _titan().train(_titan().config_for(**options))
+
+
+def by_example(change=lambda config: None, **options):
+    config = _titan().manual["in_float8"](_titan().config_for(**options), min_width=0)
+    change(config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(fp8func.(convert|prepare)|float8 layers did not run|float8 gather)")
+        return _titan().train(config)
+
+
+def prepared_last(**options):
+    """After torchtitan has wrapped and sharded everything, and so with gathers in bfloat16."""
+    return _titan().train(_titan().config_for(**options), lambda model: fp8func.prepare(model, min_width=0))
+
+
+def assert_near(ours, theirs, bound):
+    assert ours.losses[-1] < ours.losses[0] - 0.1
+    assert error(torch.tensor(ours.losses), torch.tensor(theirs.losses)) < 2e-3
+    assert max(error(ours.grads[name], grad) for name, grad in theirs.grads.items() if grad.any()) < bound
+
+
+def rows_of(trainer, part):
+    rows = [row for row in fp8func.diagnostics.describe(trainer.model_parts[0]).rows if part in row["name"]]
+    assert rows
+    return rows
+
+
+TP, EP = {"tensor_parallel_degree": 2}, {"model": "moe", "expert_parallel_degree": 2}
+
+
+@case(
+    fsdp={"calls": {"norm+silu", "1"}},
+    apart={"calls": {"norm+silu", "3", "1"}, "model": "llama with separate q, k and v"},
+    tp={"calls": {"silu", "1"}, **TP},
+    dtensor={"calls": {"1"}, "spmd_backend": "partial_dtensor", **TP},
+    ep={"calls": {"1"}, **EP},
+    ep_tp={"calls": {"1"}, **EP, **TP},
+)
+def titan_trains(device, calls, **options):
+    """Near bfloat16's run, and the same bits whether the model is prepared before torchtitan wraps it or after."""
+    with stages() as counts:
+        ours = by_example(**options)
+    assert set(counts) == calls
+    assert_near(ours, plain(**options), 0.2)
+    assert all(row["float8"] != ("router" in row["name"]) for row in rows_of(ours, "layers"))
+    assert all(state.input.initialized for state in fp8func.get_state(ours.model_parts[0]).values())
+    late = prepared_last(**options)
+    assert ours.losses == late.losses
+    assert_identical(ours.grads, late.grads)
+    if "expert_parallel_degree" in options:
+        experts = ours.model_parts[0].layers["0"].moe.routed_experts.inner_experts
+        assert [isinstance(child, fp8func.GroupedLinear) for child in experts.children()] == [True] * 3
+
+
+class Products(compat.DispatchMode):
+    """It sees only what a checkpoint inside it does not take from its cache."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func in fp8func.GEMM_OPS
+        return func(*args, **kwargs or {})
+
+
+@case()
+def titan_saves_our_gemms(device):
+    """With the example's policy a step has as many float8 GEMMs as with no checkpoint; with torchtitan's, more."""
+
+    def run(policy):
+        with Products() as products:
+            trainer = by_example(lambda config: setattr(config, "activation_checkpoint", policy), steps=1)
+        return products.count, trainer.grads
+
+    manual = _titan().manual
+    (saved, grads), (least, expected) = run(manual["SaveFloat8"].Config()), run(None)
+    assert 0 < saved == least < run(manual["SelectiveAC"].Config())[0]
+    assert_identical(list(grads.values()), list(expected.values()))
+
+
+@case(fsdp={}, tp=TP)
+def titan_compiles(device, **options):
+    def compile_blocks(config):
+        config.compile.enable, config.compile.components, config.compile.backend = True, ["model"], "aot_eager"
+
+    compiled = by_example(compile_blocks, **options)
+    assert_near(compiled, by_example(**options), 0.05)
+    assert all(row["fused"] for row in rows_of(compiled, "feed_forward"))
+
+
+@case()
+def titan_resumes(device):
+    def with_checkpoints(config, load=-1):
+        config.checkpoint.enable, config.checkpoint.interval, config.checkpoint.load_step = True, 2, load
+
+    whole, resumed = by_example(with_checkpoints), by_example(lambda config: with_checkpoints(config, 2))
+    assert resumed.losses == [whole.losses[2]]
