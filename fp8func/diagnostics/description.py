@@ -9,6 +9,7 @@ from torch import nn
 
 from fp8func import compat, scaling
 from fp8func.diagnostics import tables
+from fp8func.diagnostics.gathers import fsdp_versions, gather_status
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
 from fp8func.fusion.status import Status, fusion_status
@@ -38,11 +39,14 @@ class Description:
     def _table(self) -> tables.Table:
         """Layers that differ only in their numbers share a line."""
         alike: dict[tuple[str, ...], list[str]] = {}
+        extras = ["gather"] if any(row.get("gather") for row in self.rows) else []
         for row in self.rows:
-            cells = (row["recipe"] or "-", *("yes" if row[flag] else "no" for flag in FLAGS), row["note"])
+            flags = ["yes" if row[flag] else "no" for flag in FLAGS]
+            cells = (row["recipe"] or "-", *flags, *(row[name] or "-" for name in extras), row["note"])
             alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", row["name"]), *cells), []).append(row["name"])
         lines = [[key[0] if names[1:] else shown(names[0]), str(len(names)), *key[1:]] for key, names in alike.items()]
-        return tables.Table([("", title) for title in ("layer", "count", "recipe", *FLAGS, "note")], lines, prose=True)
+        titles = ("layer", "count", "recipe", *FLAGS, *extras, "note")
+        return tables.Table([("", title) for title in titles], lines, prose=True)
 
     def _summary(self) -> str:
         return "Of these layers' weights: " + ", ".join(f"{share:.1%} {flag}" for flag, share in self.totals.items())
@@ -82,7 +86,7 @@ def _why_left_out(module: nn.Module) -> str:
     return "convert left it out" if is_linear(module) else "convert left it out: see experts=True"
 
 
-def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> Row:
+def _row(name: str, module: nn.Module, obstacle: str | None, status: Status, fsdp: int | None) -> Row:
     fused, fusion_note, is_bypassed = status
     grouped = isinstance(module, Float8Experts | GroupedLinear)
     layers: Any = module.fp8_stacks if isinstance(module, Float8Experts) else (module,) * isinstance(module, Projection)
@@ -102,6 +106,8 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> 
             notes.append(support.why_emulated(recipe, device, True, grouped) or "")
         notes += [_state_note(layer) for layer in layers if has_float8]
     notes.append(f"not fused: {fusion_note}" if fusion_note and not fused else fusion_note)
+    row["gather"], gather_note = gather_status(layers, fsdp)
+    notes.append(gather_note and f"gathered in high precision: {gather_note}")
     return row | {"weights": count_weights(module), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
 
 
@@ -109,17 +115,19 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status) -> 
 def describe(model: nn.Module) -> Description:
     """For each linear layer and module of experts: whether it is in float8, fused and native, and if not, why.
 
+    Under FSDP it also tells in which precision each weight is gathered.
+
     >>> model = fp8func.convert(torch.nn.Sequential(torch.nn.Linear(16, 32)))
     >>> [row["name"] for row in describe(model).rows]
     ['0']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe takes a torch.nn.Module, got {type(model).__name__}")
-    obstacles = dict.fromkeys(stacked_experts(model), "convert takes only experts that transformers can group")
+    obstacles = dict.fromkeys(stacked_experts(model), "convert takes only transformers' and torchtitan's experts")
     obstacles |= {module: reason for _, module, reason in candidates(model, experts=True)}  # type: ignore[misc]
-    status = fusion_status(model)
+    status, versions = fusion_status(model), fsdp_versions(model)
     rows = [
-        _row(name, module, obstacles[module], status.get(module, Status(False, "")))
+        _row(name, module, obstacles[module], status.get(module, Status(False, "")), versions.get(module))
         for name, module in model.named_modules()
         if module in obstacles
     ]

@@ -159,7 +159,7 @@ def _obstacle(layer: Float8Layer, owners: list[tuple[nn.Module, str]]) -> str | 
         if owner.fp8_transposed:
             return "its weight is stored transposed"
         if len({each.weight.shape for each in layers}) < len(layers):
-            return "both its module's weights have one shape, so FSDP2 would confuse them"
+            return "two of its module's weights have one shape, so FSDP2 would confuse them"
         if reason := recipe_obstacle(owner.recipe.key):
             return reason if owner is layer else f"it is tied to another layer, and {reason}"
         if owner.recipe.rules[1] != layer.recipe.rules[1]:
@@ -218,6 +218,7 @@ def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
             layer.fp8_holder()[0].register_state_dict_post_hook(_after_save)
             layer.fp8_holder()[0].register_load_state_dict_pre_hook(_before_load)
         layer.fp8_gather = None if reason else Gather(layer.recipe.key, precompute)
+        layer.fp8_gather_obstacle = reason
     if skipped:
         warnings.warn(f"FSDP2 will gather these layers' weights in high precision:{skipped}", stacklevel=3)
     return model

@@ -19,7 +19,7 @@ _ALIASES = frozenset({"aten::detach", "aten::alias", "aten::view", "aten::as_str
 # an optimizer's `zeros_like`, is a plain tensor.
 _KEEP_WRAPPER = _ALIASES | {
     "aten::slice.Tensor", "aten::split.Tensor", "aten::clone", "aten::_to_copy", "aten::_pin_memory",
-    "aten::new_zeros", "aten::empty_like", "aten::constant_pad_nd",
+    "aten::new_zeros", "aten::empty_like", "aten::constant_pad_nd", "spmd_types::replicate_to_varying",
 }  # fmt: skip
 # These read no value. FSDP2 makes the gradient of an unused parameter with the first.
 _BLANKS = frozenset({"aten::zeros_like", "aten::empty_like", "aten::new_zeros"})

@@ -74,6 +74,7 @@ class Stateful(nn.Module):
     # During `functional_call`, a one-element list with the caller's state, which stands in for the buffers.
     fp8_slot: list[LinearState] | None
     fp8_gather: Any = None  # how FSDP2 gathers the weight, after `float8_all_gather`
+    fp8_gather_obstacle: str | None = None  # or why that left it out
     fp8_clock: Any = None  # what ends its steps, after `prepare`
 
     def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:

@@ -224,7 +224,7 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
         share = sum(parameter.numel() for parameter in {each for own in left.values() for each in own}) / total
         way = "pass experts=True to convert them"
         if not all(map(_stack_names, left)):
-            way = "experts=True takes only those that transformers can group, so call fp8func.grouped_linear in others"
+            way = "experts=True takes only transformers' and torchtitan's, so use fp8func.GroupedLinear in others"
         warnings.warn(
             f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights; {way}",
             stacklevel=3,

@@ -1,5 +1,6 @@
 """Layers that keep a `LinearState` in buffers and call `linear`. docs/modules.md has the user's view."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,18 @@ from fp8func.stages.call import Call, Layer, Predictions
 (_X_HISTORY, *_X_NAMES), (_W_HISTORY, *_W_NAMES), (_, *_G_NAMES) = LEAF_NAMES
 # For each field of `Predictions`, its buffer. A module's casts read no history.
 PREDICTIONS = ("", *_X_NAMES, "", *_W_NAMES, *_G_NAMES)
+_LOST_GATHER = (
+    "a layer has lost its float8 gather, since its weight was replaced after float8_all_gather, so FSDP gathers it in "
+    "high precision; call float8_all_gather after whatever rebuilds the parameters, just before fully_shard. "
+    "fp8func.diagnostics.describe(model) names the layers"
+)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_lost_gather() -> bool:
+    """The compiler runs this as it traces."""
+    warnings.warn(_LOST_GATHER, stacklevel=1)
+    return True
 
 
 class StatefulLayer(Stateful, Projection):
@@ -70,6 +83,8 @@ class Float8Layer(StatefulLayer):
 
     def fp8_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
         state = Predictions(*map(self._buffers.get, PREDICTIONS))  # a tenth of the cost of getattr
+        if self.fp8_gather is not None and not (hasattr(weight, "fp8_data") or hasattr(weight, "fp8_shard")):
+            _warn_of_lost_gather()
         if type(weight) is nn.Parameter and not self.fp8_transposed:
             return Layer(weight, bias, self.fp8_probes, state, None, self.recipe.key, True, True)
         w = self.fp8_weight(weight)

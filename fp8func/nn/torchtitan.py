@@ -43,8 +43,8 @@ def is_titan_experts(module: Any) -> bool:
 
 def has_own_code(module: nn.Module) -> bool:
     """Whether a subclass of torchtitan's experts computes in another way."""
-    base = _experts_base(module)
-    return any(getattr(type(module), name, None) is not getattr(base, name, None) for name in ("forward", "_grouped_mm"))
+    own, base = type(module), _experts_base(module)
+    return any(getattr(own, name, None) is not getattr(base, name, None) for name in ("forward", "_grouped_mm"))
 
 
 class Matrix(Stack, GroupedLinear):  # type: ignore[misc]

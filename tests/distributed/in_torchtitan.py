@@ -1,12 +1,14 @@
-"""torchtitan's trainer with the manual's example. `test_torchtitan.py` launches these, where torchtitan is installed."""
+"""torchtitan's trainer with the manual's example. `test_torchtitan.py` launches each case by itself."""
 
 import importlib
 import warnings
+from unittest import mock
 
 import torch
 
 import fp8func
 from fp8func import compat
+from fp8func.distributed import tensors
 from tests.distributed.launch import case
 from tests.fusion.models import stages
 from tests.helpers import assert_identical, error
@@ -64,12 +66,15 @@ def titan_trains(device, calls, **options):
     assert_near(ours, plain(**options), 0.2)
     assert all(row["float8"] != ("router" in row["name"]) for row in rows_of(ours, "layers"))
     assert all(state.input.initialized for state in fp8func.get_state(ours.model_parts[0]).values())
+    for row in rows_of(ours, "layers"):
+        assert row["gather"] == ("high precision" if ".moe." in row["name"] else "float8")
     late = prepared_last(**options)
     assert ours.losses == late.losses
     assert_identical(ours.grads, late.grads)
     if "expert_parallel_degree" in options:
         experts = ours.model_parts[0].layers["0"].moe.routed_experts.inner_experts
         assert [isinstance(child, fp8func.GroupedLinear) for child in experts.children()] == [True] * 3
+        assert type(fp8func.revert(experts)).__name__ == "GroupedExperts" and not list(experts.children())
 
 
 class Products(compat.DispatchMode):
@@ -93,7 +98,8 @@ def titan_saves_our_gemms(device):
 
     manual = _titan().manual
     (saved, grads), (least, expected) = run(manual["SaveFloat8"].Config()), run(None)
-    assert 0 < saved == least < run(manual["SelectiveAC"].Config())[0]
+    most, _ = run(manual["SelectiveAC"].Config())
+    assert 0 < saved == least < most, (saved, least, most)
     assert_identical(list(grads.values()), list(expected.values()))
 
 
@@ -105,6 +111,29 @@ def titan_compiles(device, **options):
     compiled = by_example(compile_blocks, **options)
     assert_near(compiled, by_example(**options), 0.05)
     assert all(row["fused"] for row in rows_of(compiled, "feed_forward"))
+
+
+@case()
+def titan_precomputes(device):
+    """As the manual says, with one all-reduce for all the scales."""
+
+    def with_precompute(config):
+        def parallelize(model, **settings):
+            fp8func.distributed.float8_all_gather(fp8func.prepare(model, min_width=0).layers, precompute=True)
+            return own(model, **settings)
+
+        config.model_spec.parallelize_fn = parallelize
+        config.model_spec.post_optimizer_build_fn = lambda optimizers, parts, sizes: fp8func.update_after_step(
+            parts[0], optimizers, group=sizes.world_mesh
+        )
+
+    own = _titan().config_for().model_spec.parallelize_fn
+    with mock.patch.object(tensors, "agree", side_effect=tensors.agree) as agree:
+        by_example(with_precompute, steps=1, **TP)
+        first_step = agree.call_count
+        precomputed = by_example(with_precompute, **TP)
+    assert agree.call_count == 2 * first_step > 0
+    assert_near(precomputed, by_example(**TP), 1e-6)
 
 
 @case()

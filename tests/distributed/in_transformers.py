@@ -47,9 +47,9 @@ def weigh_afterwards(experts):
     experts.forward = forward
 
 
-@case(2, llama={"kind": "llama", "tp_size": 2})
 @case(
     slow=(2,),
+    llama={"kind": "llama", "tp_size": 2},
     norms={"kind": "qwen3", "tp_size": 2},
     packed={"kind": "phi3", "tp_size": 2},
     experts={"kind": "qwen3_moe", "tp_size": 2, "ep_size": 2},

@@ -33,6 +33,8 @@ MODULES = (
     "serving",
     "frozen",
     "prepared",
+    "grouped",
+    "lost_gathers",
     "in_torchtitan",
     "in_transformers",
 )
