@@ -30,15 +30,18 @@ def by_example(change=lambda config: None, **options):
         return _titan().train(config)
 
 
-def prepared_last(**options):
+def prepared_last(recipe=None, **options):
     """After torchtitan has wrapped and sharded everything, and so with gathers in bfloat16."""
-    return _titan().train(_titan().config_for(**options), lambda model: fp8func.prepare(model, min_width=0))
+    return _titan().train(_titan().config_for(**options), lambda model: fp8func.prepare(model, recipe, min_width=0))
 
 
-def assert_near(ours, theirs, bound):
+def assert_near(ours, theirs, bound, router=None):
+    """A router's gradient is a difference of the experts' outputs, which magnifies their rounding."""
     assert ours.losses[-1] < ours.losses[0] - 0.1
     assert error(torch.tensor(ours.losses), torch.tensor(theirs.losses)) < 2e-3
-    assert max(error(ours.grads[name], grad) for name, grad in theirs.grads.items() if grad.any()) < bound
+    for name, grad in theirs.grads.items():
+        found = error(ours.grads[name], grad)
+        assert found < (router if router and "router" in name else bound), (name, found)
 
 
 def rows_of(trainer, part):
@@ -63,7 +66,8 @@ def titan_trains(device, calls, **options):
     with stages() as counts:
         ours = by_example(**options)
     assert set(counts) == calls
-    assert_near(ours, plain(**options), 0.2)
+    reference = plain(**options)
+    assert_near(ours, reference, 0.2, router=0.3)
     assert all(row["float8"] != ("router" in row["name"]) for row in rows_of(ours, "layers"))
     assert all(state.input.initialized for state in fp8func.get_state(ours.model_parts[0]).values())
     for row in rows_of(ours, "layers"):
@@ -71,7 +75,9 @@ def titan_trains(device, calls, **options):
     late = prepared_last(**options)
     assert ours.losses == late.losses
     assert_identical(ours.grads, late.grads)
-    if "expert_parallel_degree" in options:
+    if "expert_parallel_degree" in options:  # without float8's noise, the experts must be torchtitan's own function
+        exact = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
+        assert_near(prepared_last(exact, **options), reference, 0.03)
         experts = ours.model_parts[0].layers["0"].moe.routed_experts.inner_experts
         assert [isinstance(child, fp8func.GroupedLinear) for child in experts.children()] == [True] * 3
         assert type(fp8func.revert(experts)).__name__ == "GroupedExperts" and not list(experts.children())
