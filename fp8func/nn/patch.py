@@ -135,6 +135,11 @@ def is_free(module: nn.Module) -> bool:
     return wrappers.holds(module, functools.partial(_is_usual, module))
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether code other than a patch gets the arguments before the class's forward method does."""
+    return is_overridden(module) and not _is_ours(module.forward)
+
+
 def unfuse(module: nn.Module) -> None:
     if (patch := vars(module).get("fp8_patch")) is None:
         return
