@@ -30,7 +30,7 @@ def _calls_own_code(module: Any, inner: Any) -> bool:
     if not (isinstance(inner, types.MethodType) and inner.__self__ is module):
         return False
     patch = vars(module).get("fp8_patch")
-    return inner.__func__ is (type(module).forward if patch is None else patch.method)
+    return inner.__func__ is (module.__class__.forward if patch is None else patch.method)
 
 
 @torch.compiler.assume_constant_result
