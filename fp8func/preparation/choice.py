@@ -152,6 +152,8 @@ class Survey:
         """
         if is_experts(layer):
             return whole_shape(layer.down_proj)[-1 if form_of(layer).is_transposed else -2]
+        if not is_linear(layer):  # a GroupedLinear, or torchtitan's experts
+            return whole_shape(next(layer.parameters()))[-1]
         inputs, outputs = _features(layer)
         owners = self.places[layer].owners
         if owners and not isinstance(owners[-1], _CONTAINERS) and layer not in self.heads:

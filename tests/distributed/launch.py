@@ -35,6 +35,10 @@ MODULES = (
     "frozen",
     "prepared",
     "zero",
+    "grouped",
+    "lost_gathers",
+    "in_torchtitan",
+    "in_transformers",
 )
 COLLECTIVE_SECONDS, LAUNCH_SECONDS = 120, 800
 CASES = {}
