@@ -12,7 +12,7 @@ from fp8func.cli.bench.training import measure, seeded
 
 _WIDTHS, _TINY_WIDTHS = (512, 768, 1024, 1536, 2048, 4096), (32,)
 _TOKENS, _TINY_TOKENS = (512, 2048, 8192, 32768), (32, 64)
-_MOST_VALUES = 1536 * 32768  # tokens times width. A larger microbatch takes long, and shows nothing new.
+_MOST_VALUES = 1024 * 32768  # tokens times width. A larger microbatch takes long, and shows nothing new.
 _PEERS = ("bf16-eager", "bf16-compiled")
 _OURS, _REUSE = "fused-eager", "fused-eager-reuse"
 _ENTRIES = (*_PEERS, _OURS, _REUSE)
