@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import distribute_tensor
 from torchtitan.tools import utils
 
 from tests.distributed.launch import ROOT, folder
@@ -98,6 +99,15 @@ def config_for(model="llama", steps=3, **parallelism):
     return config
 
 
+@torch.no_grad()
+def _flip_signs(model):
+    """On a CPU every rank draws the same numbers for its shard, which would hide a mix-up of shards or experts."""
+    generator = torch.Generator().manual_seed(0)
+    for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
+        signs = torch.randn(matrix.shape, generator=generator).sign()
+        matrix.mul_(distribute_tensor(signs, matrix.device_mesh, matrix.placements, src_data_rank=None))
+
+
 def train(config, after_parallelize=None):
     """The trainer, with the `losses` that it logged and this rank's `grads` of the first step."""
     if after_parallelize is not None:
@@ -111,6 +121,7 @@ def train(config, after_parallelize=None):
     for module in (module for part in trainer.model_parts for module in part.modules()):
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no other
+    _flip_signs(trainer.model_parts[0])
     trainer.losses, trainer.grads = [], {}
 
     def keep_grads(*_):
