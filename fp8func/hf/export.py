@@ -31,7 +31,8 @@ def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
         own: Any = layer.fp8_own().state.input if isinstance(layer, InferenceLayer) else get_state(layer)[""].input
         scale = scale if own.scale is None else scaling.prediction(own.scale, own.initialized)
     if not scale > 0:
-        cause = "it has seen no training step" if rule.kind == "delayed" else "its recipe keeps none"
+        unseen = "it has seen no training step since it was converted, or loaded a checkpoint without a state"
+        cause = unseen if rule.kind == "delayed" else "its recipe keeps none"
         raise ValueError(
             f'scheme="tensor" takes its input scales from the trained state, and {name} has none: {cause}. '
             'Train a few steps with the default recipe, before any to_inference, or pass scheme="channel"'
@@ -143,7 +144,7 @@ def quantized_weights(model: nn.Module, *, scheme: str = "block") -> Iterator[tu
     """The model's tensors as `save_quantized` writes them, as `(name, tensor)`, on the model's device.
 
     Each layer is cast when its turn comes, so finish reading before the next optimizer step. Some tensors share the
-    model's memory. Under FSDP2 every rank must read them all, and each gets them whole.
+    model's memory. Under FSDP2 and ZeRO-3 every rank must read them all, and each gets them whole.
 
     >>> import transformers
     >>> sizes = dict(vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)

@@ -6,7 +6,7 @@ A layer changes its class in place, so whatever refers to it, its parameters or 
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,18 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn import torchtitan, wrappers
-from fp8func.nn.experts import STACKS, Float8Experts, FrozenExperts, FrozenStack, Part, Stack, is_experts, weight_names
+from fp8func.nn.experts import (
+    STACKS,
+    Float8Experts,
+    FrozenExperts,
+    FrozenStack,
+    Part,
+    Stack,
+    has_flags,
+    is_experts,
+    llama4_base,
+    weight_names,
+)
 from fp8func.nn.frozen_holder import note_parents, put_weight
 from fp8func.nn.frozen_shard import local_weight
 from fp8func.nn.frozen_warnings import has_frozen_layer, set_save_warning, watch_training
@@ -25,6 +36,7 @@ from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, StatefulLayer, float8_layers
 from fp8func.nn.patch import unfuse
 from fp8func.nn.torchtitan import MATRICES, Matrix, TitanExperts, is_titan_experts
+from fp8func.nn.zero3 import whole_shape
 from fp8func.recipe import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -132,11 +144,16 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
 def _experts_obstacle(module: nn.Module) -> str | None:
     if isinstance(module, Float8Experts):
         return "to_inference has frozen its weights; call revert first" if has_frozen_layer(module) else None
-    is_dispatched = hasattr(type(module).forward, "__wrapped__")  # as transformers' own method is
-    if torchtitan.has_own_code(module) if is_titan_experts(module) else not is_dispatched:
+    if is_titan_experts(module):
+        is_known = not torchtitan.has_own_code(module)
+    elif has_flags(module):
+        is_known = hasattr(type(module).forward, "__wrapped__")  # as the one that transformers dispatches through is
+    else:
+        is_known = type(module).forward is llama4_base(module).forward  # type: ignore[union-attr]
+    if not is_known:
         return f"{type(module).__name__} has a forward method of its own"
     weights = [_stored_weight(module, name) for name in _stack_names(module).values()]
-    if not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
+    if not all(isinstance(weight, torch.Tensor) and len(whole_shape(weight)) == 3 for weight in weights):
         return "its weights are not stacks of matrices"
     return _forward_obstacle(module) or next(filter(None, map(_weight_obstacle, weights)), None)
 
@@ -193,7 +210,7 @@ def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__):
-                words = {2: ("experts",), 3: ("expert", "moe")}.get(parameter.ndim, ())
+                words = {2: ("experts",), 3: ("expert", "moe")}.get(len(whole_shape(parameter)), ())
                 if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words):
                     found.setdefault(module, []).append(parameter)
     return found
@@ -208,8 +225,12 @@ def count_weights(module: Any) -> int:
     if is_grouped(module):
         return module.groups * module.in_features * module.out_features
     if names := _stack_names(module):
-        return sum(getattr(module, name).numel() for name in names.values())
-    return sum(parameter.numel() for parameter in stacked_experts(nn.ModuleDict({"experts": module}))[module])
+        return _count(getattr(module, name) for name in names.values())
+    return _count(stacked_experts(nn.ModuleDict({"experts": module}))[module])
+
+
+def _count(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(whole_shape(parameter).numel() for parameter in parameters)
 
 
 def _warn_of_experts(model: nn.Module, offered: bool) -> None:
@@ -220,8 +241,8 @@ def _warn_of_experts(model: nn.Module, offered: bool) -> None:
         if not (isinstance(module, Float8Experts | GroupedLinear) or (offered and _stack_names(module)))
     }
     if left:
-        total = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
-        share = sum(parameter.numel() for parameter in {each for own in left.values() for each in own}) / total
+        total = _count(parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+        share = _count({each for own in left.values() for each in own}) / total
         way = "pass experts=True to convert them"
         if not all(map(_stack_names, left)):
             way = "experts=True takes only transformers' and torchtitan's, so use fp8func.GroupedLinear in others"

@@ -34,6 +34,7 @@ MODULES = (
     "serving",
     "frozen",
     "prepared",
+    "zero",
     "grouped",
     "lost_gathers",
     "in_torchtitan",
