@@ -29,8 +29,9 @@ def _calls_own_code(module: Any, inner: Any) -> bool:
     """With nothing else between the wrapper and the class's forward method, or the patch in front of that."""
     if not (isinstance(inner, types.MethodType) and inner.__self__ is module):
         return False
+    cls: Any = type(module)
     patch = vars(module).get("fp8_patch")
-    return inner.__func__ is (module.__class__.forward if patch is None else patch.method)
+    return inner.__func__ is (cls.forward if patch is None else patch.method)
 
 
 @torch.compiler.assume_constant_result
