@@ -21,7 +21,7 @@ from fp8func.recipe import Recipe, as_recipe
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
 
-MIN_WIDTH = 1024
+MIN_WIDTH = 768  # in `bench widths`, the narrowest model that beats compiled bf16, given enough tokens
 _logger = logging.getLogger("fp8func")
 
 

@@ -189,6 +189,13 @@ def test_without_blocks_all_but_the_last_layer_are_taken():
     assert notes(model) == {"0": "it is 8 wide, and min_width is 16", "4": "it is the model's last layer"}
 
 
+def test_by_default_a_layer_must_be_768_wide():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(767, 768), nn.Linear(768, 768), nn.Linear(768, 4))
+    assert notes(fp8func.prepare(model))["0"] == "it is 767 wide, and min_width is 768"
+    assert kinds(model)["1"] == "float8"
+
+
 def test_it_warns_when_it_converts_nothing_or_little():
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
     with pytest.warns(UserWarning, match=r"converted nothing(.|\n)*1 left out, since it is 32 wide, and min_width is"):
