@@ -1,4 +1,4 @@
-"""The figures in docs/diagnostics.md. Run with `-m slow -s` to see them."""
+"""The figures in docs/quality.md. Run with `-m slow -s` to see them."""
 
 from pydoc_data.topics import topics
 

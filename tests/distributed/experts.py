@@ -37,7 +37,7 @@ def experts_fsdp2(device, gather):
 
 
 def expert_parallel(x, index, weights, w_gate_up, w_down, state, group):
-    """The example in docs/experts.md."""
+    """The example in docs/distributed.md."""
     ranks, own = group.size(), len(w_gate_up)
     order = index.flatten().argsort(stable=True)
     experts = index.flatten()[order]

@@ -1,4 +1,4 @@
-"""The manual's example in torchtitan's own trainer. docs/engines.md says how to install what this needs."""
+"""The manual's example in torchtitan's own trainer. docs/distributed.md says how to install what this needs."""
 
 import importlib.metadata
 
@@ -12,7 +12,7 @@ FOUR = ["titan_trains-tp", "titan_trains-ep", "titan_precomputes"]  # with two r
 
 
 def test_the_example_is_short():
-    example = (ROOT / "docs" / "engines.md").read_text(encoding="utf-8").partition("```py\n")[2].partition("```")[0]
+    example = (ROOT / "docs" / "distributed.md").read_text(encoding="utf-8").partition("```py\n")[2].partition("```")[0]
     assert 0 < len(example.splitlines()) <= 20
 
 

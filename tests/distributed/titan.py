@@ -37,7 +37,7 @@ from torchtitan.models.llama3.config_registry import llama3_debugmodel  # noqa: 
 from torchtitan.models.qwen3.config_registry import qwen3_moe_debug  # noqa: E402
 from torchtitan.trainer import Trainer  # noqa: E402
 
-EXAMPLE = re.search(r"^```py\n(.*?)^```", (ROOT / "docs" / "engines.md").read_text(), re.DOTALL | re.MULTILINE)[1]
+EXAMPLE = re.search(r"^```py\n(.*?)^```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL | re.MULTILINE)[1]
 manual = {"__name__": __name__}
 exec(EXAMPLE, manual)
 LAYERS = 2

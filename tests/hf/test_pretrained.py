@@ -1,4 +1,4 @@
-"""Pretrained models, on the CPU. With -s these print the figures of docs/transformers.md."""
+"""Pretrained models, on the CPU. With -s these print the figures of docs/quality.md."""
 
 import copy
 

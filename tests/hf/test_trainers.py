@@ -1,4 +1,4 @@
-"""Trainer, TRL, accelerate and Lightning, on a tiny model, with the lines that docs/transformers.md gives."""
+"""Trainer, TRL, accelerate and Lightning, on a tiny model, with the lines that docs/finetune.md gives."""
 
 import copy
 import math

@@ -69,7 +69,7 @@ def test_predictions_stay_close():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_divergence_by_recipe(name):
-    """Prints a row of the table in docs/modules.md."""
+    """Prints a row of the table in docs/quality.md."""
     model, ids = load(name), tokens(name)
     exact = predict(model, ids)
     row = {recipe: divergence(exact, predict(convert(model, recipe), ids)) for recipe in PRESETS}
@@ -176,7 +176,7 @@ def test_a_short_fine_tune_follows_bfloat16_autocast(name, tune, tmp_path, monke
 @pytest.mark.slow
 @pytest.mark.timeout(4 * 3600)
 def test_a_long_fine_tune_ends_where_bfloat16_autocast_does():
-    """Prints the table in docs/training.md. The text is the part of Python's reference that ships with it."""
+    """Prints the table in docs/quality.md. The text is the part of Python's reference that ships with it."""
     import pydoc_data.topics
 
     import transformers
@@ -229,7 +229,7 @@ def test_the_first_step_from_a_bfloat16_checkpoint_is_as_small_as_in_float32():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_the_loss_on_real_hidden_states(name):
-    """Prints the table in docs/loss.md."""
+    """Prints the table in docs/quality.md."""
     model, ids = load(name), tokens(name)
     with torch.no_grad():
         x, w, target = model.base_model(ids[:, :-1]).last_hidden_state[0], model.lm_head.weight, ids[0, 1:]
