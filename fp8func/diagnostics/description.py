@@ -13,7 +13,7 @@ from fp8func.diagnostics.gathers import fsdp_versions, gather_status
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
 from fp8func.fusion.status import Status, fusion_status
-from fp8func.nn.convert import candidates, count_weights, is_linear, stacked_experts
+from fp8func.nn.candidates import candidates, count_weights, is_linear, stacked_experts
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer

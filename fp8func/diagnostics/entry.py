@@ -16,7 +16,7 @@ from fp8func.diagnostics.tap import tapped
 from fp8func.functional import grouped_linear, linear, value_and_grad
 from fp8func.functional.grad import graph_nodes
 from fp8func.functional.linear import apply, layer_of
-from fp8func.nn.convert import candidates, is_grouped, is_linear
+from fp8func.nn.candidates import candidates, is_grouped, is_linear
 from fp8func.nn.experts import STACKS, bias_of, form_of, in_order, run_experts, weight_names
 from fp8func.nn.linear import Float8Layer
 from fp8func.nn.torchtitan import is_titan_experts

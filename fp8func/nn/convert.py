@@ -4,9 +4,8 @@ A layer changes its class in place, so whatever refers to it, its parameters or 
 """
 
 import functools
-import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,17 +14,22 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn import torchtitan, wrappers
+from fp8func.nn.candidates import (
+    candidates,
+    conv1d_base,
+    count_elements,
+    is_grouped,
+    is_linear,
+    stack_names,
+    stacked_experts,
+    stored_weight,
+)
 from fp8func.nn.experts import (
-    STACKS,
     Float8Experts,
     FrozenExperts,
     FrozenStack,
     Part,
     Stack,
-    has_flags,
-    is_experts,
-    llama4_base,
-    weight_names,
 )
 from fp8func.nn.frozen_holder import note_parents, put_weight
 from fp8func.nn.frozen_shard import local_weight
@@ -35,32 +39,10 @@ from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer, Linear, StatefulLayer, float8_layers
 from fp8func.nn.patch import unfuse
-from fp8func.nn.torchtitan import MATRICES, Matrix, TitanExperts, is_titan_experts
-from fp8func.nn.zero3 import whole_shape
+from fp8func.nn.torchtitan import Matrix, TitanExperts, is_titan_experts
 from fp8func.recipe import Recipe, as_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _conv1d_base(cls: type) -> type | None:
-    """transformers' Conv1D among a class's bases: a linear layer with its weight transposed."""
-    return next((c for c in cls.__mro__ if c.__name__ == "Conv1D" and c.__module__.startswith("transformers")), None)
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or _conv1d_base(type(module)) is not None
-
-
-def is_grouped(module: nn.Module) -> bool:
-    """Whether it is a `GroupedLinear` with a weight of its own."""
-    return isinstance(module, GroupedLinear) and not isinstance(module, Part)
-
-
-def _stack_names(module: nn.Module) -> dict[str, str]:
-    """For a module of experts, each child that holds a state, and its weight. Empty for any other module."""
-    if is_titan_experts(module):
-        return MATRICES
-    return dict(zip(STACKS, weight_names(module), strict=True)) if is_experts(module) else {}
 
 
 def is_prepared_head(module: Any) -> bool:
@@ -81,7 +63,7 @@ def float8_class(original: type, kind: type) -> type:
         return Linear
     members = {
         "fp8_original": original,
-        "fp8_transposed": _conv1d_base(original) is not None,
+        "fp8_transposed": conv1d_base(original) is not None,
         "__reduce_ex__": lambda self, protocol: (_blank, (original, kind), self.__getstate__()),
         "__repr__": nn.Module.__repr__,
     }
@@ -95,20 +77,6 @@ def original_class(layer: nn.Module) -> type:
     return getattr(layer, "fp8_original", nn.Linear)
 
 
-def _offloads(hook: Any) -> bool:
-    return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
-
-
-def _forward_obstacle(layer: nn.Module) -> str | None:
-    if "forward" not in vars(layer):
-        return None
-    if not wrappers.holds(layer, lambda function: function is type(layer).forward):
-        return "its forward method was replaced"
-    if _offloads(getattr(layer, "_hf_hook", None)):
-        return "accelerate offloads its weight; convert before dispatching the model"
-    return None
-
-
 def _set_class(layer: nn.Module, cls: type) -> None:
     """A parametrization is a subclass that torch makes for the one layer. It has to stay on top."""
     if is_parametrized(layer):
@@ -116,77 +84,6 @@ def _set_class(layer: nn.Module, cls: type) -> None:
     old = type(layer).forward
     layer.__class__ = cls
     wrappers.rebind(layer, lambda function: function is old, type(layer).forward)
-
-
-def _stored_weight(layer: Any, name: str = "weight") -> Any:
-    """Reading a parametrized weight would run the parametrization, and spectral norm's has side effects."""
-    if is_parametrized(layer, name):
-        return next(iter([*layer.parametrizations[name].parameters(), *layer.buffers()]))
-    return getattr(layer, name)
-
-
-def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
-    """Why a linear layer would not mean the same in float8, or None."""
-    cls = type(module)
-    if isinstance(module, InferenceLayer):
-        return "to_inference has frozen its weight; call revert first"
-    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
-        return "nn.MultiheadAttention reads its weight and never calls it"
-    if reason := _forward_obstacle(module):
-        return reason
-    if cls.forward is not (_conv1d_base(cls) or nn.Linear).forward:  # type: ignore[attr-defined]
-        return f"{cls.__name__} has a forward method of its own"
-    if hasattr(module, "recipe"):
-        return "it has an attribute named recipe, which a float8 layer needs for itself"
-    return _weight_obstacle(_stored_weight(module))
-
-
-def _experts_obstacle(module: nn.Module) -> str | None:
-    if isinstance(module, Float8Experts):
-        return "to_inference has frozen its weights; call revert first" if has_frozen_layer(module) else None
-    if is_titan_experts(module):
-        is_known = not torchtitan.has_own_code(module)
-    elif has_flags(module):
-        is_known = hasattr(type(module).forward, "__wrapped__")  # as the one that transformers dispatches through is
-    else:
-        is_known = type(module).forward is llama4_base(module).forward  # type: ignore[union-attr]
-    if not is_known:
-        return f"{type(module).__name__} has a forward method of its own"
-    weights = [_stored_weight(module, name) for name in _stack_names(module).values()]
-    if not all(isinstance(weight, torch.Tensor) and len(whole_shape(weight)) == 3 for weight in weights):
-        return "its weights are not stacks of matrices"
-    return _forward_obstacle(module) or next(filter(None, map(_weight_obstacle, weights)), None)
-
-
-def _weight_obstacle(weight: torch.Tensor) -> str | None:
-    if isinstance(weight, nn.parameter.UninitializedParameter):
-        return "it is lazy; run the model once first"
-    if not weight.is_floating_point() or weight.element_size() < 2:
-        return f"its weight is {weight.dtype}"
-    if weight.layout != torch.strided:
-        return f"its weight is {weight.layout}"
-    if hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "placements"):
-        return f"its weight is a {type(weight).__name__}, which may compute a linear layer in its own way"
-    return None
-
-
-def candidates(model: nn.Module, experts: bool = False) -> list[tuple[str, nn.Module, str | None]]:
-    """Each linear layer, and perhaps each module of experts, with its name and what keeps it from being converted."""
-    parents: dict[nn.Module, list[nn.Module]] = {}
-    for parent in model.modules():
-        for child in parent.children():
-            parents.setdefault(child, []).append(parent)
-
-    def reason(module: nn.Module) -> str | None:
-        if isinstance(module, Float8Layer):
-            return None
-        return obstacle(module, parents.get(module, [])) if is_linear(module) else _experts_obstacle(module)
-
-    return [
-        (name, module, reason(module))
-        for name, module in model.named_modules()
-        if is_linear(module) or is_grouped(module) or (experts and _stack_names(module))
-    ]
 
 
 def _set_fast_paths(model: nn.Module) -> None:
@@ -204,47 +101,18 @@ def _set_fast_paths(model: nn.Module) -> None:
                 setattr(module, flag, vars(module).pop("fp8_fast_path"))
 
 
-def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
-    """Experts of any layout: stacks of matrices, in a module or parameter that is named for them."""
-    found: dict[nn.Module, list[nn.Parameter]] = {}
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__):
-                words = {2: ("experts",), 3: ("expert", "moe")}.get(len(whole_shape(parameter)), ())
-                if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words):
-                    found.setdefault(module, []).append(parameter)
-    return found
-
-
-def count_weights(module: Any) -> int:
-    """Of a linear layer or a module of experts, without reading a weight, which may be computed."""
-    if is_linear(module):
-        return module.in_features * module.out_features if isinstance(module, nn.Linear) else module.nx * module.nf
-    if isinstance(module, FrozenExperts):
-        return sum(math.prod(stack.fp8_shape) for stack in module.fp8_stacks)
-    if is_grouped(module):
-        return module.groups * module.in_features * module.out_features
-    if names := _stack_names(module):
-        return _count(getattr(module, name) for name in names.values())
-    return _count(stacked_experts(nn.ModuleDict({"experts": module}))[module])
-
-
-def _count(parameters: Iterable[torch.Tensor]) -> int:
-    return sum(whole_shape(parameter).numel() for parameter in parameters)
-
-
 def _warn_of_experts(model: nn.Module, offered: bool) -> None:
     """Those that were `offered` to the filter, or are named in another warning, need none."""
     left = {
         module: own
         for module, own in stacked_experts(model).items()
-        if not (isinstance(module, Float8Experts | GroupedLinear) or (offered and _stack_names(module)))
+        if not (isinstance(module, Float8Experts | GroupedLinear) or (offered and stack_names(module)))
     }
     if left:
-        total = _count(parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
-        share = _count({each for own in left.values() for each in own}) / total
+        total = count_elements(parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+        share = count_elements({each for own in left.values() for each in own}) / total
         way = "pass experts=True to convert them"
-        if not all(map(_stack_names, left)):
+        if not all(map(stack_names, left)):
             way = "experts=True takes only transformers' and torchtitan's, so use fp8func.GroupedLinear in others"
         warnings.warn(
             f"fp8func.convert left the experts in high precision, which are {share:.0%} of this model's weights; {way}",
@@ -264,7 +132,7 @@ def _convert_one(module: Any, recipe: Recipe, persistent: bool) -> None:
     vars(module).pop("fp8_left_out", None)
     if not isinstance(module, kind):
         _set_class(module, float8_class(type_before_parametrizations(module), kind))
-        for child, name in _stack_names(module).items():
+        for child, name in stack_names(module).items():
             stack = Matrix(module, name) if kind is TitanExperts else Stack(module, name)
             module.add_module(child, stack.train(module.training))
     layers: Any = (module,) if kind is Float8Layer else module.fp8_stacks
@@ -272,7 +140,7 @@ def _convert_one(module: Any, recipe: Recipe, persistent: bool) -> None:
         if getattr(layer, "recipe", None) == recipe:
             layer.fp8_set_persistent(persistent)
         else:
-            layer.fp8_reset(recipe, _stored_weight(*layer.fp8_holder()).device, persistent)
+            layer.fp8_reset(recipe, stored_weight(*layer.fp8_holder()).device, persistent)
 
 
 def convert(
@@ -332,7 +200,7 @@ def strip(layer: StatefulLayer) -> None:
     if isinstance(layer, Part):
         owner = layer.fp8_holder()[0]
         if isinstance(owner, Float8Experts):
-            for child in _stack_names(owner):
+            for child in stack_names(owner):
                 delattr(owner, child)
             _set_class(owner, original_class(owner))
         return

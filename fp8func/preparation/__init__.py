@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fp8func.fusion import fuse
-from fp8func.nn.convert import convert, count_weights, freeze_layers, is_prepared_head
+from fp8func.nn.candidates import count_weights
+from fp8func.nn.convert import convert, freeze_layers, is_prepared_head
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.frozen_warnings import has_frozen_layer
 from fp8func.nn.linear import Float8Layer, StatefulLayer, float8_layers

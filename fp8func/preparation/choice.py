@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fp8func import compat
-from fp8func.nn.convert import candidates, is_linear, stacked_experts
+from fp8func.nn.candidates import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import form_of, is_experts
 from fp8func.nn.zero3 import whole_shape
 from fp8func.preparation.handed import handed_weights

@@ -1,0 +1,162 @@
+"""Find a model's linear layers and experts, and what keeps each from being converted."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from fp8func.nn import torchtitan, wrappers
+from fp8func.nn.experts import (
+    STACKS,
+    Float8Experts,
+    FrozenExperts,
+    Part,
+    has_flags,
+    is_experts,
+    llama4_base,
+    weight_names,
+)
+from fp8func.nn.frozen_warnings import has_frozen_layer
+from fp8func.nn.grouped import GroupedLinear
+from fp8func.nn.inference import InferenceLayer
+from fp8func.nn.linear import Float8Layer
+from fp8func.nn.torchtitan import MATRICES, is_titan_experts
+from fp8func.nn.zero3 import whole_shape
+
+
+def conv1d_base(cls: type) -> type | None:
+    """transformers' Conv1D among a class's bases: a linear layer with its weight transposed."""
+    return next((c for c in cls.__mro__ if c.__name__ == "Conv1D" and c.__module__.startswith("transformers")), None)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or conv1d_base(type(module)) is not None
+
+
+def is_grouped(module: nn.Module) -> bool:
+    """Whether it is a `GroupedLinear` with a weight of its own."""
+    return isinstance(module, GroupedLinear) and not isinstance(module, Part)
+
+
+def stack_names(module: nn.Module) -> dict[str, str]:
+    """For a module of experts, each child that holds a state, and its weight. Empty for any other module."""
+    if is_titan_experts(module):
+        return MATRICES
+    return dict(zip(STACKS, weight_names(module), strict=True)) if is_experts(module) else {}
+
+
+def _offloads(hook: Any) -> bool:
+    return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
+
+
+def _forward_obstacle(layer: nn.Module) -> str | None:
+    if "forward" not in vars(layer):
+        return None
+    if not wrappers.holds(layer, lambda function: function is type(layer).forward):
+        return "its forward method was replaced"
+    if _offloads(getattr(layer, "_hf_hook", None)):
+        return "accelerate offloads its weight; convert before dispatching the model"
+    return None
+
+
+def stored_weight(layer: Any, name: str = "weight") -> Any:
+    """Reading a parametrized weight would run the parametrization, and spectral norm's has side effects."""
+    if is_parametrized(layer, name):
+        return next(iter([*layer.parametrizations[name].parameters(), *layer.buffers()]))
+    return getattr(layer, name)
+
+
+def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
+    """Why a linear layer would not mean the same in float8, or None."""
+    cls = type(module)
+    if isinstance(module, InferenceLayer):
+        return "to_inference has frozen its weight; call revert first"
+    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
+        return "nn.MultiheadAttention reads its weight and never calls it"
+    if reason := _forward_obstacle(module):
+        return reason
+    if cls.forward is not (conv1d_base(cls) or nn.Linear).forward:  # type: ignore[attr-defined]
+        return f"{cls.__name__} has a forward method of its own"
+    if hasattr(module, "recipe"):
+        return "it has an attribute named recipe, which a float8 layer needs for itself"
+    return _weight_obstacle(stored_weight(module))
+
+
+def _experts_obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, Float8Experts):
+        return "to_inference has frozen its weights; call revert first" if has_frozen_layer(module) else None
+    if is_titan_experts(module):
+        is_known = not torchtitan.has_own_code(module)
+    elif has_flags(module):
+        is_known = hasattr(type(module).forward, "__wrapped__")  # as the one that transformers dispatches through is
+    else:
+        is_known = type(module).forward is llama4_base(module).forward  # type: ignore[union-attr]
+    if not is_known:
+        return f"{type(module).__name__} has a forward method of its own"
+    weights = [stored_weight(module, name) for name in stack_names(module).values()]
+    if not all(isinstance(weight, torch.Tensor) and len(whole_shape(weight)) == 3 for weight in weights):
+        return "its weights are not stacks of matrices"
+    return _forward_obstacle(module) or next(filter(None, map(_weight_obstacle, weights)), None)
+
+
+def _weight_obstacle(weight: torch.Tensor) -> str | None:
+    if isinstance(weight, nn.parameter.UninitializedParameter):
+        return "it is lazy; run the model once first"
+    if not weight.is_floating_point() or weight.element_size() < 2:
+        return f"its weight is {weight.dtype}"
+    if weight.layout != torch.strided:
+        return f"its weight is {weight.layout}"
+    if hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "placements"):
+        return f"its weight is a {type(weight).__name__}, which may compute a linear layer in its own way"
+    return None
+
+
+def candidates(model: nn.Module, experts: bool = False) -> list[tuple[str, nn.Module, str | None]]:
+    """Each linear layer, and perhaps each module of experts, with its name and what keeps it from being converted."""
+    parents: dict[nn.Module, list[nn.Module]] = {}
+    for parent in model.modules():
+        for child in parent.children():
+            parents.setdefault(child, []).append(parent)
+
+    def reason(module: nn.Module) -> str | None:
+        if isinstance(module, Float8Layer):
+            return None
+        return obstacle(module, parents.get(module, [])) if is_linear(module) else _experts_obstacle(module)
+
+    return [
+        (name, module, reason(module))
+        for name, module in model.named_modules()
+        if is_linear(module) or is_grouped(module) or (experts and stack_names(module))
+    ]
+
+
+def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
+    """Experts of any layout: stacks of matrices, in a module or parameter that is named for them."""
+    found: dict[nn.Module, list[nn.Parameter]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__):
+                words = {2: ("experts",), 3: ("expert", "moe")}.get(len(whole_shape(parameter)), ())
+                if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words):
+                    found.setdefault(module, []).append(parameter)
+    return found
+
+
+def count_weights(module: Any) -> int:
+    """Of a linear layer or a module of experts, without reading a weight, which may be computed."""
+    if is_linear(module):
+        return module.in_features * module.out_features if isinstance(module, nn.Linear) else module.nx * module.nf
+    if isinstance(module, FrozenExperts):
+        return sum(math.prod(stack.fp8_shape) for stack in module.fp8_stacks)
+    if is_grouped(module):
+        return module.groups * module.in_features * module.out_features
+    if names := stack_names(module):
+        return count_elements(getattr(module, name) for name in names.values())
+    return count_elements(stacked_experts(nn.ModuleDict({"experts": module}))[module])
+
+
+def count_elements(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(whole_shape(parameter).numel() for parameter in parameters)
