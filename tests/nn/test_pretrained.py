@@ -246,10 +246,10 @@ def test_the_loss_on_real_hidden_states(name):
         assert max(errors) < 0.05
 
     # The logits never leave the loss, so they are read where it sums them.
-    seen, sums = [], unquantized.softmax_sums
+    seen, capped = [], unquantized.capped
     with (
         torch.no_grad(),
-        mock.patch.object(unquantized, "softmax_sums", lambda *args: seen.append(args[1].x) or sums(*args)),
+        mock.patch.object(unquantized, "capped", lambda x, cap: seen.append(x.clone()) or capped(x, cap)),
     ):
         fp8func.linear_cross_entropy(x, w, target, fp8func.init_state())
         logits = torch.cat(seen, 1), fp8func.linear(x, w, fp8func.init_state())[0]
