@@ -386,7 +386,9 @@ def simulate_plans():
     """
     seeds = (1, 2, 3, 4)
     expected = {train: {seed: train(seed) for seed in seeds} for train in (train_block, train_heads, train_adapters)}
+    shards = cast_shards()
     simulated.pass_for_hopper()
+    assert_identical(cast_shards(), shards)
     for train, wanted in expected.items():
         runs = (zip(train(seed), wanted[seed], strict=True) for seed in seeds)
         assert any(all(error(*pair) < 1e-5 for pair in run) for run in runs), train.__name__
