@@ -74,7 +74,7 @@ from fp8func.compat.tracing import (
     DispatchMode,
     concrete,
     count_transforms,
-    faker,
+    fake_tensor_maker,
     forward_mode_depth,
     has_memory_budget,
     in_transform,

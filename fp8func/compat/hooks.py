@@ -24,7 +24,10 @@ def is_sharding_hook(hook: Any) -> bool:
 
 
 def is_engine_hook(hook: Any) -> bool:
-    """That, or the one that DeepSpeed puts on each of a model's outputs. The loss has its own, which does the same."""
+    """A sharding hook, or the hook that DeepSpeed puts on each of a model's outputs.
+
+    The loss is an output too, so the hook still runs if the logits get no gradient.
+    """
     return is_sharding_hook(hook) or _is_from("deepspeed.runtime.utils", hook)
 
 

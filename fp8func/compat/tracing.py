@@ -149,7 +149,7 @@ def largest_over_ended_vmaps(tensor: Tensor) -> Tensor:
     return tensor.amax(axes) if axes else tensor
 
 
-def faker() -> Callable[[Tensor], Tensor]:
+def fake_tensor_maker() -> Callable[[Tensor], Tensor]:
     """Makes tensors whose operators give only shapes. Unlike meta tensors, they keep their device and autocast."""
     mode = private("_subclasses.fake_tensor:FakeTensorMode", "transform")
     return mode(allow_non_fake_inputs=True, static_shapes=True).from_tensor

@@ -86,10 +86,17 @@ def _why_left_out(module: nn.Module) -> str:
     return "convert left it out" if is_linear(module) else "convert left it out: see experts=True"
 
 
-def _row(name: str, module: nn.Module, obstacle: str | None, status: Status, fsdp: int | None) -> Row:
+def _float8_layers_of(module: nn.Module) -> Any:
+    """The layers that hold its states; none if it is not converted."""
+    if isinstance(module, Float8Experts):
+        return module.fp8_stacks
+    return (module,) if isinstance(module, Projection) else ()
+
+
+def _row(name: str, module: nn.Module, obstacle: str | None, status: Status, fsdp_version: int | None) -> Row:
     fused, fusion_note, is_bypassed = status
     grouped = isinstance(module, Float8Experts | GroupedLinear)
-    layers: Any = module.fp8_stacks if isinstance(module, Float8Experts) else (module,) * isinstance(module, Projection)
+    layers = _float8_layers_of(module)
     row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
     notes = [obstacle or _why_left_out(module)]
     if layers:
@@ -106,8 +113,9 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status, fsd
             notes.append(support.why_emulated(recipe, device, True, grouped) or "")
         notes += [_state_note(layer) for layer in layers if has_float8]
     notes.append(f"not fused: {fusion_note}" if fusion_note and not fused else fusion_note)
-    row["gather"], gather_note = gather_status(layers, fsdp)
-    notes.append(gather_note and f"gathered in high precision: {gather_note}")
+    row["gather"], gather_note = gather_status(layers, fsdp_version)
+    if gather_note:
+        notes.append(f"gathered in high precision: {gather_note}")
     return row | {"weights": count_weights(module), "note": "; ".join(dict.fromkeys(filter(None, notes)))}
 
 

@@ -187,7 +187,8 @@ def _require_own_class(caller: str, name: str, layer: StatefulLayer) -> None:
             f"{caller} has no other class for the GroupedLinear {name or 'that it got'}; "
             "call it on the other submodules only"
         )
-    kind = (FrozenExperts if isinstance(layer, Part) else InferenceLayer) if is_frozen else _kind(module)
+    frozen_kind = FrozenExperts if isinstance(layer, Part) else InferenceLayer
+    kind = frozen_kind if is_frozen else _kind(module)
     if (cls := type_before_parametrizations(module)) is not float8_class(original_class(module), kind):
         raise ValueError(
             f"{caller} would lose what the subclass {cls.__name__} adds to {name or 'the model'}; "

@@ -26,7 +26,7 @@ def _moves(source: Any, target: Any, sizes: Any) -> bool:
 
 
 def _calls_own_code(module: Any, inner: Any) -> bool:
-    """With nothing else between the wrapper and the class's forward method, or the patch in front of that."""
+    """Whether the wrapped method is the class's forward method or the module's patch, and not another wrapper."""
     if not (isinstance(inner, types.MethodType) and inner.__self__ is module):
         return False
     cls: Any = type(module)
@@ -53,7 +53,7 @@ def _leaves_alone(forward: Any, with_output: bool) -> bool:
 
 
 def wrapper_is_idle(module: nn.Module, with_output: bool = True) -> bool:
-    """Whether the module's own `forward` attribute hands its inputs on as they are; and perhaps its output too."""
+    """Whether the module's wrapper leaves the inputs as they are. With `with_output`, it must leave the output too."""
     attributes = module.__dict__
     if "_sharding_config" not in attributes or not isinstance(attributes.get("forward"), types.FunctionType):
         return False

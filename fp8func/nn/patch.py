@@ -81,7 +81,10 @@ class Patch(Reporter):
             vars(module)["forward"] = types.MethodType(self.method, module)
 
     def is_in_place(self, with_output: bool = True) -> bool:
-        """Whether calling the module runs this patch, with nothing before it but hooks; and perhaps after it too."""
+        """Whether calling the module runs this patch, with only hooks before it.
+
+        With `with_output`, no wrapper may change the output either.
+        """
         module = self.module
         if not (_is_ours(module.forward) or wrapper_is_idle(module, with_output) or self._reinstall()):
             return False

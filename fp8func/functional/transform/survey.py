@@ -73,7 +73,7 @@ def survey(run: Callable[..., None], *arguments: Any) -> None:
                 return run_on(_on_meta)
         # Fake tensors fail in many ways on code that reads values. A true error comes again from the real run.
         with contextlib.suppress(Exception):
-            return run_on(compat.faker())
+            return run_on(compat.fake_tensor_maker())
         return run(*arguments)
 
 
