@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8func import compat
 from fp8func.distributed.tensors import GatheredWeight, ShardedWeight
 from fp8func.nn.buffers import local
 from fp8func.nn.inference import InferenceLayer
@@ -32,8 +31,7 @@ def fsdp_versions(model: nn.Module) -> dict[nn.Module, int]:
 
 
 def _is_wrapped(layer: Any) -> bool:
-    holder, name = layer.fp8_holder()
-    weight = compat.own_tensors(holder)[0].get(name)
+    weight = layer.fp8_parameter()
     return isinstance(weight, torch.Tensor) and isinstance(local(weight), ShardedWeight | GatheredWeight)
 
 

@@ -141,7 +141,10 @@ class MLP:
 
     def run_from(self, start: Call) -> Tensor:
         """All but the children before the first layer. `start` has the input, and perhaps a norm and adapters."""
-        call = start._replace(activation=self.activation, merged=self.merged, gate_last=self.gate_last)
+        call = Call(  # `start._replace` takes twice as long
+            start.x, (), start.gain, start.eps, self.activation, self.merged,
+            norm=start.norm, shift=start.shift, adapters=start.adapters, gate_last=self.gate_last,
+        )  # fmt: skip
         (x,) = run_together(self.layers, call)
         if "forward" in (last := self.layers[-1]).__dict__:  # an engine's wrapper may add up the ranks' outputs
             x = last.forward(Skipped(start, [(last, x)]))

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from fp8func import compat
 from fp8func.nn import torchtitan, wrappers
 from fp8func.nn.candidates import (
     candidates,
@@ -232,8 +231,7 @@ def revert(model: Model) -> Model:
     for name, layer in (layers | frozen).items():
         _require_own_class("revert", name, layer)
     for name, layer in frozen.items():
-        holder, attribute = layer.fp8_holder()
-        weight = compat.own_tensors(holder)[0].get(attribute)
+        weight = layer.fp8_parameter()
         if not isinstance(weight, FrozenWeight) or weight.fp8_merges is None:
             raise ValueError(f"the frozen weight of {name or 'the model'} is sharded or computed; revert before that")
     for module in model.modules():

@@ -12,7 +12,8 @@ from fp8func import compat
 from fp8func.functional.linear import layer_of
 from fp8func.functional.quantize import QuantizedWeight, as_weight
 from fp8func.nn.buffers import LEAF_NAMES, Stateful, local
-from fp8func.nn.projection import Projection, run_modules
+from fp8func.nn.projection import Projection, run_modules, run_together
+from fp8func.nn.reuse import stamp
 from fp8func.recipe import Recipe, as_recipe
 from fp8func.runtime.parallel import parallel_linear
 from fp8func.stages.call import Call, Layer, Predictions
@@ -21,6 +22,7 @@ from fp8func.state.types import LinearState
 (_X_HISTORY, *_X_NAMES), (_W_HISTORY, *_W_NAMES), (_, *_G_NAMES) = LEAF_NAMES
 # For each field of `Predictions`, its buffer. A module's casts read no history.
 PREDICTIONS = ("", *_X_NAMES, "", *_W_NAMES, *_G_NAMES)
+_new = tuple.__new__  # makes a named tuple in half the time that its constructor takes
 _LOST_GATHER = (
     "a layer has lost its float8 gather, since its weight was replaced after float8_all_gather, so FSDP gathers it in "
     "high precision; call float8_all_gather after whatever rebuilds the parameters, just before fully_shard. "
@@ -54,6 +56,11 @@ class StatefulLayer(Stateful, Projection):
     def fp8_holder(self) -> tuple[nn.Module, str]:
         """The module that has the weight, and under which name."""
         return self, "weight"
+
+    def fp8_parameter(self) -> Any:
+        """The weight as its module stores it. None if it is no parameter there, as under a parametrization."""
+        holder, name = self.fp8_holder()
+        return holder._parameters.get(name)
 
     def fp8_checked(self, layer: Layer) -> Layer:
         device = layer.weight.device
@@ -95,6 +102,16 @@ class Float8Layer(StatefulLayer):
         source, cast = (w.source, w.operand(self.recipe)) if isinstance(w, QuantizedWeight) else (w, None)
         return Layer(source, bias, self.fp8_probes, state, cast, self.recipe.key, True, True)
 
+    def fp8_with_kept_cast(self) -> Layer | None:
+        kept, parameters, key = self.fp8_kept, self._parameters, self.recipe.key
+        if kept is None or (cast := kept.cast) is None or self.fp8_transposed or "bias" not in parameters:
+            return None
+        weight = parameters.get("weight")
+        if weight is None or weight is not kept.parameter or stamp(weight, key) != kept.stamp:
+            return None
+        state = _new(Predictions, map(self._buffers.get, PREDICTIONS))
+        return _new(Layer, (weight, parameters["bias"], self.fp8_probes, state, cast, key, True, True))
+
     def fp8_current_state(self, device: torch.device) -> LinearState:
         """The state that a call on this device would read."""
         if self.fp8_slot is not None:
@@ -108,7 +125,7 @@ class Float8Layer(StatefulLayer):
 
     def fp8_alone(self, x: Tensor) -> Tensor:
         if type(self._parameters.get("weight")) is nn.Parameter:
-            return run_modules((self,), Call(x, (self.fp8_own(),)))[0]
+            return run_together((self,), Call(x, ()))[0]
         weight = self.weight
         if hasattr(weight, "placements"):
             state = functools.partial(self.fp8_current_state, x.device)

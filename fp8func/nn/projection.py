@@ -11,7 +11,7 @@ from fp8func.functional.linear import apply, layer_of
 from fp8func.nn.handover import Skipped, collect, handover_of
 from fp8func.nn.obstacles import Obstacle, disturbance
 from fp8func.nn.record import Record, record
-from fp8func.nn.reuse import KeptCast, with_kept_casts
+from fp8func.nn.reuse import KeptCast, may_reuse, with_kept_casts
 from fp8func.ops import required
 from fp8func.recipe import Recipe
 from fp8func.runtime.run import is_one_stage, run, run_planned
@@ -41,6 +41,10 @@ class Projection(nn.Module):
     def fp8_own(self) -> Layer:
         """This layer's share of a call, with its parameters and buffers just as they are."""
         raise NotImplementedError
+
+    def fp8_with_kept_cast(self) -> Layer | None:
+        """A shortcut for `fp8_own` and then `with_kept_casts`, if the kept cast is current; otherwise None."""
+        return None
 
     def fp8_checked(self, layer: Layer) -> Layer:
         """`layer` with sound buffers."""
@@ -137,9 +141,34 @@ def _record_call(modules: Sequence[Projection], call: Call) -> None:
     record(records, "ran", ALONE if _is_alone(call) else FUSED if is_one_stage(call) else COMPOSED)
 
 
-def run_together(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
-    """The outputs of a call with these modules as its layers."""
-    return run_modules(modules, Call(call.x, tuple([module.fp8_own() for module in modules]), *call[2:]))
+def _run_by_plan(modules: Sequence[Projection], call: Call) -> Sequence[Tensor] | None:
+    """The outputs of a call that renews no state, if a plan serves it; otherwise None."""
+    if (outcome := run_planned(call)) is None:
+        return None
+    how = FUSED if len(modules) > 1 or not _is_alone(call) else ALONE
+    for module in modules:
+        module.fp8_record.ran = how
+    return outcome[0]
+
+
+def _run_with_kept_casts(modules: Sequence[Projection], start: Call) -> Sequence[Tensor] | None:
+    """A shortcut for the usual call with `reuse_weights`, in which every cast is current; None for any other."""
+    first = modules[0]
+    if not (may_reuse(first, start) and first.fp8_slot is None and getattr(start.x, "requires_grad", False)):
+        return None
+    layers = []
+    for module in modules:
+        if (layer := module.fp8_with_kept_cast()) is None:
+            return None
+        layers.append(layer)
+    return _run_by_plan(modules, Call._make((start.x, tuple(layers)) + start[2:]))
+
+
+def run_together(modules: Sequence[Projection], start: Call) -> Sequence[Tensor]:
+    """The outputs of a call that has these modules as its layers, and all else from `start`."""
+    if modules[0].fp8_kept is not None and (outputs := _run_with_kept_casts(modules, start)) is not None:
+        return outputs
+    return run_modules(modules, Call(start.x, tuple([module.fp8_own() for module in modules]), *start[2:]))
 
 
 def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
@@ -154,13 +183,11 @@ def run_modules(modules: Sequence[Projection], call: Call) -> Sequence[Tensor]:
         return outputs
     has_backward = torch.is_grad_enabled() and getattr(call.x, "requires_grad", False)
     flags = [False] * len(modules) if has_backward else _without_backward(modules, call)
-    if modules[0].fp8_kept is not None and True not in flags:
-        call = with_kept_casts(modules, call)
-    if True not in flags and (planned := run_planned(call)) is not None:
-        how = ALONE if _is_alone(call) else FUSED
-        for module in modules:
-            module.fp8_record.ran = how
-        return planned[0]
+    if True not in flags:
+        if modules[0].fp8_kept is not None and may_reuse(modules[0], call):
+            call = with_kept_casts(modules, call)
+        if (planned := _run_by_plan(modules, call)) is not None:
+            return planned
     if True in flags and (call.layers[0].weight.is_meta or not compat.is_outermost()):
         flags = [False] * len(flags)
     if True not in flags or (outcome := run_planned(final := _recording(modules, flags, call))) is None:

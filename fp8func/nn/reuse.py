@@ -1,7 +1,7 @@
 """Keep each weight's cast from its first use in a step of training until the update that ends the step.
 
-A fused optimizer moves no version counter, so the update must drop the casts. Only the writes in between are left for
-the counter to show.
+A fused optimizer moves no version counter, so the update itself drops the casts. The counter only has to show the
+writes to a weight within a step.
 """
 
 import functools
@@ -22,22 +22,33 @@ from fp8func.runtime import checks
 from fp8func.stages.call import Call, Layer
 
 
+class _SealedCast(tracing.Sealed, Operand):
+    """A kept cast. Only plans read its tensors, so they can test it by its seal."""
+
+
+def stamp(weight: Tensor, recipe: str) -> tuple[Any, ...]:
+    """What must stay the same for a cast of this weight to stay current."""
+    return weight.data_ptr(), compat.versions((weight,)), weight.requires_grad, recipe
+
+
 class KeptCast:
-    """One layer's, as its `fp8_kept`."""
+    """A layer's `fp8_kept`: the cast of its weight in this step, if it has made one."""
 
     cast: Operand | None = None
-    stamp: tuple[Any, ...] | None = None  # of the weight that was cast
-    weight: Tensor | None = None  # an alias, so that no other tensor gets its address
-    parameter = 0  # the id of that weight's parameter
+    parameter: Tensor | None = None  # the one that was cast
+    stamp: tuple[Any, ...] | None = None  # its stamp at that time
+    alias: Tensor | None = None  # holds its memory, so that no other tensor gets the address in the stamp
 
     def __init__(self, stepped: set[int]) -> None:
         self.stepped = stepped  # the ids of the optimizer's parameters
 
-    def is_of(self, layer: Layer) -> bool:
-        return self.stamp is not None and self.stamp == _stamp(layer)
+    def is_current(self, module: Any, layer: Layer) -> bool:
+        if self.cast is None or self.parameter is not module.fp8_parameter():
+            return False
+        return self.stamp == stamp(layer.weight, layer.recipe)
 
     def drop(self) -> None:
-        self.cast = self.stamp = self.weight = None
+        self.cast = self.parameter = self.stamp = self.alias = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has no optimizer that would drop its casts, so it keeps none."""
@@ -48,12 +59,12 @@ _all_kept: weakref.WeakSet[KeptCast] = weakref.WeakSet()
 
 
 def _drop_stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Compiled code moves the version counters, so it needs no help."""
+    """Drop the casts of the weights that an optimizer has changed. A compiled step moves their version counters."""
     if torch.compiler.is_compiling() or not (held := [kept for kept in _all_kept if kept.cast is not None]):
         return
     stepped = _parameter_ids(optimizer)
     for kept in held:
-        if kept.parameter in stepped:
+        if id(kept.parameter) in stepped:
             kept.drop()
 
 
@@ -67,13 +78,11 @@ def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def _stamp(layer: Layer) -> tuple[Any, ...]:
-    return layer.weight.data_ptr(), compat.versions([layer.weight]), layer.weight.requires_grad, layer.recipe
-
-
 @tracing.planned
-def _cast_together(keys: tuple[str, ...], weights: Sequence[Tensor], scales: Sequence[Scales]) -> list[Operand] | None:
-    """Both layouts of each weight. None for a state that the layer's own checks have yet to mend."""
+def _cast_together(
+    keys: tuple[str, ...], weights: Sequence[Tensor], scales: Sequence[Scales]
+) -> list[tuple[Operand, tracing.Seal]] | None:
+    """Both layouts of each weight, and a seal for them. None if a state is damaged, and has yet to be mended."""
     tracing.pin((weights, scales))
     try:
         for weight, own in zip(weights, scales, strict=True):
@@ -84,67 +93,74 @@ def _cast_together(keys: tuple[str, ...], weights: Sequence[Tensor], scales: Seq
     for recipe, weight, own in zip(map(resolve, keys), weights, scales, strict=True):
         spec = CastSpec(recipe.weight, True, True, "amax" if recipe.weight.kind == "delayed" else "", recipe.emulate)
         cast = (ops.cast if weight.ndim == 2 else cast_stack)(spec, Source(weight), own)
-        casts.append(Operand(cast.rows, cast.columns, cast.scale, cast.seen))
-    return casts
+        casts.append(_SealedCast(cast.rows, cast.columns, cast.scale, cast.seen))
+    return [(cast, tracing.seal_for(cast)) for cast in casts]
+
+
+@functools.cache
+def _needs_only_casts(key: str) -> bool:
+    """Whether float8 GEMMs are all that read a weight with this recipe."""
+    recipe = resolve(key)
+    return not (recipe.higher_order or {"output", "grad_input"} & set(recipe.high_precision))
 
 
 def _can_keep(layer: Layer) -> bool:
-    """Whether float8 GEMMs are all that read the weight, and it is not cast already."""
-    recipe, state = resolve(layer.recipe), layer.state
-    if layer.cast is not None or recipe.higher_order or {"output", "grad_input"} & set(recipe.high_precision):
+    if layer.cast is not None or not _needs_only_casts(layer.recipe):
         return False
-    is_plain = compat.is_plain(layer.weight, state.weight_scale, state.weight_initialized)
+    is_plain = compat.is_plain(layer.weight, layer.state.weight_scale, layer.state.weight_initialized)
     return is_plain and not layer.weight.is_inference()
 
 
 def _is_whole(weight: Any) -> bool:
-    """Not sharded by FSDP2, tensor parallelism, FSDP1 or ZeRO-3, whose savings a whole cast would undo."""
+    """Whether neither FSDP, tensor parallelism nor ZeRO-3 has sharded it. A whole cast would undo their savings."""
     return type(weight) is nn.Parameter and not (hasattr(weight, "_fsdp_flattened") or is_partitioned(weight))
 
 
-def _parameter(module: Any) -> Any:
-    holder, name = module.fp8_holder()
-    return compat.own_tensors(holder)[0].get(name)
-
-
-def _changes_only_in_steps(module: Any, stepped: set[int]) -> bool:
-    """A weight that another optimizer trains could change at any time. A replica of `nn.DataParallel` has no weight."""
-    weight = _parameter(module)
+def _changes_only_in_steps(weight: Any, stepped: set[int]) -> bool:
+    """A weight that another optimizer trains could change at any time. A replica of `nn.DataParallel` has None."""
     return _is_whole(weight) and (id(weight) in stepped or not weight.requires_grad)
 
 
-def _renew(modules: list[tuple[Any, Layer]]) -> None:
-    stale = []
-    for module, layer in modules:
-        module.fp8_kept.drop()
-        if _can_keep(layer) and _changes_only_in_steps(module, module.fp8_kept.stepped):
-            module.fp8_kept.parameter = id(_parameter(module))
-            stale.append((module.fp8_kept, layer))
-    if not stale:
+def _renew(stale: list[tuple[Any, Layer]]) -> None:
+    """Drop these modules' casts, and make new ones for those that may keep one."""
+    renewed, keys, aliases, scales = [], [], [], []
+    for module, layer in stale:
+        kept, parameter = module.fp8_kept, module.fp8_parameter()
+        kept.drop()
+        if _can_keep(layer) and _changes_only_in_steps(parameter, kept.stepped):
+            renewed.append((kept, parameter, stamp(layer.weight, layer.recipe)))
+            keys.append(layer.recipe)
+            aliases.append(layer.weight.detach())
+            scales.append(layer.state.weight)
+    if not renewed or (casts := _cast_together(tuple(keys), aliases, scales)) is None:
         return
-    keys, weights, scales = zip(*[(layer.recipe, layer.weight, layer.state.weight) for _, layer in stale], strict=True)
-    with torch.no_grad():
-        casts = _cast_together(keys, weights, scales)
-    for (kept, layer), cast in zip(stale, casts or (), strict=False):
-        kept.cast, kept.stamp, kept.weight = cast, _stamp(layer), layer.weight.detach()
+    for i, (kept, parameter, own_stamp) in enumerate(renewed):
+        cast, seal = casts[i]
+        cast.seal = seal
+        kept.cast, kept.parameter, kept.stamp, kept.alias = cast, parameter, own_stamp, aliases[i]
+
+
+def may_reuse(first: nn.Module, call: Call) -> bool:
+    """Whether this is a call of eager training, given its first module. A loss casts its weight in its own way."""
+    if not (compat.is_eager() and torch.is_grad_enabled() and first.training) or call.loss is not None:
+        return False
+    return not (getattr(call.x, "is_cuda", False) and step.is_capturing())  # a replay must cast the weight that it finds
 
 
 def with_kept_casts(modules: Sequence[Any], call: Call) -> Call:
-    """The call with its weights cast already, if it is one of eager training. A loss casts its weight otherwise."""
-    if not (compat.is_eager() and torch.is_grad_enabled() and modules[0].training) or call.loss is not None:
-        return call
-    if call.layers[0].weight.is_cuda and step.is_capturing():  # a replay must cast the weight that it finds
-        return call
-    pairs = [(module.fp8_kept, layer) for module, layer in zip(modules, call.layers, strict=True)]
-    if stale := [(modules[i], it) for i, (kept, it) in enumerate(pairs) if kept is not None and not kept.is_of(it)]:
+    """The call with its weights cast already. Casts that are missing or stale are made now."""
+    pairs = list(zip(modules, call.layers, strict=True))
+    reusing = [(module, layer) for module, layer in pairs if module.fp8_kept is not None]
+    if stale := [(module, layer) for module, layer in reusing if not module.fp8_kept.is_current(module, layer)]:
         _renew(stale)
-    layers = [layer if kept is None or kept.cast is None else _with_cast(layer, kept.cast) for kept, layer in pairs]
-    return Call(call.x, tuple(layers), *call[2:])
+    return Call(call.x, tuple([_with_cast(layer, module.fp8_kept) for module, layer in pairs]), *call[2:])
 
 
-def _with_cast(layer: Layer, cast: Operand) -> Layer:
-    """A third of the cost of `_replace`."""
-    return Layer(layer.weight, layer.bias, layer.probe, layer.state, cast, layer.recipe, layer.module, layer.recast)
+def _with_cast(layer: Layer, kept: KeptCast | None) -> Layer:
+    if kept is None or (cast := kept.cast) is None:
+        return layer
+    weight, bias, probe, state, _, recipe, module, recast = layer  # `_replace` takes three times as long
+    return Layer(weight, bias, probe, state, cast, recipe, module, recast)
 
 
 def drop_casts(layers: Sequence[Any]) -> None:
@@ -154,7 +170,7 @@ def drop_casts(layers: Sequence[Any]) -> None:
 
 
 def _stop(given: "weakref.WeakKeyDictionary[Any, weakref.ref[KeptCast]]") -> None:
-    """A layer may have been reverted or frozen since, or have been given another `KeptCast`."""
+    """Take back what `start` gave, unless a layer was reverted or frozen since, or got another `KeptCast`."""
     for layer, kept in list(given.items()):
         if vars(layer).get("fp8_kept") is kept():
             vars(layer).pop("fp8_kept", None)
@@ -163,7 +179,7 @@ def _stop(given: "weakref.WeakKeyDictionary[Any, weakref.ref[KeptCast]]") -> Non
 def start(layers: Sequence[Any], optimizer: torch.optim.Optimizer, owner: object) -> Any:
     """Let trainable layers keep their casts while `owner` lives, or until the result is called."""
     stepped = _parameter_ids(optimizer)
-    given = [(layer, KeptCast(stepped)) for layer in layers if _changes_only_in_steps(layer, stepped)]
+    given = [(layer, KeptCast(stepped)) for layer in layers if _changes_only_in_steps(layer.fp8_parameter(), stepped)]
     if layers and not given:
         raise ValueError(
             "reuse_weights found no float8 layer whose whole weight this optimizer holds; pass the optimizer of those "

@@ -7,7 +7,7 @@ passes a step has, and from then on a step ends with its last pass, where no che
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from fp8func import compat
 from fp8func.nn.linear import StatefulLayer
 from fp8func.nn.update import passengers, update_model
+
+Owner = TypeVar("Owner")
 
 # Passes after which a step ends where the gradients show no steps. It is odd, so as not to fall on the last pass of a
 # long first step, after which the user may yet want its metrics.
@@ -27,13 +29,16 @@ _NEEDS_GROUP = (
 )
 
 
-def _weak_hook(method: Callable[[], None]) -> Callable[[Tensor], None]:
-    """The garbage collector cannot always see through a tensor's hooks, so a strong one could keep a model for good."""
-    reference = weakref.WeakMethod(method)
+def _weak_hook(owner: Owner, method: Callable[[Owner], None]) -> Callable[[Tensor], None]:
+    """A tensor's hook that calls a method of `owner` while that lives.
+
+    The garbage collector cannot always see through a tensor's hooks, so a strong reference could keep a model for good.
+    """
+    reference = weakref.ref(owner)
 
     def hook(_: Tensor) -> None:
         if (alive := reference()) is not None:
-            alive()
+            method(alive)
 
     return unserializable_hook(hook)
 
@@ -72,7 +77,7 @@ class _Witness:
         if self.handle is not None:
             self.handle.remove()
         self.parameter = parameter
-        self.handle = None if parameter is None else parameter.register_hook(_weak_hook(self.look))
+        self.handle = None if parameter is None else parameter.register_hook(_weak_hook(self, _Witness.look))
 
 
 class Clock:
@@ -80,7 +85,7 @@ class Clock:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.hook = _weak_hook(self._note_pass)  # for the layers' probes
+        self.hook = _weak_hook(self, Clock._note_pass)  # for the layers' probes
         self.witness = _Witness()
         self.tasks: set[int] = set()  # the running backward pass, and those nested in it
         self.lengths: list[int] = []  # of the last two steps, in passes

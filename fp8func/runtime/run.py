@@ -97,6 +97,8 @@ def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
     tracing.pin((call.layers, call.adapters, call.loss, call.scatter))
     tracing.pin((call.x.shape[-1], None if call.route else call.gain, call.shift))
     tracing.pin_requires_grad(general.flatten(call))
+    # A module's damaged buffer is no error: it is mended by the first call that reads it, or else by the update.
+    tracing.ignore_if_unused([layer.state for layer in call.layers if layer.module])
     if call.route is not None:
         call.route.is_shared(call.x)
     return passes.forward(stage, call, compat.has_saved_tensor_hooks())

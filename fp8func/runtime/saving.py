@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8func.ops import Float8, Route, Source
+from fp8func.ops import Float8, Operand, Route, Source
 from fp8func.runtime.packing import Packed, Place, fill
 from fp8func.stages.call import Call, as_tokens
-from fp8func.tracing import Symbol, trees
+from fp8func.tracing import Sealed, Symbol, trees
 
 
 class Saving(NamedTuple):
@@ -68,6 +68,14 @@ def _modules_casts(call: Call) -> set[int]:
     return {id(leaf) for leaf, _ in _leaves(casts)}
 
 
+def _leaf_of(index: int, tree: Any) -> Tensor:
+    return list(_leaves(tree))[index][0]
+
+
+def _sealed_casts(call: Call) -> list[Operand]:
+    return [layer.cast for layer in call.layers if isinstance(layer.cast, Sealed) and layer.cast.seal is not None]
+
+
 def save(saved: Any, call: Call, tokens: Tensor, renewed: Any, has_hooks: bool) -> tuple[Saving, Any, Any]:
     """How to unpack `saved`; the tensors to show; and those to hold. `tokens` is the call's input as a matrix."""
     known: list[Any] = []
@@ -76,7 +84,12 @@ def save(saved: Any, call: Call, tokens: Tensor, renewed: Any, has_hooks: bool) 
         symbols = list(scalars.values())
         known.append(symbols[0].trace.gather("statistics", [symbol.storage for symbol in symbols]))
         places = {key: Place(0, functools.partial(_scalar_in, row)) for row, key in enumerate(scalars)}
-    statistics = range(len(known))
+    for cast in _sealed_casts(call):  # held whole, so that the backward pass's plan can test it by its seal
+        for index, (leaf, role) in enumerate(_leaves(cast)):
+            if role == "part" or not leaf.ndim:  # the others are shown, as they are for a weight that is cast anew
+                places[id(leaf)] = Place(len(known), functools.partial(_leaf_of, index))
+        known.append(cast)
+    always_held = range(len(known))
     if any(leaf is tokens for leaf, _ in _leaves(saved)):  # which spares a plan the view
         places[id(tokens)] = Place(len(known), as_tokens)
         known.append(call.x if call.x.is_contiguous() else tokens)
@@ -85,7 +98,7 @@ def save(saved: Any, call: Call, tokens: Tensor, renewed: Any, has_hooks: bool) 
     shown = [
         position
         for (position, _), role in _leaves(packed.template)
-        if position not in statistics and id(tensors[position]) not in kept
+        if position not in always_held and id(tensors[position]) not in kept
         if _is_shown(tensors[position], role, has_hooks)
     ]
     held = [position for position in range(len(tensors)) if position not in shown]

@@ -47,12 +47,13 @@ def weight_totals(function: Any, edges: dict[int, int]) -> list[Tensor | None]:
     """In the eager Function's backward pass: each of these weights' `.grad`, or None where it may not be added to."""
     if function.was_hooked and compat.has_post_hooks(function):
         return []
-    nodes, totals, seen = function.next_functions, [], []
+    nodes, totals = function.next_functions, []
+    taken: dict[Any, Tensor] = {}
     for edge in edges.values():
         node = nodes[edge][0]
-        total = None if node in seen else _total(node)  # one launch must not add to a tied weight's gradient twice
+        total = None if node in taken else _total(node)  # one launch must not add to a tied weight's gradient twice
         if total is not None:
-            increment_version(total)  # a kernel writes by address
-        seen.append(node)
+            taken[node] = total
         totals.append(total)
+    increment_version(taken.values())  # a kernel writes by address, which moves no version counter
     return totals

@@ -6,6 +6,7 @@
 """
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -73,17 +74,21 @@ def _pattern(tree: Any) -> str:
     """The left side of an assignment."""
     if trees.is_branch(tree):
         return tuple_of([_pattern(child) for child in tree]) if tree else "()"
-    return "_" if tree is None else tree.storage.name
+    return tree.storage.name if isinstance(tree, Symbol) else "_"
 
 
 class _Match(Writer):
     def __init__(self, trace: Trace, constants: dict[str, Any]) -> None:
         super().__init__(trace, constants)
         self.tests: list[str] = []
-        self.arguments: list[Storage] = []
+        self.arguments: list[Storage] = []  # those outside the sealed trees
+        self.sealed: dict[str, Any] = {}  # those trees, by name
 
     def unpack(self, tree: Any) -> str:
         """The pattern that names these arguments' leaves. It notes what each must be."""
+        if (name := self.trace.sealed.get(id(tree))) is not None:
+            self.sealed[name] = tree
+            return name
         if trees.is_branch(tree):
             return tuple_of([self.unpack(child) for child in tree]) if tree else "()"
         if isinstance(tree, Symbol):
@@ -95,6 +100,14 @@ class _Match(Writer):
         name = self.trace.name("literal")
         self.tests.append(f"{name} {'is' if tree is None or type(tree) is bool else '=='} {self.constant(tree)}")
         return name
+
+    def seal_tests(self, name: str, tree: Any, used: Collection[str]) -> None:
+        """Test a sealed tree by its form. Its addresses are in the seal, so its tensors need not be touched."""
+        names, form = [storage.name for storage in storages(tree)], self.trace.name("form")
+        self.lines.append(f"{form}, {tuple_of([f'{each}_at' for each in names])} = {name}.seal")
+        self.require([f"{form} == {self.constant(tree.seal.form)}"])
+        if any(each in used for each in names):
+            self.lines.append(f"{_pattern(tree)} = {name}")
 
     def sizes(self, text: str, sizes: tuple[Size, ...]) -> list[str]:
         """Tests for the sizes that are pinned. The others get their names."""
@@ -141,11 +154,16 @@ class _Match(Writer):
             self.require([f"({' | '.join(names)}) % {ALIGNMENT} == 0"])
         self.require_conditions([each for each, start in zip(conditions, starts, strict=True) if start is None])
 
-    def write(self, arguments: Any, read: set[Storage], conditions: list[Condition]) -> None:
-        """All but the tests of sizes. The `conditions` are those on addresses."""
+    def write(self, arguments: Any, results: Any, used: Collection[str], conditions: list[Condition]) -> None:
+        """Write all tests but those of sizes. `used` has the names in `run`. The `conditions` are on addresses."""
         self.lines.append(f"{self.unpack(arguments)} = arguments")
         self.require(self.tests)
-        read = read | set(storages(variables_in([(each.left, each.right) for each in conditions])))
+        for name, tree in self.sealed.items():
+            self.seal_tests(name, tree, used)
+        read = {storage for step in self.trace.steps for storage in storages(step.arguments)}
+        read |= set(storages(variables_in([(each.left, each.right) for each in conditions])))
+        needed = read | set(storages(results))
+        self.arguments = [each for each in self.arguments if each.is_always_tested or each in needed or each.varies()]
         fixed = self.fixed_tests(read)
         tested = {id(storage.example): storage for storage in fixed}
         for storage in self.arguments:
@@ -160,8 +178,9 @@ class _Match(Writer):
 
     def parameters(self, used: dict[str, None]) -> list[str]:
         """Those of these names that it can hand on."""
-        known = {name for each in self.arguments for name in (each.name, f"{each.name}_at")}
-        known |= {variable.name for variable in self.trace.variables}
+        tensors = [*self.arguments, *storages(self.sealed)]
+        known = {name for each in tensors for name in (each.name, f"{each.name}_at")}
+        known |= {*self.sealed, *(variable.name for variable in self.trace.variables)}
         return [name for name in used if name in known]
 
 
@@ -218,6 +237,7 @@ def _function(name: str, parameters: list[str], lines: list[str]) -> str:
 def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, dict[str, Any]]:
     """The source, and its globals. Unless the plan `runs`, there is no `run`."""
     constants = {"empty": _allocator(trace.device), "has_memory": compat.has_memory, "remembered": _REMEMBERED}
+    constants["new"] = tuple.__new__
     derive, match = Writer(trace, constants), _Match(trace, constants)
     run = _Run(trace, constants, derive)
     if runs:
@@ -231,13 +251,12 @@ def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, 
     derived = tuple_of(list(run.derived))
     derive.lines.append(f"return {derived}")
 
-    read = {storage for step in trace.steps for storage in storages(step.arguments)}
-    match.write(arguments, read, [each for each in conditions if _has_address((each.left, each.right))])
+    match.write(arguments, results, run.used, [each for each in conditions if _has_address((each.left, each.right))])
     parameters = [*match.parameters(run.used), "derived"]
     match.require([f"(derived := derive({', '.join(derive.used)})) is not None"])
     match.lines.append(f"return {tuple_of(parameters)}")
-    # A tuple of another length cannot be unpacked, and a tensor without memory has no address.
-    refusal = ["except (TypeError, ValueError, RuntimeError):", "    return None"]
+    # A tuple of another length cannot be unpacked, a plain one has no seal, and a tensor without memory has no address.
+    refusal = ["except (TypeError, ValueError, AttributeError, RuntimeError):", "    return None"]
     functions = [
         _function("match", ["arguments"], ["try:", *_indented(match.lines), *refusal]),
         "@remembered\n" + _function("derive", list(derive.used), derive.lines),

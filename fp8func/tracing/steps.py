@@ -77,18 +77,3 @@ def with_shape(result: Any, shape: tuple[Any, ...]) -> Any:
         return result.trace.call(compat.unsafe_view, (result, layout.shape), layout, "unsafe_view")
     result.storage.layout = layout  # it is allocated in that shape
     return Symbol(result.trace, result.storage)
-
-
-def pin(tree: Any) -> None:
-    """Let the plan serve only calls in which these symbols have the same layouts, and these sizes the same values."""
-    for leaf in trees.leaves(tree):
-        for size in (*leaf.shape, *leaf.stride()) if isinstance(leaf, Symbol) else (leaf,):
-            if isinstance(size, Size):
-                int(size)
-
-
-def pin_requires_grad(tree: Any) -> None:
-    """Let the plan serve only calls in which the same ones of these symbols require grad."""
-    for leaf in trees.leaves(tree):
-        if isinstance(leaf, Symbol):
-            leaf.storage.is_grad_pinned = True

@@ -43,6 +43,7 @@ class Storage:
         self.origin = origin  # "argument", "buffer" or "result"
         self.address: int | None = 0  # an argument's in the traced call; None if it has no memory
         self.is_grad_pinned = False  # whether the plan depends on an argument's `requires_grad`
+        self.is_always_tested = True  # whether `match` tests an argument even if the plan does not use it
         self.example: Tensor | None = None  # an argument's tensor in the traced call
         self.parent: Storage | None = None  # the larger buffer that this one was put into
         self.offset: Any = 0  # in the parent, whose elements are float32
@@ -173,3 +174,25 @@ def storages(tree: Any) -> list[Storage]:
     """The allocations that these symbols and addresses are in."""
     symbols = (leaf.symbol if isinstance(leaf, Address) else leaf for leaf in trees.leaves(tree))
     return [symbol.storage.root for symbol in symbols if isinstance(symbol, Symbol)]
+
+
+def pin(tree: Any) -> None:
+    """Let the plan serve only calls in which these symbols have the same layouts, and these sizes the same values."""
+    for leaf in trees.leaves(tree):
+        for size in (*leaf.shape, *leaf.stride()) if isinstance(leaf, Symbol) else (leaf,):
+            if isinstance(size, Size):
+                int(size)
+
+
+def pin_requires_grad(tree: Any) -> None:
+    """Let the plan serve only calls in which the same ones of these symbols require grad."""
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, Symbol):
+            leaf.storage.is_grad_pinned = True
+
+
+def ignore_if_unused(tree: Any) -> None:
+    """Let the plan take anything in the place of those of these symbols that it neither reads nor returns."""
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, Symbol):
+            leaf.storage.is_always_tested = False

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.tracing import trees
+from fp8func.tracing.sealed import Sealed
 from fp8func.tracing.sizes import Condition, Size
-from fp8func.tracing.symbols import ALIGNMENT, Buffer, Storage, Symbol, Untraceable, dense
+from fp8func.tracing.symbols import ALIGNMENT, Buffer, Storage, Symbol, Untraceable, dense, pin
 
 _FLOATS = ALIGNMENT // 4  # from one aligned address to the next
 _MATRIX_ALIGNMENT = 512  # in bytes, as torch's allocator gives. Matrices come first, and each fills a multiple.
@@ -30,10 +31,11 @@ class Trace:
         self.steps: list[Any] = []  # until `close`, one may be an object whose own `close` gives the `Step`
         self.buffers: list[Storage] = []
         self.variables: list[Size] = []
+        self.sealed: dict[int, str] = {}  # the name of each sealed argument, by the id of its tree of symbols
         self.device: Any = None  # the first tensor's
         self.is_reusable = True  # whether later calls may use this trace's plan
         self._names = {"arguments", "stream", "empty", "has_memory", "min", "max", "type", "int"}
-        self._names |= {"run", "match", "derive", "derived", "remembered"}
+        self._names |= {"run", "match", "derive", "derived", "remembered", "new"}
 
     def name(self, wanted: str) -> str:
         """A name that nothing else in the plan has."""
@@ -73,9 +75,13 @@ class Trace:
             return tree
         if isinstance(tree, dict):
             raise TypeError(f"a plan cannot take a dict, as {name} is; pass a named tuple")
-        if fields := getattr(tree, "_fields", None):
-            return tree._make([self.symbolic(child, field, name) for field, child in zip(fields, tree, strict=True)])
-        return trees.with_children(tree, [self.symbolic(child, name, parent) for child in tree])
+        if not (fields := getattr(tree, "_fields", None)):
+            return trees.with_children(tree, [self.symbolic(child, name, parent) for child in tree])
+        symbols = tree._make([self.symbolic(child, field, name) for field, child in zip(fields, tree, strict=True)])
+        if isinstance(tree, Sealed) and tree.seal is not None:
+            symbols.seal, self.sealed[id(symbols)] = tree.seal, self.name(name)
+            pin(symbols)
+        return symbols
 
     def empty(self, name: str, layout: Buffer) -> Symbol:
         """A buffer. It is allocated before the first step that uses it, and freed after the last."""

@@ -130,6 +130,8 @@ class Writer:
             return self.expression(tree)
         if isinstance(tree, Symbol):
             return self.tensor(tree)
+        if id(tree) in self.trace.sealed:
+            return self.use(self.trace.sealed[id(tree)])
         is_traced = any(isinstance(leaf, Size | Symbol) for leaf in trees.leaves(tree))
         if not trees.is_branch(tree) or (isinstance(tree, tuple) and not is_traced and _has_names(tree)):
             return self.constant(tree)
@@ -138,4 +140,5 @@ class Writer:
             return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(tree, parts, strict=True)) + "}"
         if isinstance(tree, list):
             return f"[{', '.join(parts)}]"
-        return tuple_of(parts) if type(tree) is tuple else f"{self.constant(type(tree))}({', '.join(parts)})"
+        # A named tuple's own constructor is a Python function, and takes twice as long as `tuple.__new__`.
+        return tuple_of(parts) if type(tree) is tuple else f"new({self.constant(type(tree))}, {tuple_of(parts)})"
