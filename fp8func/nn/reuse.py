@@ -82,7 +82,12 @@ def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
 def _cast_together(
     keys: tuple[str, ...], weights: Sequence[Tensor], scales: Sequence[Scales]
 ) -> list[tuple[Operand, tracing.Seal]] | None:
-    """Both layouts of each weight, and a seal for them. None if a state is damaged, and has yet to be mended."""
+    """Both layouts of each weight, and a seal for them.
+
+    None if a state is damaged and has yet to be mended, or if a tensor has no memory, so that no plan can run.
+    """
+    if not isinstance(weights[0], tracing.Symbol):
+        return None
     tracing.pin((weights, scales))
     try:
         for weight, own in zip(weights, scales, strict=True):
@@ -105,10 +110,8 @@ def _needs_only_casts(key: str) -> bool:
 
 
 def _can_keep(layer: Layer) -> bool:
-    if layer.cast is not None or not _needs_only_casts(layer.recipe):
-        return False
-    is_plain = compat.is_plain(layer.weight, layer.state.weight_scale, layer.state.weight_initialized)
-    return is_plain and not layer.weight.is_inference()
+    """An inference tensor has no version counter."""
+    return layer.cast is None and _needs_only_casts(layer.recipe) and not layer.weight.is_inference()
 
 
 def _is_whole(weight: Any) -> bool:

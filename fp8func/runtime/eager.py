@@ -1,20 +1,22 @@
 """The one autograd Function of eager code. Its `ctx` style costs little host time, but no transform accepts it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8func import compat
+from fp8func import compat, tracing
 from fp8func.runtime import general, passes
 from fp8func.runtime.general import Flat, unflatten
 from fp8func.runtime.options import stage_for
 from fp8func.runtime.passes import Forward, Pending
 from fp8func.runtime.totals import weight_totals
 from fp8func.stages.call import AdapterGrads, Call, Renewed
-from fp8func.stages.stage import Stage
+from fp8func.stages.stage import Grads, Stage
 
+_grad_of = operator.attrgetter("grad")
 _SUMMED = (
     "before torch 2.14, zero-bubble schedules add up the gradients of layers that share an input; "
     "upgrade torch, or use another schedule, or leave out fuse"
@@ -40,17 +42,28 @@ class _Eager(torch.autograd.Function):
         form, grads = pending.backward, cotangents[:-1]
         if pending.probes:  # their amaxes bypass autograd. A prepared model learns of the pass from any one of them.
             compat.run_accumulation_hooks(pending.probes[0])
-        shown = saved[form.first_shown :]
+        shown, is_whole = saved[form.first_shown :], is_first and is_last
+        is_first_order = cotangents[-1] is None and not torch.is_grad_enabled()
+        if is_whole and is_first_order and compat.is_eager():
+            # A plan serves only plain gradients, so the usual pass needs none of the tests below.
+            found = tracing.find((passes.backward, form), _arguments(ctx, pending, grads, shown))
+            if found is not None and (run := found[0].run) is not None:
+                return run(*found[1])
         # Zero-bubble pipelines ask for the inputs' gradients first, and for the weights' later.
-        stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads, is_first)
-        if stage is not form.stage or not _is_ordinary(cotangents):
-            reports = (is_first or stage is form.stage) and not compat.in_transform()
-            flat = _general_backward(stage, pending, cotangents, saved[0], shown, reports)
-            return flat or (None,) * len(ctx.needs_input_grad)
-        amaxes = [probe.grad for probe in pending.probes]
-        totals = weight_totals(ctx, form.weight_edges) if form.weight_edges else []
-        run = passes.planned_backward if form.is_planned else passes.backward
-        return run(form, grads, shown, pending.held, amaxes, totals)
+        stage = form.stage if is_whole else _narrowed(ctx, form.stage, grads, is_first)
+        if stage is form.stage and is_first_order and grads[0] is not None and compat.is_direct(*grads):
+            run = passes.planned_backward if form.is_planned else passes.backward
+            return run(form, *_arguments(ctx, pending, grads, shown))
+        reports = (is_first or stage is form.stage) and not compat.in_transform()
+        flat = _general_backward(stage, pending, cotangents, saved[0], shown, reports)
+        return flat or (None,) * len(ctx.needs_input_grad)
+
+
+def _arguments(ctx: Any, pending: Pending, grads: Grads, shown: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The arguments of `passes.backward` after the first."""
+    edges = pending.backward.weight_edges
+    amaxes = tuple(map(_grad_of, pending.probes))
+    return grads, shown, pending.held, amaxes, weight_totals(ctx, edges) if edges else ()
 
 
 _apply = compat.eager_apply(_Eager)
@@ -70,12 +83,6 @@ def run_eager(
     for adapter in call.adapters:
         inputs += (None, None) if adapter is None else adapter[:2]
     return _apply(*inputs)[:-1], box[1]
-
-
-def _is_ordinary(cotangents: Sequence[Tensor | None]) -> bool:
-    """Whether the backward pass has plain gradients for outputs alone, and is not itself differentiated."""
-    is_first_order = cotangents[-1] is None and not torch.is_grad_enabled()
-    return is_first_order and cotangents[0] is not None and compat.is_direct(*cotangents)
 
 
 def _general_backward(

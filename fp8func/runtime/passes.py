@@ -57,6 +57,12 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
+def _as_token(tensor: Any, others: Any) -> Tensor:
+    """Autograd will give it a history. So it needs an alias, unless a plan has made it and returns it nowhere else."""
+    is_buffer = isinstance(tensor, tracing.Symbol) and tensor.is_whole() and tensor.storage.origin == "buffer"
+    return tensor if is_buffer and tensor.storage not in tracing.storages(others) else _detached(tensor)
+
+
 def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
     tokens = as_tokens(call.x)
     matrices, renewed, saved = stage.forward(call._replace(x=tokens))
@@ -67,7 +73,7 @@ def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
     # A hook costs more than a launch, so there a tensor that is shown anyway serves as the token.
     is_token_shown = has_hooks and bool(shown) and shown[0].dtype.is_floating_point
     if is_token_shown:
-        token, shown = _detached(shown[0]), shown[1:]
+        token, shown = _as_token(shown[0], (outputs, renewed, shown[1:], held)), shown[1:]
     else:
         token = tracing.empty("token", tracing.dense((1,), outputs[0].dtype), outputs[0])
     backward = Backward(stage, call, saving, is_token_shown)

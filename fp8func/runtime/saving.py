@@ -101,6 +101,8 @@ def save(saved: Any, call: Call, tokens: Tensor, renewed: Any, has_hooks: bool) 
         if position not in always_held and id(tensors[position]) not in kept
         if _is_shown(tensors[position], role, has_hooks)
     ]
+    # The first one becomes the token if it is floating-point. One that a plan has made needs no alias for that.
+    shown.sort(key=lambda position: (not tensors[position].dtype.is_floating_point, position < len(known)))
     held = [position for position in range(len(tensors)) if position not in shown]
     saving = Saving(packed.template, shown + held, bool(scalars))
     return saving, tuple([tensors[i] for i in shown]), tuple([tensors[i] for i in held])

@@ -71,6 +71,7 @@ def planned(function: Function) -> Function:
     """Run a function by its plan. On symbols, its steps join their trace instead.
 
     Its first argument must be hashable, and hold no tensor. The others are trees, in which integers may vary.
+    The key of its plans is the pair of the function and that first argument.
     """
     names = list(inspect.signature(function).parameters)[1:]
 
