@@ -20,7 +20,7 @@ class GatherStatus(NamedTuple):
 
 
 def fsdp_versions(model: nn.Module) -> dict[nn.Module, int]:
-    """For each module inside one that is sharded: 1 or 2."""
+    """For each module inside one that is sharded, the version of FSDP: 1 or 2."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:  # slow to import
         return {}
     versions: dict[nn.Module, int] = {}
@@ -36,7 +36,7 @@ def _is_wrapped(layer: Any) -> bool:
 
 
 def gather_status(layers: Sequence[Any], version: int | None) -> GatherStatus:
-    """Of a module that has these float8 layers, or none. Before any sharding, it tells what `float8_all_gather` did."""
+    """The status of a module with these float8 layers. Before any sharding, it tells what `float8_all_gather` did."""
     if not layers:
         return GatherStatus(HIGH_PRECISION if version else None)
     if isinstance(layers[0], InferenceLayer):

@@ -122,7 +122,7 @@ def _adapter_of(caller: Any, layer: Any) -> Adapter | Obstacle | None:
 
 
 def adapters_of(callers: Sequence[Any], layers: Sequence[nn.Module]) -> Adapters | Obstacle:
-    """For one call that stands for calling each of `callers`, which is its layer or a module around that."""
+    """The adapters of one call that stands for calling all `callers`. Each is its layer, or a module around that."""
     adapters: list[Any] = [_adapter_of(caller, layer) for caller, layer in zip(callers, layers, strict=True)]
     for adapter in adapters:
         if isinstance(adapter, Obstacle):
@@ -134,7 +134,7 @@ def adapters_of(callers: Sequence[Any], layers: Sequence[nn.Module]) -> Adapters
 
 
 def note_for(module: nn.Module, readers: tuple[Any, ...]) -> Handover | Obstacle:
-    """For layers of this module that read one input. A LoRA that is not plain runs by itself, around its layer.
+    """The note for this module's layers that read one input. A LoRA that is not plain runs by itself, around its layer.
 
     A layer inside any other module stays out. That module may lend it another weight for the length of its own call,
     as peft's does for `target_parameters`.

@@ -18,7 +18,7 @@ from fp8func.nn.projection import Projection, projection_in
 
 
 def _is_another_input(value: Any, x: Tensor) -> bool:
-    """As in cross-attention, where not all the layers read `x` after all."""
+    """Whether an argument may be a second input, as in cross-attention, where not all the layers read `x`."""
     return isinstance(value, Tensor) and value is not x and value.ndim == x.ndim and value.shape[-1] == x.shape[-1]
 
 

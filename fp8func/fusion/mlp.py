@@ -35,9 +35,9 @@ class _Trial:
         self.before: list[nn.Module] = []
         self.layers: list[Any] = []
         self.callers: list[nn.Module] = []  # each of those layers, or the adapter around it
-        self.between: list[nn.Module] = []  # those whose own code is part of the fused call
+        self.between: list[nn.Module] = []  # the children whose own code is part of the fused call
         self.after: list[nn.Module] = []
-        self.given: list[Tensor] = []  # by the layers
+        self.given: list[Tensor] = []  # the outputs that the first layers were made to give
         self.latest = self._fresh(layers[0].fp8_features[1])  # the one tensor that may go on outside the activation
         recorder.training, recorder.call_child = case.training, self._call
         with operators:
@@ -94,7 +94,7 @@ class MLP:
     """The children before the first layer and after the last are called as ever. The rest run as one fused call."""
 
     callers: tuple[Any, ...] = ()  # empty unless an adapter was around one of the layers
-    gate_last = False  # as in a pickle from 0a3256e
+    gate_last = False  # an earlier release's pickle lacks this attribute
 
     def __init__(self, trial: _Trial, way: _Way, ranks: tuple[int, ...], settings: Settings) -> None:
         order, self.activation, self.gate_last = way
@@ -107,7 +107,7 @@ class MLP:
         self.ranks, self.settings = ranks, (settings,)
 
     def adapters(self, module: nn.Module, x: Tensor) -> Adapters | Obstacle:
-        """Those of a fused call, or why there can be none."""
+        """The adapters for a fused call of this MLP, or why there can be no such call."""
         if x.ndim not in self.ranks:
             return Obstacle(UNEXAMINED, module)
         callers = self.callers
@@ -126,7 +126,7 @@ class MLP:
         return adapters_of(callers, self.layers) if callers else why_apart(*self.layers, last=self.layers[-1]) or ()
 
     def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
-        """A norm just before the first layer joins the call."""
+        """Run the whole module. A norm just before the first layer joins the fused call."""
         for child in self.before[:-1]:
             x = child(x)
         if not self.before:
@@ -140,7 +140,7 @@ class MLP:
         return self.run_from(start._replace(adapters=adapters))
 
     def run_from(self, start: Call) -> Tensor:
-        """All but the children before the first layer. `start` has the input, and perhaps a norm and adapters."""
+        """Run the module from its first layer on. `start` has the input, and perhaps a norm and adapters."""
         call = Call(  # `start._replace` takes twice as long
             start.x, (), start.gain, start.eps, self.activation, self.merged,
             norm=start.norm, shift=start.shift, adapters=start.adapters, gate_last=self.gate_last,

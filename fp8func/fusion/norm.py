@@ -92,7 +92,7 @@ def find_norm(module: nn.Module) -> "FusedNorm | None":
 
 
 class FusedNorm(Patch):
-    centres = False  # as in a pickle from 0a3256e
+    centres = False  # an earlier release's pickle lacks this attribute
     names: tuple[str, ...] = ("weight",)  # of its parameters
 
     def __init__(

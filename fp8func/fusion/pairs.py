@@ -42,7 +42,7 @@ class Readers:
         self.layers: tuple[Any, ...] = tuple([projection_in(compat.children(module)[name]) for name in names])
 
     def adapters(self, module: nn.Module, x: Tensor) -> Adapters | Obstacle:
-        """Those of a fused call, or why there can be none."""
+        """The adapters for a fused call of these layers, or why there can be no such call."""
         children = compat.children(module)
         callers = [children.get(name) for name in self.names]
         if all(map(operator.is_, callers, self.layers)):
@@ -60,7 +60,7 @@ class Block:
         self.examined, self.patch = type(self.module).forward, vars(self.module).get("fp8_patch")
 
     def obstacle(self, parent: nn.Module) -> Obstacle | None:
-        """What could see its input before that code does."""
+        """Whatever could see the block's input before its own code does; None if nothing can."""
         module, patch = self.module, self.module.__dict__.get("fp8_patch")
         if compat.children(parent).get(self.name) is not self.module:
             return Obstacle(CHANGED, parent)
@@ -101,7 +101,7 @@ class Pair(Reporter):
         return start._replace(adapters=adapters) if adapters else start
 
     def _apart(self, x: Any) -> Any:
-        """The norm's output. The parent's own layers may still share it."""
+        """Run the norm by itself. The parent's own layers may still share one cast of its output."""
         y, layers = getattr(self.parent, self.norm_name)(x), self.readers.layers
         can_share = self.block is None and len(layers) > 1 and probe.is_tokens(y)
         note = note_for(self.parent, layers) if can_share else None
@@ -113,7 +113,7 @@ class Pair(Reporter):
             self.report(start)
             return self._apart(x)
         self.report(None)
-        if isinstance(self.readers, MLP):  # its patch runs it
+        if isinstance(self.readers, MLP):  # the block's patch will run the call
             return Skipped(start, [])
         layers = self.readers.layers
         return Skipped(start, list(zip(layers, run_together(layers, start), strict=True)))
@@ -170,7 +170,7 @@ class FusedPairs(Patch):
 
 
 def _readers(module: nn.Module, method: dataflow.Method, uses: dataflow.Uses | None) -> Readers | None:
-    """A pair runs its readers when the norm is called. So the code in between must not be able to change them."""
+    """The layers that read a tensor, if the code before their calls cannot change them: a pair runs them early."""
     children = compat.children(module)
     if uses is None or not all(projection_in(children.get(name)) for name in uses.readers):
         return None
@@ -207,7 +207,7 @@ def _pair(parent: nn.Module, norm: str) -> Pair | None:
 
 
 def find_pairs(module: nn.Module) -> FusedPairs | None:
-    """The module's children must have their patches."""
+    """The patch for a module with such pairs. Its children must have their own patches already."""
     norms = [name for name, child in module.named_children() if isinstance(vars(child).get("fp8_patch"), FusedNorm)]
     if not norms or not layers_in(module):
         return None

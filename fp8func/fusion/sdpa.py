@@ -44,7 +44,10 @@ def _to_additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _shared(mask: Tensor, dtype: torch.dtype, module: nn.Module) -> Tensor:
-    """A module that comes again starts a new pass. The mask may have new values then, even at the same version."""
+    """The additive mask that the layers of one pass share.
+
+    A module that comes again starts a new pass. The mask may have new values then, even at the same version.
+    """
     known, version = _conversions.get(mask), compat.versions([mask])
     if known is None or id(module) in known.users or known.version != version or known.additive.dtype != dtype:
         for old in list(_conversions)[: 1 - _MOST_MASKS]:
@@ -63,14 +66,14 @@ def _can_share(mask: Any) -> bool:
 
 
 def _would_repeat(mask: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Older releases of transformers have another test, and repeat the heads themselves."""
+    """Whether transformers would repeat the heads. False in its older releases, whose test takes other arguments."""
     test: Any = getattr(sys.modules[_SDPA], "use_gqa_in_sdpa", None)
     return test is not None and test.__code__.co_argcount == 3 and not test(mask, key, value)
 
 
 @functools.cache
 def _targets(heads: int, dtype: torch.dtype) -> tuple[Target, ...]:
-    """For queries, keys and values, with the layouts that torch would give them."""
+    """The targets for queries, keys and values, with the layouts that torch would give them."""
     return Target(heads, dtype, True), Target(heads, dtype, False), Target(heads, dtype, False)
 
 

@@ -46,7 +46,7 @@ def _rebuilt(function: types.FunctionType, scope: dict[str, Any], closure: Any) 
 
 
 class _Globals(dict[str, Any]):
-    """A Python module's globals, as they are at each lookup, but for some."""
+    """A Python module's globals with some overridden. The others are read from the module at each lookup."""
 
     def __init__(self, scope: dict[str, Any], overrides: dict[str, Any]) -> None:
         super().__init__({name: value for name, value in scope.items() if name.startswith("__")} | overrides)

@@ -63,7 +63,7 @@ def _forward_obstacle(layer: nn.Module) -> str | None:
 
 
 def stored_weight(layer: Any, name: str = "weight") -> Any:
-    """Reading a parametrized weight would run the parametrization, and spectral norm's has side effects."""
+    """The weight, or a tensor behind a parametrized one. Running a parametrization can have side effects."""
     if is_parametrized(layer, name):
         return next(iter([*layer.parametrizations[name].parameters(), *layer.buffers()]))
     return getattr(layer, name)
@@ -91,7 +91,7 @@ def _experts_obstacle(module: nn.Module) -> str | None:
     if is_titan_experts(module):
         is_known = not torchtitan.has_own_code(module)
     elif has_flags(module):
-        is_known = hasattr(type(module).forward, "__wrapped__")  # as the one that transformers dispatches through is
+        is_known = hasattr(type(module).forward, "__wrapped__")  # transformers' own method is such a wrapper
     else:
         is_known = type(module).forward is llama4_base(module).forward  # type: ignore[union-attr]
     if not is_known:
@@ -146,7 +146,7 @@ def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
 
 
 def count_weights(module: Any) -> int:
-    """Of a linear layer or a module of experts, without reading a weight, which may be computed."""
+    """The number of weights in a linear layer or a module of experts. It does not compute a parametrized layer's."""
     if is_linear(module):
         return module.in_features * module.out_features if isinstance(module, nn.Linear) else module.nx * module.nf
     if isinstance(module, FrozenExperts):

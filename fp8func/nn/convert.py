@@ -77,7 +77,7 @@ def original_class(layer: nn.Module) -> type:
 
 
 def _set_class(layer: nn.Module, cls: type) -> None:
-    """A parametrization is a subclass that torch makes for the one layer. It has to stay on top."""
+    """Change a layer's class. A parametrized layer has a subclass of its own, which has to stay on top."""
     if is_parametrized(layer):
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
     old = type(layer).forward
@@ -101,7 +101,7 @@ def _set_fast_paths(model: nn.Module) -> None:
 
 
 def _warn_of_experts(model: nn.Module, offered: bool) -> None:
-    """Those that were `offered` to the filter, or are named in another warning, need none."""
+    """Warn of experts that stay in high precision, unless they were `offered` to the filter, in a known layout."""
     left = {
         module: own
         for module, own in stacked_experts(model).items()

@@ -9,11 +9,11 @@ from fp8func import compat
 from fp8func.runtime import checks
 from fp8func.stages.call import Adapters, Call
 
-Outputs = list[tuple[nn.Module, Tensor]]  # those that their layers have yet to collect
+Outputs = list[tuple[nn.Module, Tensor]]  # each layer that has yet to collect its output, with that output
 
 
 def collect(outputs: Outputs, layer: nn.Module) -> Any:
-    """None if the layer has none there."""
+    """Take this layer's output off the list; None if it has none there."""
     for i, (reader, output) in enumerate(outputs):
         if reader is layer:
             del outputs[i]
@@ -22,7 +22,7 @@ def collect(outputs: Outputs, layer: nn.Module) -> Any:
 
 
 class Handover:
-    """A note on a tensor that names its readers. The first runs them all, on that very tensor."""
+    """A note on a tensor that names the layers that read it. The first of them to be called runs them all."""
 
     def __init__(self, readers: tuple[Any, ...], callers: tuple[Any, ...], adapters: Adapters) -> None:
         self.readers = readers
@@ -86,7 +86,7 @@ def hand_over(x: Any, note: Handover) -> Any:
 
 
 def take_back(x: Any) -> None:
-    """After the call of the readers' module, which may have kept or returned its input."""
+    """Void the note once the readers' module has run, since that may have kept or returned its input."""
     if torch.compiler.is_compiling():
         x.fp8_handover.outputs = []
     else:

@@ -17,7 +17,10 @@ from fp8func.nn.record import record
 
 @functools.cache
 def _method(original: Callable[..., Any]) -> Callable[..., Any]:
-    """It has the original's signature. With anything but a plain method, Dynamo would compile each layer anew."""
+    """The forward method of a patched module, with the original's signature.
+
+    It is a plain method, since with anything else Dynamo would compile each layer anew.
+    """
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         patch = getattr(self, "fp8_patch", None)  # gone after `revert`, though another library may have wrapped this
@@ -35,7 +38,7 @@ _CODE = _method(nn.Identity.forward).__code__
 
 
 def _is_ours(forward: Any) -> bool:
-    """torch 2.11's Dynamo gets other comparisons of methods wrong."""
+    """Whether it is a patch's method. This compares code, since torch 2.11's Dynamo compares methods wrongly."""
     return getattr(forward, "__code__", None) is _CODE
 
 
@@ -72,7 +75,7 @@ class Patch(Reporter):
         return _method(self.examined)
 
     def install(self) -> None:
-        """Inside the module's wrapper, if it has one."""
+        """Put this patch on its module: inside the wrapper of the forward method, if there is one."""
         module = self.module
         vars(module).update(self.attributes())
         if is_overridden(module):
@@ -91,7 +94,7 @@ class Patch(Reporter):
         return type(module).forward is self.examined and not compat.is_compiled(module)
 
     def _reinstall(self) -> bool:
-        """A pretrained transformers model gives its norms their class's method back in each `train` and `eval`."""
+        """Put the patch back, if it can be. transformers resets a norm's method in each `train` and `eval`."""
         if torch.compiler.is_compiling() or vars(self.module).get("fp8_patch") is not self:
             return False
         if is_overridden(self.module):
@@ -100,13 +103,13 @@ class Patch(Reporter):
         return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle holds a method as its name, which is looked up next, before the module has its attributes."""
+        """Install the patch now: pickle next looks up the module's method by name, before restoring its attributes."""
         vars(self).update(state)
         self.install()
 
 
 def _replica(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` copies attributes as they are, so a patch would run the original's layers."""
+    """A copy for `nn.DataParallel`, without the patch, which would run the original's layers."""
     replica = getattr(type(module), compat.REPLICATE)(module)
     unfuse(replica)
     return replica

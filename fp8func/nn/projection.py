@@ -34,7 +34,7 @@ class Projection(nn.Module):
 
     @property
     def fp8_features(self) -> tuple[int, int]:
-        """How many it gives, and how many it takes."""
+        """The numbers of its output features and of its input features."""
         own: Any = self
         return (own.nf, own.nx) if self.fp8_transposed else (own.out_features, own.in_features)
 
@@ -47,7 +47,7 @@ class Projection(nn.Module):
         return None
 
     def fp8_checked(self, layer: Layer) -> Layer:
-        """`layer` with sound buffers."""
+        """`layer`, after mending any of this module's buffers that are damaged."""
         return layer
 
     def fp8_recording(self, layer: Layer) -> Layer:

@@ -10,7 +10,7 @@ _has_gaps = False  # whether any call in this process has gone unrecorded
 
 
 class Record:
-    """One layer's. No computation reads it, so it is no part of the layer's state."""
+    """How one layer ran. No computation reads this, so it is no part of the layer's state."""
 
     ran = ran_before = ""  # how its last call ran, in this step and in the one before; "" if there was none
     was_compiled = False
@@ -35,7 +35,7 @@ def _shows_compiler(module: torch.nn.Module) -> bool:
 
 
 def record(owners: Any, name: str, value: Any) -> None:
-    """Set an attribute of each owner. Inside a checkpoint or another higher-order operator, compiled code must not."""
+    """Set an attribute of each owner, except in a compiled checkpoint or the like, where Dynamo allows no write."""
     if torch.compiler.is_compiling() and not compat.is_outermost():
         _note_gap()
         return

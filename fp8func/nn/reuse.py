@@ -81,7 +81,7 @@ def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
 @tracing.planned
 def _cast_together(
     keys: tuple[str, ...], weights: Sequence[Tensor], scales: Sequence[Scales]
-) -> list[tuple[Operand, tracing.Seal]] | None:
+) -> list[tuple[_SealedCast, tracing.Seal]] | None:
     """Both layouts of each weight, and a seal for them.
 
     None if a state is damaged and has yet to be mended, or if a tensor has no memory, so that no plan can run.
@@ -147,7 +147,8 @@ def may_reuse(first: nn.Module, call: Call) -> bool:
     """Whether this is a call of eager training, given its first module. A loss casts its weight in its own way."""
     if not (compat.is_eager() and torch.is_grad_enabled() and first.training) or call.loss is not None:
         return False
-    return not (getattr(call.x, "is_cuda", False) and step.is_capturing())  # a replay must cast the weight that it finds
+    # Each replay of a CUDA graph must cast the weight that it finds.
+    return not (getattr(call.x, "is_cuda", False) and step.is_capturing())
 
 
 def with_kept_casts(modules: Sequence[Any], call: Call) -> Call:

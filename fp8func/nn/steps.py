@@ -19,8 +19,8 @@ from fp8func.nn.update import passengers, update_model
 
 Owner = TypeVar("Owner")
 
-# Passes after which a step ends where the gradients show no steps. It is odd, so as not to fall on the last pass of a
-# long first step, after which the user may yet want its metrics.
+# If the gradients are never seen cleared, a step ends after this many passes. The number is odd, so that it does not
+# fall on the last pass of a long first step, after which the user may still want that step's metrics.
 _LONGEST = 31
 _PATIENCE = 16  # steps that the user may leave unended before they are ended here again
 _NEEDS_GROUP = (
@@ -44,7 +44,10 @@ def _weak_hook(owner: Owner, method: Callable[[Owner], None]) -> Callable[[Tenso
 
 
 class _Witness:
-    """One parameter's gradient. Its weight would tell nothing, since fused optimizers move no version counter."""
+    """Watches one parameter's gradient, to see when it is cleared.
+
+    The parameter itself would not show a step, since fused optimizers move no version counter.
+    """
 
     def __init__(self) -> None:
         self.parameter: Tensor | None = None
@@ -53,7 +56,7 @@ class _Witness:
         self.was_cleared = False
 
     def look(self) -> None:
-        """Must run before a backward pass adds to the gradient."""
+        """Note whether the gradient was cleared. This must run before a backward pass adds to it."""
         if self.remembered is None or self.parameter is None:
             return
         (reference, version), self.remembered = self.remembered, None
@@ -64,7 +67,7 @@ class _Witness:
             self.was_cleared = grad is not reference() or compat.own_version(grad) != version
 
     def remember(self, model: nn.Module) -> None:
-        """After a backward pass. FSDP and adapters change which parameters get gradients, so any may serve."""
+        """Note the gradient after a backward pass. If the parameter has none, as FSDP can cause, watch another."""
         if self.parameter is None or self.parameter.grad is None:
             trained = [each for each in model.parameters() if each.requires_grad and each.is_leaf]
             # The smallest, since a hook keeps a large weight's gradient from being added inside its GEMM.
@@ -92,13 +95,13 @@ class Clock:
         self.passes = 0  # of this step
         self.unended = 0  # passes since a step was last ended
         self.wait = 0  # steps for which the user is still expected to end them
-        self.has_ended_step = False  # with the latest pass
+        self.has_ended_step = False  # whether this clock ended a step with the latest pass
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
     def stand_aside(self) -> None:
-        """The user has ended a step."""
+        """The user has ended a step, so leave the next ones to the user too."""
         self.wait, self.has_ended_step = _PATIENCE, False
 
     def _note_pass(self) -> None:
@@ -137,7 +140,7 @@ class Clock:
             self._end_step()
 
     def _end_step(self) -> None:
-        """Each rank ends its own, with no collective: ranks need not agree on a prediction."""
+        """Each rank ends its own step, with no collective: ranks need not agree on a prediction."""
         try:
             update_model(self.model)
         except ValueError:

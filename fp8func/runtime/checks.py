@@ -83,7 +83,7 @@ def state(value: object, caller: str) -> None:
 
 
 def several(values: Any, count: int, name: str, caller: str) -> Sequence[Any]:
-    """One of `values` for each of `count` weights."""
+    """Check that `values` has one entry for each of `count` weights."""
     if not (isinstance(values, tuple | list) and len(values) == count and count):
         got = f"{len(values)} of them" if isinstance(values, tuple | list) else type(values).__name__
         raise TypeError(f"{caller} has {count} weights, so {name} must be a tuple with one entry for each; got {got}")
@@ -176,7 +176,7 @@ def _adapter(adapter: Adapter, w: Tensor) -> None:
 
 
 def call(value: Call) -> torch.dtype:
-    """The outputs' dtype."""
+    """Check a call, and give its outputs' dtype."""
     x, layers = value.x, value.layers
     floating("the input", x)
     for each in layers:

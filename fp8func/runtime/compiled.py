@@ -68,7 +68,10 @@ _backward = _define("backward", _backward_pass, _backward_flops)
 
 
 def _by_operator(operator: Any, options: Options, arguments: Any, parts_result: Any) -> Any:
-    """The parts were traced only for the form of their result. Nothing reads them, so the compiler drops them."""
+    """Run a pass as one operator. `parts_result` comes from tracing the same pass cast by cast.
+
+    It gives only the form of the result. Nothing reads its tensors, so the compiler drops the code that makes them.
+    """
     packed = Packed(arguments)
     tensors = packed.take()
     text = library.as_text(literals.untyped((options, packed.template)))
@@ -126,7 +129,7 @@ def for_compiler(stage: Stage[Any], call: Call, is_outermost: bool) -> Stage[Any
     recipes = [resolve(layer.recipe) for layer in options.layers]
     if options.loss or options.exact or any(recipe.high_precision for recipe in recipes):
         return stage
-    if options.precast or options.scatter:  # the compiler must see collectives, and an operator takes no handle
+    if options.precast or options.scatter:  # collectives must stay visible, and operators need the real input
         return stage
     sharing = shared_casts.stage_for(options, call)
     if not compat.may_mutate(call.x):

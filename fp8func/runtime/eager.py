@@ -14,7 +14,7 @@ from fp8func.runtime.options import stage_for
 from fp8func.runtime.passes import Forward, Pending
 from fp8func.runtime.totals import weight_totals
 from fp8func.stages.call import AdapterGrads, Call, Renewed
-from fp8func.stages.stage import Grads, Stage
+from fp8func.stages.stage import Stage
 
 _grad_of = operator.attrgetter("grad")
 _SUMMED = (
@@ -26,7 +26,7 @@ _SUMMED = (
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, box: list[Any], *_: Tensor | None) -> tuple[Tensor, ...]:
-        """Autograd does not look into `box`. It brings the pass and its arguments, and takes the renewed states."""
+        """`box` brings in the pass and its arguments, and takes out the renewed states. Autograd ignores a list."""
         run, arguments = box
         outputs, box[1], shown, ctx.pending = run(*arguments)
         ctx.is_first = True  # no backward pass has run yet
@@ -40,30 +40,23 @@ class _Eager(torch.autograd.Function):
         is_last = not compat.keeps_graph()
         ctx.pending, ctx.is_first = None if is_last else pending, False
         form, grads = pending.backward, cotangents[:-1]
-        if pending.probes:  # their amaxes bypass autograd. A prepared model learns of the pass from any one of them.
+        if pending.probes:  # amaxes bypass autograd, so it does not run the hook by which a `Clock` learns of the pass
             compat.run_accumulation_hooks(pending.probes[0])
-        shown, is_whole = saved[form.first_shown :], is_first and is_last
-        is_first_order = cotangents[-1] is None and not torch.is_grad_enabled()
-        if is_whole and is_first_order and compat.is_eager():
-            # A plan serves only plain gradients, so the usual pass needs none of the tests below.
-            found = tracing.find((passes.backward, form), _arguments(ctx, pending, grads, shown))
-            if found is not None and (run := found[0].run) is not None:
-                return run(*found[1])
+        shown = saved[form.first_shown :]
         # Zero-bubble pipelines ask for the inputs' gradients first, and for the weights' later.
-        stage = form.stage if is_whole else _narrowed(ctx, form.stage, grads, is_first)
-        if stage is form.stage and is_first_order and grads[0] is not None and compat.is_direct(*grads):
-            run = passes.planned_backward if form.is_planned else passes.backward
-            return run(form, *_arguments(ctx, pending, grads, shown))
+        stage = form.stage if is_first and is_last else _narrowed(ctx, form.stage, grads, is_first)
+        is_first_order = cotangents[-1] is None and not torch.is_grad_enabled()
+        if stage is form.stage and is_first_order and grads[0] is not None and compat.is_eager():
+            totals = weight_totals(ctx, form.weight_edges) if form.weight_edges else []
+            arguments = grads, shown, pending.held, tuple(map(_grad_of, pending.probes)), totals
+            found = tracing.find((passes.backward, form), arguments)
+            if found is not None and (run := found[0].run) is not None:  # its `match` has tested the gradients
+                return run(*found[1])
+            if compat.is_plain(*grads):
+                return (passes.planned_backward if form.is_planned else passes.backward)(form, *arguments)
         reports = (is_first or stage is form.stage) and not compat.in_transform()
         flat = _general_backward(stage, pending, cotangents, saved[0], shown, reports)
         return flat or (None,) * len(ctx.needs_input_grad)
-
-
-def _arguments(ctx: Any, pending: Pending, grads: Grads, shown: Sequence[Tensor]) -> tuple[Any, ...]:
-    """The arguments of `passes.backward` after the first."""
-    edges = pending.backward.weight_edges
-    amaxes = tuple(map(_grad_of, pending.probes))
-    return grads, shown, pending.held, amaxes, weight_totals(ctx, edges) if edges else ()
 
 
 _apply = compat.eager_apply(_Eager)

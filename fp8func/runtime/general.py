@@ -33,7 +33,7 @@ def flatten(values: Call | Gradients) -> Flat:
 
 
 def flat_length(layers: int) -> int:
-    """Without adapters."""
+    """How many tensors `flatten` gives for a call without adapters."""
     return 3 + 3 * layers
 
 
@@ -140,7 +140,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def _operands(ctx: Any) -> tuple[higher_order.Operands, list[int]]:
-        """And where grad_output, the input and the weight are among this Function's tensors."""
+        """The operands, and the places of grad_output, the input and the weight among this Function's tensors."""
         tensors = ctx.saved_tensors
         ((g,), saved), ((g_at,), at) = ctx.packed.unpack(tensors), ctx.packed.unpack(range(ctx.count))
         return higher_order.operands(ctx.stage, g, tensors[-1], saved), [g_at, at.x.source.x, at.layers[0].w.source.x]

@@ -22,7 +22,10 @@ _MAKERS |= {kind.__name__: kind._make for kind in _NAMED}
 
 
 def untyped(node: Any) -> Any:
-    """Each tuple starts with its type's name. Named ones would be nodes of the graph, at which DDP cannot split it."""
+    """The tree as plain tuples, each of which starts with its type's name.
+
+    A named tuple would become a node of the compiler's graph, and DDP cannot split a graph at such a node.
+    """
     if isinstance(node, tuple | list):
         name = "tuple" if type(node) is tuple else "list" if type(node) is list else type(node).__name__
         return (name, *[untyped(child) for child in node])

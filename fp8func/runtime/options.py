@@ -71,7 +71,7 @@ def second_order_refusal(options: Options) -> str:
 
 
 def can_share(recipes: Sequence[Resolved], readers: int) -> bool:
-    """Whether layers with these recipes fit one stage, in which the first few read one cast."""
+    """Whether layers with these recipes fit one stage, in which the first `readers` of them read one cast."""
     return not any(r.high_precision for r in recipes) and len({(r.input, r.emulate) for r in recipes[:readers]}) < 2
 
 

@@ -10,7 +10,7 @@ from fp8func.tracing import Symbol, trees
 
 
 class Place(NamedTuple):
-    """Where a tree's tensor is in the list. It may be a `view` of the tensor there."""
+    """Where a tree's tensor is in the list. If there is a `view`, it gives the tensor from the entry there."""
 
     position: int
     view: Callable[[Any], Any] | None = None
@@ -20,7 +20,7 @@ class Packed:
     """A tree without its tensors, in an object that transforms do not look into."""
 
     def __init__(self, tree: Any, known: Sequence[Any] = (), places: dict[int, Place] | None = None) -> None:
-        """`tensors` are `known`, and then each other tensor of the tree once. `places` has some already, by id."""
+        """`tensors` lists `known`, and then each other tensor of the tree once. `places` may place some, by id."""
         self.tensors = list(known)
         places = {id(tensor): Place(i) for i, tensor in enumerate(known)} | (places or {})
 

@@ -1,6 +1,6 @@
 """A stage's two passes as eager autograd runs them. On symbols, these are what a stage's plans are traced from.
 
-All that does not depend on a call's values belongs here, where a plan does it only once.
+Any work that does not depend on a call's values belongs here, since it then runs only when a plan is traced.
 """
 
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ class Backward:
     def __init__(self, stage: Stage[Any], call: Call, saving: Saving, is_token_shown: bool) -> None:
         self.stage = stage
         self.saving = saving
-        self.first_shown = 0 if is_token_shown else 1  # among the saved tensors, of which the token is the first
+        self.first_shown = 0 if is_token_shown else 1  # the first saved tensor is the token, which may be shown too
         self.is_planned = isinstance(call.x, tracing.Symbol)
         # By layer, the Function's edges to the weights whose gradient may be added inside the GEMM.
         self.weight_edges = weights_worth_adding(stage.options, call) if self.is_planned else {}
-        # The layers whose amaxes go straight to `probe.grad`, whatever gradients the caller asks for.
+        # The reporters are the layers whose amaxes go straight to `probe.grad`, whichever gradients are asked for.
         self.reporters = [i for i, layer in enumerate(stage.options.layers) if layer.module and layer.probed]
 
 
@@ -36,14 +36,14 @@ class Pending(NamedTuple):
 
     backward: Backward
     held: tuple[Tensor, ...]
-    probes: tuple[Any, ...]  # the reporters'
+    probes: tuple[Any, ...]  # one for each of `backward.reporters`
     shape: tuple[int, ...]  # of the first output
 
 
 class Forward(NamedTuple):
     outputs: tuple[Tensor, ...]  # with a backward pass, the last is the token that `general.py` explains
     renewed: tuple[Renewed, ...]
-    shown: tuple[Tensor, ...] = ()  # to autograd, starting with the token
+    shown: tuple[Tensor, ...] = ()  # the tensors that autograd saves, starting with the token
     pending: Pending | None = None
 
 
@@ -58,7 +58,7 @@ def _detached(tensor: Tensor) -> Tensor:
 
 
 def _as_token(tensor: Any, others: Any) -> Tensor:
-    """Autograd will give it a history. So it needs an alias, unless a plan has made it and returns it nowhere else."""
+    """Autograd gives the token a history. So it is an alias, unless the plan made it and returns it nowhere else."""
     is_buffer = isinstance(tensor, tracing.Symbol) and tensor.is_whole() and tensor.storage.origin == "buffer"
     return tensor if is_buffer and tensor.storage not in tracing.storages(others) else _detached(tensor)
 
@@ -70,7 +70,7 @@ def forward(stage: Stage[Any], call: Call, has_hooks: bool) -> Forward:
     if not stage.differentiable:
         return Forward(outputs, tuple(renewed))
     saving, shown, held = save(saved, call, tokens, renewed, has_hooks)
-    # A hook costs more than a launch, so there a tensor that is shown anyway serves as the token.
+    # A saved-tensor hook costs more than a launch. So under such hooks, a tensor that is shown anyway is the token.
     is_token_shown = has_hooks and bool(shown) and shown[0].dtype.is_floating_point
     if is_token_shown:
         token, shown = _as_token(shown[0], (outputs, renewed, shown[1:], held)), shown[1:]

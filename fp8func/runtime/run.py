@@ -24,7 +24,7 @@ Outcome = tuple[Sequence[Tensor], Sequence[Renewed]]
 
 
 def _plan_key(call: Call) -> tuple[Hashable, ...]:
-    """What a plan depends on beside its arguments; and enough of those that few plans share a key."""
+    """The modes that a plan depends on, and enough about the call that few plans share a key."""
     first = call.layers[0]
     modes = torch.is_grad_enabled(), checks.autocast_dtype(call.x), compat.has_saved_tensor_hooks()
     return modes, first.weight.shape, first.recipe, len(call.layers)
@@ -93,7 +93,7 @@ def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool
 
 
 def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
-    """The plan must serve only calls that pass the same checks, and get the same options."""
+    """The forward pass on symbols. Its plan must serve only calls that pass the same checks with the same options."""
     tracing.pin((call.layers, call.adapters, call.loss, call.scatter))
     tracing.pin((call.x.shape[-1], None if call.route else call.gain, call.shift))
     tracing.pin_requires_grad(general.flatten(call))
@@ -105,7 +105,7 @@ def _trace_forward(stage: Stage[Any], call: Call) -> passes.Forward:
 
 
 def _run_eager(stage: Stage[Any], call: Call) -> Outcome:
-    """By a plan, unless a dispatch mode is watching, or a tensor has no memory of its own."""
+    """Run a stage by a plan, unless a dispatch mode is watching, or a tensor has no memory of its own."""
     if compat.is_eager():
         key, trace = _plan_key(call), functools.partial(_trace_forward, stage)
         plan, arguments = tracing.find(key, (call,)) or tracing.make_plan(key, trace, {"call": call}, stage)
@@ -115,7 +115,7 @@ def _run_eager(stage: Stage[Any], call: Call) -> Outcome:
 
 
 def compose(call: Call, one: Callable[[Tensor, Layer], tuple[Tensor, Renewed]]) -> Outcome:
-    """What a call means, given how `one` plain layer runs."""
+    """Run a call as torch's operators and plain layers, each by `one`. This defines what a fused call means."""
     x, layers = call.x, call.layers
     if (norm := PRODUCERS[call.producer].unfused) is not None:
         x = norm(call.source(), call.eps)

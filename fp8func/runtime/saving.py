@@ -42,12 +42,12 @@ def _is_parameter(tensor: Any) -> bool:
 
 
 def _is_shown(tensor: Any, role: str, has_hooks: bool) -> bool:
-    """Checkpointing may run a stage's plan once and its parts the other time, so both must get the same answers."""
+    """A checkpoint may run a stage once by its plan and once without, so both ways must show the same tensors."""
     if role == "part":  # a checkpoint may recompute these with another scale or order, so it needs them all
         return has_hooks
     if role == "moments" or not tensor.ndim:  # these are small, and nothing but an update of the state writes to them
         return False
-    return not (has_hooks and _is_parameter(tensor))  # a hook costs more than a launch, and cannot free a parameter
+    return not (has_hooks and _is_parameter(tensor))  # a hook is slow, and cannot free a parameter
 
 
 def _statistics(saved: Any, renewed: Any, has_hooks: bool) -> dict[int, Symbol]:
@@ -63,7 +63,7 @@ def _scalar_in(row: int, statistics: Tensor) -> Tensor:
 
 
 def _modules_casts(call: Call) -> set[int]:
-    """The ids of the tensors of weights that modules keep in float8. No hook could free those."""
+    """The ids of the tensors in the weights' casts that modules keep. No saved-tensor hook could free those."""
     casts = [(layer.cast.rows, layer.cast.columns) for layer in call.layers if layer.module and layer.cast is not None]
     return {id(leaf) for leaf, _ in _leaves(casts)}
 
@@ -73,24 +73,25 @@ def _leaf_of(index: int, tree: Any) -> Tensor:
 
 
 def _sealed_casts(call: Call) -> list[Operand]:
-    return [layer.cast for layer in call.layers if isinstance(layer.cast, Sealed) and layer.cast.seal is not None]
+    casts = [layer.cast for layer in call.layers]
+    return [cast for cast in casts if isinstance(cast, Sealed) and cast.seal is not None]
 
 
 def save(saved: Any, call: Call, tokens: Tensor, renewed: Any, has_hooks: bool) -> tuple[Saving, Any, Any]:
     """How to unpack `saved`; the tensors to show; and those to hold. `tokens` is the call's input as a matrix."""
     known: list[Any] = []
     places: dict[int, Place] = {}
-    if scalars := _statistics(saved, renewed, has_hooks):  # in one allocation
+    if scalars := _statistics(saved, renewed, has_hooks):  # they share one allocation
         symbols = list(scalars.values())
         known.append(symbols[0].trace.gather("statistics", [symbol.storage for symbol in symbols]))
         places = {key: Place(0, functools.partial(_scalar_in, row)) for row, key in enumerate(scalars)}
-    for cast in _sealed_casts(call):  # held whole, so that the backward pass's plan can test it by its seal
+    for cast in _sealed_casts(call):  # each is held whole, so that the backward pass's plan can test it by its seal
         for index, (leaf, role) in enumerate(_leaves(cast)):
             if role == "part" or not leaf.ndim:  # the others are shown, as they are for a weight that is cast anew
                 places[id(leaf)] = Place(len(known), functools.partial(_leaf_of, index))
         known.append(cast)
     always_held = range(len(known))
-    if any(leaf is tokens for leaf, _ in _leaves(saved)):  # which spares a plan the view
+    if any(leaf is tokens for leaf, _ in _leaves(saved)):  # saving the input itself spares a plan the view
         places[id(tokens)] = Place(len(known), as_tokens)
         known.append(call.x if call.x.is_contiguous() else tokens)
     packed = Packed(saved, known, places)

@@ -14,13 +14,13 @@ from torch.autograd.graph import increment_version
 from fp8func import compat
 from fp8func.stages.call import Call, Options
 
-# Looking for a weight's hooks costs the host at most what autograd's own addition does. A smaller one gains too little
-# to be worth a second plan.
+# A weight of fewer bytes gains too little to be worth a second plan. The host loses nothing at any size: looking for
+# a weight's hooks costs it at most what autograd's own addition does.
 LEAST_BYTES = 2**20
 
 
 def weights_worth_adding(options: Options, call: Call) -> dict[int, int]:
-    """By layer, the place of its weight among the tensors that the eager Function takes."""
+    """By layer, the place of its weight among the eager Function's tensors, if that is trained and large enough."""
     edges, edge = {}, 1 + (call.gain is not None) + (call.shift is not None)
     for i, layer in enumerate(call.layers):
         size = math.prod(layer.weight.shape) * layer.weight.dtype.itemsize

@@ -12,7 +12,8 @@ from fp8func.tracing.steps import Function, trace_of
 from fp8func.tracing.symbols import Symbol, Untraceable
 from fp8func.tracing.trace import Step, Trace
 
-_MOST_KEYS, _MOST_PLANS = 4096, 64  # the second is for each key
+_MOST_KEYS = 4096
+_MOST_PLANS = 64  # for each key
 
 
 class Plan(NamedTuple):

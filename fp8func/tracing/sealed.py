@@ -17,7 +17,7 @@ class Seal(NamedTuple):
     """All that a plan needs to know of a tree of tensors."""
 
     form: str  # the tree's structure, with the layout and the device of each tensor
-    addresses: tuple[int, ...]  # in the order of the leaves
+    addresses: tuple[Any, ...]  # in the order of the leaves; they are symbolic while a plan is traced
 
 
 class Sealed:

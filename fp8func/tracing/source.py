@@ -30,7 +30,7 @@ class _Run(Writer):
     def __init__(self, trace: Trace, constants: dict[str, Any], derive: Writer) -> None:
         super().__init__(trace, constants)
         self.derive = derive
-        self.derived: dict[str, None] = {}  # the names of the sizes that it gets from there
+        self.derived: dict[str, None] = {}  # the names of the sizes that `run` gets from `derive`
         self.alive: dict[Storage, None] = {}  # the buffers and results that exist by now
         self.addressed: set[Storage] = set()
 
@@ -110,14 +110,14 @@ class _Match(Writer):
             self.lines.append(f"{_pattern(tree)} = {name}")
 
     def sizes(self, text: str, sizes: tuple[Size, ...]) -> list[str]:
-        """Tests for the sizes that are pinned. The others get their names."""
+        """The tests for those of these sizes that are pinned. It adds a line that names the others."""
         if all(size.pinned for size in sizes):
             return [f"{text} == {sizes}"]
         self.lines.append(f"{tuple_of([size.name for size in sizes])} = {text}")
         return [f"{size.name} == {size.value}" for size in sizes if size.pinned]
 
     def fixed_tests(self, read: set[Storage]) -> list[Storage]:
-        """One test for the tensors whose layout never changes, such as weights and scales. It returns those."""
+        """Write one test for all tensors whose layout never changes, such as weights, and give those tensors."""
         by_id = {id(storage.example): storage for storage in self.arguments if storage.address and not storage.varies()}
         fixed = list(by_id.values())
         test = compat.layout_test([storage.example for storage in fixed]) if fixed else None  # type: ignore[misc]
@@ -148,7 +148,7 @@ class _Match(Writer):
         self.require(tests)
 
     def address_tests(self, conditions: list[Condition]) -> None:
-        """Nearly all say that an argument is aligned, which is one test for them all."""
+        """Nearly all these conditions say that an argument is aligned. Those become a single test."""
         starts = [_aligned_start(condition) for condition in conditions]
         if names := [f"{storage.name}_at" for storage in dict.fromkeys(starts) if storage is not None]:
             self.require([f"({' | '.join(names)}) % {ALIGNMENT} == 0"])
@@ -177,7 +177,7 @@ class _Match(Writer):
         self.address_tests(conditions)
 
     def parameters(self, used: dict[str, None]) -> list[str]:
-        """Those of these names that it can hand on."""
+        """The names among `used` that `match` defines, and so must hand on to `run`."""
         tensors = [*self.arguments, *storages(self.sealed)]
         known = {name for each in tensors for name in (each.name, f"{each.name}_at")}
         known |= {*self.sealed, *(variable.name for variable in self.trace.variables)}
@@ -198,7 +198,7 @@ def _aligned_start(condition: Condition) -> Storage | None:
 
 
 def _open_conditions(trace: Trace) -> list[Condition]:
-    """Each once, and without those that the pinned sizes settle."""
+    """The trace's conditions, without repeats and without those that the pinned sizes settle."""
     by_key = {}
     for left, relation, right in trace.conditions:
         if any(isinstance(side, Size) and not side.is_constant() for side in (left, right)):
@@ -217,7 +217,7 @@ def _allocator(device: torch.device) -> Any:
 
 
 def _on_its_gpu(run: _Run, parameters: str) -> list[str]:
-    """Allocations and launches go to the current device."""
+    """The first lines of `run`. They make the plan's GPU current, since allocations and launches go to that one."""
     index, lines = run.trace.device.index, []
     if run.trace.device.type == "cuda":
         lines += [
@@ -235,7 +235,7 @@ def _function(name: str, parameters: list[str], lines: list[str]) -> str:
 
 
 def write(trace: Trace, arguments: Any, results: Any, runs: bool) -> tuple[str, dict[str, Any]]:
-    """The source, and its globals. Unless the plan `runs`, there is no `run`."""
+    """The plan's source, and its globals. Unless the plan `runs`, the source has no function `run`."""
     constants = {"empty": _allocator(trace.device), "has_memory": compat.has_memory, "remembered": _REMEMBERED}
     constants["new"] = tuple.__new__
     derive, match = Writer(trace, constants), _Match(trace, constants)

@@ -155,7 +155,7 @@ class Symbol:
         return self if self.is_contiguous() else self.clone()
 
     def clone(self, memory_format: Any = None) -> "Symbol":
-        """Always contiguous."""
+        """A contiguous copy, whatever the `memory_format`."""
         return self.trace.call(copy_as, (self, self.dtype), dense(self.shape, self.dtype))
 
     def to(self, dtype: torch.dtype) -> "Symbol":

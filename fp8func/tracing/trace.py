@@ -12,7 +12,7 @@ from fp8func.tracing.sealed import Sealed
 from fp8func.tracing.sizes import Condition, Size
 from fp8func.tracing.symbols import ALIGNMENT, Buffer, Storage, Symbol, Untraceable, dense, pin
 
-_FLOATS = ALIGNMENT // 4  # from one aligned address to the next
+_FLOATS = ALIGNMENT // 4  # how many lie between one aligned address and the next
 _MATRIX_ALIGNMENT = 512  # in bytes, as torch's allocator gives. Matrices come first, and each fills a multiple.
 
 

@@ -10,8 +10,8 @@ from fp8func.tracing.symbols import Storage, Symbol, storages
 from fp8func.tracing.trace import Trace
 
 _LARGE_BYTES = 2**26  # with a temporary of this size, the GPU is busy for long enough to hide all the allocations
-_MOST_SHARED_BYTES = 2**29  # they are all held until the last one is used
-_MOST_SHARED = 48  # each one's address is a sum over those before it
+_MOST_SHARED_BYTES = 2**29  # shared buffers are all held until the last one is used
+_MOST_SHARED = 48  # each shared buffer's address is a sum over those before it, which grows slow
 
 
 def temporaries(trace: Trace, results: Any) -> list[Storage]:

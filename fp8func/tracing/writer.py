@@ -39,7 +39,7 @@ class Writer:
 
     def __init__(self, trace: Trace, constants: dict[str, Any]) -> None:
         self.trace = trace
-        self.constants = constants  # the globals of both functions
+        self.constants = constants  # the globals of all the plan's functions
         self.lines: list[str] = []
         self.used: dict[str, None] = {}  # the names of arguments, their addresses and their sizes
         self.computed: dict[Any, str] = {}  # the names of the sizes that earlier lines have worked out

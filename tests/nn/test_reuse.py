@@ -76,10 +76,10 @@ def test_the_same_bits_from_one_cast_a_step(device, kind, recipe, checkpointed):
     assert_identical(actual, expected)
 
 
-@pytest.fixture
-def reusing():
-    """A layer that has kept its cast, its optimizer, the handle and an input."""
-    layer, x = fp8func.Linear(32, 48), torch.randn(5, 32)
+@pytest.fixture(params=[False, True], ids=["first layer", "later layer"])
+def reusing(request):
+    """A layer that has kept its cast, its optimizer, the handle and an input. A later layer's call takes a shortcut."""
+    layer, x = fp8func.Linear(32, 48), torch.randn(5, 32, requires_grad=request.param)
     optimizer = torch.optim.SGD(layer.parameters())
     handle = fp8func.update_after_step(layer, optimizer, reuse_weights=True)
     layer(x)
@@ -166,6 +166,51 @@ def test_a_state_that_another_library_has_cast_is_mended_first(reusing):
     optimizer.step()
     layer.fp8_weight_scale = layer.fp8_weight_scale.bfloat16()
     assert_current(layer, x)
+
+
+DAMAGE = {
+    "replaced": lambda layer, name: setattr(layer, name, getattr(layer, name) * 1.5),
+    "cast": lambda layer, name: setattr(layer, name, getattr(layer, name).double() * 1.5),
+    "cast in place": lambda layer, name: setattr(getattr(layer, name), "data", getattr(layer, name).double() * 1.5),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["fp8_input_scale", "fp8_grad_output_scale"])
+def test_a_buffer_that_changes_within_a_step_is_seen(damage, name):
+    def run(reuse_weights):
+        torch.manual_seed(0)
+        layer, x, results = fp8func.Linear(32, 48), torch.randn(5, 32, requires_grad=True), []
+        optimizer = torch.optim.SGD(layer.parameters(), 1e-3)
+        fp8func.update_after_step(layer, optimizer, reuse_weights=reuse_weights)
+        for step in range(2):
+            for microbatch in range(4):
+                if (step, microbatch) == (1, 2):
+                    DAMAGE[damage](layer, name)
+                y = layer(x)
+                results += [y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])]
+            optimizer.step()
+        return results, layer.state_dict()
+
+    assert_identical(run(True), run(False))
+
+
+def test_a_new_parameter_on_the_same_memory_is_not_taken_for_the_old_one(reusing):
+    layer, *_, x = reusing
+    layer.weight = nn.Parameter(layer.weight.detach())
+    layer(x).sum().backward()
+    torch.optim.AdamW([layer.weight], 0.1, fused=True).step()
+    assert_current(layer, x)
+
+
+def test_a_backward_pass_after_the_update_reads_the_cast_of_its_forward_pass(reusing):
+    layer, x = reusing[0], reusing[-1].requires_grad_()
+    expected = torch.autograd.grad(layer(x).sum(), x)
+    y = layer(x)
+    fp8func.update_model(layer)
+    layer.weight.data.mul_(3)
+    layer(x)
+    assert_identical(torch.autograd.grad(y.sum(), x), expected)
 
 
 def test_a_weight_that_another_optimizer_trains_is_not_kept():

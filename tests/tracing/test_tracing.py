@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -257,3 +258,66 @@ def test_a_step_s_alias_of_a_small_buffer_holds_no_other_buffer():
         return alias(small)
 
     assert tracing.planned(small_and_large)(None, torch.zeros(3)).untyped_storage().nbytes() == 12
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor | None
+
+
+class SealedPair(tracing.Sealed, Pair):
+    pass
+
+
+def sealed(first, second):
+    pair = SealedPair(first, second)
+    pair.seal = tracing.seal_for(pair)
+    return pair
+
+
+def test_a_plan_for_a_sealed_tree_serves_only_the_same_form():
+    run = Planned(lambda pair: add(pair.first, pair.first if pair.second is None else pair.second))
+    a, b, c = torch.randn(3, 4, 4)
+    run(sealed(a, b))
+    run(sealed(c, a))
+    assert run.traces == 1
+    others = [sealed(a, b.T), sealed(a, b.double()), sealed(a[:2], b[:2]), sealed(a, None)]
+    for count, other in enumerate([*others, sealed(a, b)._replace(second=c)], 2):
+        run(other)
+        assert run.traces == count
+
+
+def test_a_plan_seals_what_it_makes_and_reads_a_sealed_tree_by_address():
+    @tracing.planned
+    def make(options, x):
+        pair = SealedPair(add(x, x), tracing.empty("out", tracing.dense(x.shape), x))
+        return pair, tracing.seal_for(pair)
+
+    @tracing.planned
+    def read(options, pair):
+        tracing.call(seen.append, (pair.second.data_ptr(), pair.first.data_ptr()))
+        return pair
+
+    seen = []
+    for x in torch.randn(2, 3, 5):
+        pair, seal = make(None, x)
+        assert seal == tracing.seal_for(pair)
+        pair.seal = seal
+        assert read(None, pair) is pair
+        assert seen.pop() == (pair.second.data_ptr(), pair.first.data_ptr())
+    assert len(plans.cache[read.__wrapped__, None]) == 1
+
+
+def test_an_ignored_argument_is_still_tested_if_the_plan_uses_it():
+    def double_the_first(a, b, c):
+        tracing.pin((a, b, c))
+        tracing.ignore_if_unused((a, b, c))
+        return add(a, a), b
+
+    run, x = Planned(double_the_first), torch.randn(4)
+    run(x, x + 1, x + 2)
+    run(x, x + 1, x.double())
+    assert run.traces == 1
+    run(x.double(), x + 1, x + 2)
+    run(x, x.double(), x + 2)
+    assert run.traces == 3
