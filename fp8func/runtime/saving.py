@@ -73,7 +73,7 @@ def _leaf_of(index: int, tree: Any) -> Tensor:
 
 
 def _sealed_casts(call: Call) -> list[Operand]:
-    casts = [layer.cast for layer in call.layers]
+    casts = [layer.cast for layer in call.layers if layer.cast is not None]
     return [cast for cast in casts if isinstance(cast, Sealed) and cast.seal is not None]
 
 
