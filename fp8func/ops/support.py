@@ -37,6 +37,8 @@ NATIVE = {
 TESTED = Cell((9, 0), (9, 0), (12, 9))
 TESTED_TORCH = (2, 11)
 TESTED_TRITON = (3, 6)
+# Gluon is experimental, and changes between Triton's releases. Our kernel is known to compile with these.
+GLUON_RELEASES = ((3, 6), (3, 7), (3, 8))
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -44,7 +46,7 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
 
 
-def _triton_release() -> tuple[int, ...]:
+def triton_release() -> tuple[int, ...]:
     """Empty without Triton. Its distributions have several names, so only the module can tell."""
     try:
         return _release(importlib.import_module("triton").__version__)
@@ -59,7 +61,7 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware("rocm")
     cuda = tuple(map(int, torch.version.cuda.split(".")))
     capability = torch.cuda.get_device_capability(device)
-    triton = _triton_release()
+    triton = triton_release()
     return Hardware("cuda", capability, cuda, bool(triton), _release(torch.__version__), triton)
 
 
@@ -86,6 +88,13 @@ def is_untested(device: torch.device) -> bool:
 def has_triton(device: torch.device) -> bool:
     """Whether kernels that need no float8 hardware run there."""
     return hardware(device).triton and hardware(device).capability >= (8, 0)
+
+
+@functools.cache
+def has_gluon(device: torch.device) -> bool:
+    """Whether the experts' GEMM for Hopper runs there. Elsewhere a slower kernel in plain Triton takes its place."""
+    found = hardware(device)
+    return found.capability == (9, 0) and found.triton_release in GLUON_RELEASES
 
 
 @functools.cache

@@ -14,7 +14,14 @@ def nvidia(*capability, cuda=(13, 0), triton=True, torch=support.TESTED_TORCH, t
 
 def forget():
     """As in a new process."""
-    for cache in (support.is_native, support.uses_cutlass, support.is_untested, support.has_triton, support._warn_once):
+    for cache in (
+        support.is_native,
+        support.uses_cutlass,
+        support.is_untested,
+        support.has_triton,
+        support.has_gluon,
+        support._warn_once,
+    ):
         cache.cache_clear()
     tracing.forget()
     verify.outcomes.clear()

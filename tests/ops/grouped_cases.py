@@ -22,8 +22,10 @@ PRODUCTS = {
     "rowwise-promoted": (ROWWISE, ROWWISE, False),
     "squares": (LINES, SQUARES, False),
     "lines": (LINES, LINES, False),
+    "squares-first": (SQUARES, LINES, False),
     "exact": (None, None, False),
 }
+FLOAT8_PRODUCTS = [name for name, (rule, *_) in PRODUCTS.items() if rule]
 
 
 def uneven(*shape, device):
@@ -32,7 +34,7 @@ def uneven(*shape, device):
     return (torch.randn(shape) * sizes.repeat_interleave(128, -1)[..., : shape[-1]]).to(device)
 
 
-def products(name, sizes, inputs, outputs, dtype, device):
+def products(name, sizes, inputs, outputs, dtype, device, kernel=grouped_kernel):
     """For both forms of the GEMM: a function that runs the kernel, and the reference's result."""
     first, second, fast = PRODUCTS[name]
     route = routing.by_offsets(torch.tensor(sizes, device=device).cumsum(0), sum(sizes) + 3)
@@ -53,7 +55,7 @@ def products(name, sizes, inputs, outputs, dtype, device):
     ]:
         arguments = spec, a, b, addend, route.groups, route.ends, *extent[:2]
         yield (
-            lambda own=arguments: grouped_kernel.grouped_matmul(*own)[..., : own[-1]],
+            lambda own=arguments: kernel.grouped_matmul(*own)[..., : own[-1]],
             grouped._reference(spec, a, b, addend, route.ends, extent),
         )
 

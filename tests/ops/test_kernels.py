@@ -268,18 +268,35 @@ def test_gemms_match_the_reference(rules, batch, dtype):
             assert error(ops.matmul(spec, *operands, bias), expected) < 4e-3
 
 
+# The groups' sizes, the inputs and the outputs. The second has many more tiles than the GPU has programs.
+GROUPED_SHAPES = [
+    ([0, 1, 700, 0, 129], 656, 400),
+    ([(i * 97) % 600 for i in range(300)], 640, 528),
+    ([5, 0, 300], 4224, 48),
+]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", grouped_cases.PRODUCTS)
 def test_grouped_gemms_match_the_reference(name, dtype):
-    """The second case has many more tiles than the GPU has programs."""
-    for sizes, inputs, outputs in [([0, 1, 700, 0, 129], 656, 400), ([(i * 97) % 600 for i in range(300)], 640, 528)]:
-        for run, expected in grouped_cases.products(name, sizes, inputs, outputs, dtype, "cuda"):
+    for shape in GROUPED_SHAPES[:2]:
+        for run, expected in grouped_cases.products(name, *shape, dtype, "cuda"):
             assert error(run(), expected) < 4e-3
 
 
-def test_a_deep_blockwise_grouped_gemm_has_other_tiles():
-    for run, expected in grouped_cases.products("squares", [0, 1, 700, 129], 4224, 400, torch.bfloat16, "cuda"):
-        assert error(run(), expected) < 4e-3
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", grouped_cases.FLOAT8_PRODUCTS)
+def test_hopper_s_grouped_gemms_match_the_reference(name, dtype):
+    """Its warps wait for each other, and a missing wait would show as results that change between runs."""
+    if not ops.support.has_gluon(torch.device("cuda")):
+        pytest.skip("needs Hopper, and a Triton whose Gluon is known")
+    from fp8func.ops.gemm import grouped_hopper
+
+    for shape in GROUPED_SHAPES:
+        for run, expected in grouped_cases.products(name, *shape, dtype, "cuda", grouped_hopper):
+            first = run()
+            assert error(first, expected) < 4e-3
+            assert all(torch.equal(run(), first) for _ in range(10))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

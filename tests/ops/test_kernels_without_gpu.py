@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fp8func.ops import support
 from tests.ops.cases import SPECS
 
 pytest.importorskip("triton")
@@ -21,7 +22,8 @@ def run(*arguments, **env):
 @pytest.mark.parametrize("variants", ["3", pytest.param("inf", marks=pytest.mark.slow)])
 def test_every_kernel_compiles_for_sm_90(variants):
     casts = {"first_pass", "guard", "transpose", "measure_lines", "cast_blocks"}
-    assert run("compile", variants) == casts | {
+    in_gluon = {"_grouped_on_hopper"} if support.triton_release() in support.GLUON_RELEASES else set()
+    assert run("compile", variants) == casts | in_gluon | {
         "_joint",
         "_regroup",
         "_products",

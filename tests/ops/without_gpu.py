@@ -132,6 +132,13 @@ def compile_all(variants):
         for name in grouped_cases.PRODUCTS:
             for run, _ in grouped_cases.products(name, [700], 1024, 256, torch.bfloat16, "cpu"):
                 run()
+        if support.triton_release() in support.GLUON_RELEASES:
+            from fp8func.ops.gemm import grouped_hopper
+
+            dtypes = itertools.cycle([torch.float32, torch.bfloat16])
+            for name, dtype in zip(reversed(grouped_cases.FLOAT8_PRODUCTS), dtypes, strict=False):
+                for run, _ in grouped_cases.products(name, [700], 1024, 256, dtype, "cpu", grouped_hopper):
+                    run()
         for spec in grouped_cases.WEIGHTED.values():
             source = grouped_cases.activation_case("weighted_grad", 128, 256, torch.bfloat16, "cpu")[1]
             launches.cast(spec, source, ops.Scales(), ops.Amaxes())

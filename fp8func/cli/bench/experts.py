@@ -38,6 +38,7 @@ _RECIPES = {
     "ours-rowwise": fp8func.Recipe.rowwise(),
     "ours-blockwise": fp8func.Recipe.blockwise(),
 }
+_OVER_BF16 = {"ours-rowwise": Target(1.20), "ours-blockwise": Target(1.10)}
 
 
 class Routed:
@@ -85,9 +86,11 @@ class Routed:
 
         state: Any = [fp8func.init_state(recipe, device=x.device) for _ in range(2)]
         state = fp8func.update_state(fp8func.value_and_grad(loss)([x, *rest], state)[0][1])
-        return lambda x, index, weights, first, second: fp8func.swiglu_experts(x, index, weights, first, second, state)[
-            0
-        ]
+
+        def layer(x: Tensor, index: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
+            return fp8func.swiglu_experts(x, index, weights, first, second, state)[0]
+
+        return layer
 
     def layer(self, name: str) -> Layer:
         if name == "liger":
@@ -123,12 +126,14 @@ def _figures(bench: Bench, case: str, shape: Shape, target: Target) -> Iterator[
     for name in _RECIPES:
         speedup = outcome.speedup(name, best)
         yield Figure(case, f"{name} over the fastest peer", speedup, "x", target if name == "ours" else None)
+    for name, wanted in _OVER_BF16.items():
+        yield Figure(case, f"{name} over {_BF16}", outcome.speedup(name, _BF16), "x", wanted)
     held = {name: _held(entry.model) for name, entry in outcome.entries.items() if bench.on_gpu and not bench.warm}
     for name, size in held.items():
         yield Figure(case, name, size, "MiB", section="held after the forward pass")
     ratio = held.get("ours", torch.nan) / held.get(_BF16, torch.nan)
     yield Figure(case, f"ours over {_BF16}", ratio, "x", Target(0.6, True), "held after the forward pass")
-    yield from profiles(bench, outcome, ["ours"], case)
+    yield from profiles(bench, outcome, ["ours", *_OVER_BF16], case)
 
 
 def experts(bench: Bench) -> Iterable[Figure]:

@@ -5,6 +5,7 @@ transposed, and each group's slots are contracted to a matrix of its own.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from fp8func.recipe import MX, TENSOR
 
 
 def _reference(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, ends: Tensor, extent: Extent) -> Tensor:
-    """It reads the groups' sizes on the host."""
+    """The product in plain torch, which reads the groups' sizes on the host."""
 
     def values(x: Float8, block: Any, *at: Any) -> Tensor:
         if x.scale is None:
@@ -42,12 +43,20 @@ def _reference(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, ends: 
 
 
 def _aligned(data: Tensor) -> Tensor:
-    """As tensor descriptors want it: rows that are contiguous, and all start at a multiple of 16 bytes."""
+    """The data as tensor descriptors want it: each row is contiguous, and starts at a multiple of 16 bytes."""
     *outer, inner = data.stride()
     if inner == 1 and not (data.data_ptr() % 16 or any(stride % 16 or not stride for stride in outer)):
         return data
     aligned = data.new_empty(*data.shape[:-1], round_up(data.shape[-1], 16))
     return aligned[..., : data.shape[-1]].copy_(data)
+
+
+def _kernel_for(a: Float8) -> Callable[..., Tensor]:
+    if a.scale is None or not support.has_gluon(a.data.device):
+        return grouped_kernel.grouped_matmul
+    from fp8func.ops.gemm import grouped_hopper
+
+    return grouped_hopper.grouped_matmul
 
 
 def _layout(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Any, groups: Any, ends: Tensor) -> Any:
@@ -73,7 +82,7 @@ def _product(
     if native:
         checks.check_grouped_matmul(_product, spec, a, b, bias)
         operands = Float8(_aligned(a.data), a.scale), Float8(_aligned(b.data), b.scale), bias
-        out = grouped_kernel.grouped_matmul(spec, *operands, groups, ends, rows, columns)
+        out = _kernel_for(a)(spec, *operands, groups, ends, rows, columns)
     else:
         out = _reference(spec, a, b, bias, ends, extent)
     return out.to(wanted) if out.shape[-1] == columns else out[..., :columns].to(wanted, copy=True).contiguous()
@@ -100,7 +109,7 @@ def matmul(route: Route, spec: GemmSpec, a: Float8, b: Float8, extent: Extent, b
 
 
 def exact(route: Route, emulate: bool, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The same in high precision."""
+    """`matmul` for operands in high precision."""
     spec = GemmSpec(TENSOR, TENSOR, str(a.dtype).removeprefix("torch."), False, emulate)
     left, right = (Float8(data, None) for data in (a, b))  # type: ignore[arg-type]
     return matmul(route, spec, left, right, Extent(a.shape[0], b.shape[-2], a.shape[1]), bias).to(dtype)
