@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help=_DTYPES_HELP)
 
 
-# Each takes a state, or None for plain torch; the input; a stack of weights; and a vector.
+# Each function takes a state, the input, a stack of weights and a vector. With None as the state, it runs plain torch.
 def _linear(state: Any, x: Tensor, w: Tensor, v: Tensor) -> Tensor:
     return F.linear(x, w[0], v) if state is None else fp8func.linear(x, w[0], state, bias=v)[0]
 
@@ -78,7 +78,7 @@ def _failure(name: str, recipe: Recipe, device: torch.device, dtype: torch.dtype
     expected = _results(FUNCTIONS[name], None, torch.device("cpu"), torch.float64)
     try:
         results = _results(FUNCTIONS[name], fp8func.init_state(recipe, device=device), device, dtype)
-    except Exception as error:  # the table goes on
+    except Exception as error:  # a failure is reported in the table, and the other checks still run
         return f"{name}: {type(error).__name__}: {error}"
     errors = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in zip(results, expected, strict=True)])
     return None if errors.max() <= _TOLERANCE else f"{name}: wrong by a relative error of {errors.max():.2g}"
@@ -90,7 +90,8 @@ def run(args: argparse.Namespace) -> int:
     print("\n".join(f"{key}: {value}" for key, value in system.items() if value and key != "path"), flush=True)
     if device.type == "cuda":
         print("\nCompiling and checking the kernels. The first time, this takes a few minutes.", flush=True)
-    rows, reasons, failures = [["recipe", *args.dtypes]], {}, []
+    rows = [["recipe", *args.dtypes]]
+    reasons, failures = [], []
     with verify.everywhere(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fp8func is emulating")  # the table says so
         for label in args.recipes:
@@ -102,8 +103,8 @@ def run(args: argparse.Namespace) -> int:
                 failures += [f"Failed: {label}, {name}, {each}" for each in found if each]
                 reason = support.why_emulated(as_recipe(label), device, name == "float32")
                 rows[-1].append("failed" if any(found) else "emulated" if reason else "native")
-                reasons[reason or support.why_emulated(as_recipe(label), device, grouped=True)] = True
-    notes = [f"Emulated because {reason}." for reason in reasons if reason]
+                reasons.append(reason or support.why_emulated(as_recipe(label), device, grouped=True))
+    notes = [f"Emulated because {reason}." for reason in dict.fromkeys(reasons) if reason]
     print("", report.table(rows), "", *notes, *failures, sep="\n")
     print(f"{len(verify.outcomes)} kinds of cast and GEMM were compared with the reference.")
     return 1 if failures else 0

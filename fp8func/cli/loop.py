@@ -57,9 +57,9 @@ def schedule(plan: Plan) -> Tensor:
 
 
 class Trainer:
-    """One model in one precision (high, without a recipe). `reset` starts another run in the same buffers.
+    """Trains one model with one recipe, or in high precision if that is None.
 
-    With a process group, each rank takes its share of every batch.
+    `reset` starts another run in the same buffers. With a process group, each rank takes its share of every batch.
     """
 
     def __init__(self, plan: Plan, recipe: Recipe | None, text: Text, group: Any = None) -> None:
@@ -111,7 +111,8 @@ class Trainer:
         if self.group is not None:
             for work in [dist.all_reduce(grad, group=self.group, async_op=True) for grad in grads]:
                 work.wait()
-        # The fused kernel divides by this as it reads: the mean over ranks, clipped to a norm of 1.
+        # The fused kernel divides the gradients by this. That turns their sum over the ranks into a mean, and clips it
+        # to a norm of 1.
         divisor = torch.nn.utils.get_total_norm(grads).clamp(min=self.ranks)
         adamw(
             self.weights,
@@ -164,7 +165,7 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, high_precision: bool = False) -> float:
-        """The loss on the same held-out windows for every run: in the precision that it trains in, or in high."""
+        """The loss on held-out windows, which are the same for every run. With `high_precision`, float8 is not used."""
         state = model.init_state(self.plan.shape, None, self.device) if high_precision else self.state
         data, context, batch = self.text.validation, self.plan.context, self.starts.shape[1]
         starts = spaced_starts(len(data), context, VALIDATION_BATCHES * self.plan.batch).to(self.device)

@@ -4,6 +4,7 @@ Activations are `[position, batch, width]`. The embedding and the head stay in h
 any projection whose state is `()`: that is how the baseline runs the same code.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ class Shape:
     width: int  # a multiple of 16
     hidden: int
     layers: int
-    experts: int = 0  # in place of each MLP; a token takes `TOP` of them, which share the MLP's width
+    experts: int = 0  # experts in place of each MLP; a token takes `TOP` of them, which together are as wide as the MLP
 
     @property
     def head_size(self) -> int:
@@ -49,7 +50,8 @@ def init_params(shape: Shape, seed: int, device: torch.device) -> Params:
     def matrix(*sizes: int, gain: float = 1.0) -> Tensor:
         return torch.empty(sizes, device=device).normal_(0, gain * sizes[-1] ** -0.5, generator=generator)
 
-    stack, hidden = ((shape.experts,), -(-shape.hidden // (16 * TOP)) * 16) if shape.experts else ((), shape.hidden)
+    stack = (shape.experts,) if shape.experts else ()
+    hidden = 16 * math.ceil(shape.hidden / (16 * TOP)) if shape.experts else shape.hidden
 
     def block() -> Params:
         return {
@@ -139,7 +141,8 @@ def experts(params: Params, state: Any, x: Tensor) -> tuple[Tensor, Any, Tensor]
 
 
 def attention(qkv: Tensor, rope: Tensor, width: int) -> Tensor:
-    (context, batch, total), head_size = qkv.shape, rope.shape[-1]
+    context, batch, total = qkv.shape
+    head_size = rope.shape[-1]
     kv_width = (total - width) // 2
     q, k, v = qkv.split([width, kv_width, kv_width], -1)
     q, k = (torch.bmm(part.reshape(context, -1, head_size), rope) for part in (q, k))
@@ -169,7 +172,8 @@ def loss_fn(params: Params, state: State, tokens: Tensor, rope: Tensor) -> tuple
     new_state, balances = [], []
     for block_params, block_state in zip(params["blocks"], state, strict=True):
         x, block_state, balance = block(block_params, block_state, x, rope)
-        balances += [] if balance is None else [balance - balance.detach()]  # only its gradient counts
+        if balance is not None:
+            balances.append(balance - balance.detach())  # it adds its gradient, but nothing to the reported loss
         new_state.append(block_state)
     logits = F.linear(F.rms_norm(x, x.shape[-1:], params["norm"], EPS), params["head"])
     return sum(balances, F.cross_entropy(logits.flatten(0, 1).float(), tokens[1:].flatten())), new_state

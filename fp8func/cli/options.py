@@ -71,11 +71,9 @@ def add_run_arguments(parser: argparse.ArgumentParser, cpu: Sizes, gpu: Sizes) -
 def make_plan(args: argparse.Namespace, sizes: Sizes) -> Plan:
     width = args.width or sizes.width
     shape = Shape(width, args.hidden or round(sizes.expansion * width), args.layers or sizes.layers, args.experts)
-    context, batch, steps = (
-        args.context or sizes.context,
-        args.batch or sizes.batch,
-        args.steps or sizes.steps,
-    )
+    context = args.context or sizes.context
+    batch = args.batch or sizes.batch
+    steps = args.steps or sizes.steps
     return Plan(shape, context, batch, steps, args.lr or min(0.5 / width, 0.005))
 
 
@@ -90,7 +88,8 @@ def select_device(name: str | None) -> torch.device:
         raise UsageError(f"unknown --device {name!r}; choose cpu, cuda or cuda:N")
     if colon and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
         raise UsageError(f"--device {name} would put every rank on one GPU; use --device cuda")
-    index, found = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    found = torch.cuda.device_count()
     if index >= found:
         raise UsageError(f"there is no cuda:{index}, as torch finds {found} GPUs; use one of those or --device cpu")
     torch.cuda.set_device(index)

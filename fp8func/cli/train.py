@@ -20,7 +20,7 @@ from fp8func.ops import describe_path
 
 CPU = options.Sizes(width=64, expansion=3.5, layers=2, context=64, batch=16, steps=200)
 GPU = options.Sizes(width=4096, expansion=3.5, layers=2, context=512, batch=32, steps=80)
-LAP = 10
+LAP = 10  # the steps that one run takes before it is the other's turn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def _process_group(device: torch.device, batch: int) -> Iterator[Any]:
     on_gpu = device.type == "cuda"
     dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
     yield dist.group.WORLD
-    # Not after an error: tearing down would wait for ranks that are waiting for this one.
+    # This is skipped after an error, when it would wait for ranks that are themselves waiting for this one.
     dist.destroy_process_group()
 
 
@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
     plan = options.make_plan(args, GPU if device.type == "cuda" else CPU)
     if args.plot:
         report.check_plot(args.plot)
-    text, recipe = _read_text(args.text, plan.context, device), options.RECIPES[args.recipe]
+    text = _read_text(args.text, plan.context, device)
+    recipe = options.RECIPES[args.recipe]
     with _process_group(device, plan.batch) as group, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fp8func is emulating")  # the heading says so
         baseline, float8 = Trainer(plan, None, text, group), Trainer(plan, recipe, text, group)

@@ -12,16 +12,15 @@ from fp8func.diagnostics import tables
 from fp8func.diagnostics.gathers import fsdp_versions, gather_status
 from fp8func.diagnostics.names import label_of, shown
 from fp8func.diagnostics.rows import Row
-from fp8func.fusion.status import Status, fusion_status
+from fp8func.fusion.status import Status, float8_layers_of, fusion_status
 from fp8func.nn.candidates import candidates, count_weights, is_linear, stacked_experts
 from fp8func.nn.experts import Float8Experts
 from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer
-from fp8func.nn.projection import Projection
 from fp8func.ops import probe, support
 
 FLAGS = ("float8", "fused", "native")
-_OVERDUE = 100  # backward passes; few accumulate gradients for longer
+_OVERDUE = 100  # backward passes without an update, after which a note says so; few runs accumulate for longer
 
 
 class Description:
@@ -37,14 +36,18 @@ class Description:
         self.rows, self.totals = rows, {flag: sum(r["weights"] for r in rows if r[flag]) / whole for flag in FLAGS}
 
     def _table(self) -> tables.Table:
-        """Layers that differ only in their numbers share a line."""
+        """The table, in which layers share a line if they differ only in the numbers in their names."""
         alike: dict[tuple[str, ...], list[str]] = {}
         extras = ["gather"] if any(row.get("gather") for row in self.rows) else []
         for row in self.rows:
             flags = ["yes" if row[flag] else "no" for flag in FLAGS]
             cells = (row["recipe"] or "-", *flags, *(row[name] or "-" for name in extras), row["note"])
-            alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", row["name"]), *cells), []).append(row["name"])
-        lines = [[key[0] if names[1:] else shown(names[0]), str(len(names)), *key[1:]] for key, names in alike.items()]
+            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", row["name"])
+            alike.setdefault((pattern, *cells), []).append(row["name"])
+        lines = [
+            [pattern if len(names) > 1 else shown(names[0]), str(len(names)), *cells]
+            for (pattern, *cells), names in alike.items()
+        ]
         titles = ("layer", "count", "recipe", *FLAGS, *extras, "note")
         return tables.Table([("", title) for title in titles], lines, prose=True)
 
@@ -59,17 +62,19 @@ class Description:
 
 
 def _state_note(layer: Any) -> str:
+    """What is wrong with how a layer's state is updated; "" if nothing is."""
     if layer.fp8_probes is None:
         return ""
     state, probes = layer.fp8_state(), layer.fp8_probes
     operands = [operand for operand in (state.input, state.weight, state.grad_output) if operand is not None]
     if isinstance(layer, InferenceLayer) and not (compat.has_memory(probes.grad) and probes.grad.any()):
-        return ""  # it may only serve
+        return ""  # a frozen layer may be used only for inference, which needs no update
     if any(operand.scale.is_meta for operand in operands):
         return "has not run in training"
     pending = torch.zeros(1, probe.BUCKETS) if probes.grad is None else probes.grad
     if any(scaling.prediction(operand.scale, operand.initialized) > 0 for operand in operands):
-        passes = int((pending.sum(-1) / probe.decode(pending)).nan_to_num(0.0, 0.0).max())  # each adds about an amax
+        # Each backward pass adds about one amax to the probes, so their sum over the amax counts the passes.
+        passes = int((pending.sum(-1) / probe.decode(pending)).nan_to_num(0.0, 0.0).max())
         problem = f"its state was last updated about {passes} backward passes ago" if passes >= _OVERDUE else ""
     elif pending.any() or any(scaling.sound_amaxes(operand.amax_history[0]) > 0 for operand in operands):
         problem = "its state has never been updated"
@@ -86,21 +91,15 @@ def _why_left_out(module: nn.Module) -> str:
     return "convert left it out" if is_linear(module) else "convert left it out: see experts=True"
 
 
-def _float8_layers_of(module: nn.Module) -> Any:
-    """The layers that hold its states; none if it is not converted."""
-    if isinstance(module, Float8Experts):
-        return module.fp8_stacks
-    return (module,) if isinstance(module, Projection) else ()
-
-
 def _row(name: str, module: nn.Module, obstacle: str | None, status: Status, fsdp_version: int | None) -> Row:
     fused, fusion_note, is_bypassed = status
     grouped = isinstance(module, Float8Experts | GroupedLinear)
-    layers = _float8_layers_of(module)
+    layers = float8_layers_of(module)
     row: Row = {"name": name, "recipe": None, "float8": False, "fused": fused, "native": False}
     notes = [obstacle or _why_left_out(module)]
     if layers:
-        recipe, device = layers[0].recipe, next(itertools.chain(module.parameters(), module.buffers())).device
+        recipe = layers[0].recipe
+        device = next(itertools.chain(module.parameters(), module.buffers())).device
         emulated = support.why_emulated(recipe, device, grouped=grouped)
         has_float8 = len(recipe.high_precision) < 3
         float8 = has_float8 and not is_bypassed

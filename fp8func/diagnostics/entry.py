@@ -39,7 +39,8 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
     >>> [row["recipe"] for row in report.rows]
     ['delayed', 'rowwise']
     """
-    labelled, (modules, skipped) = _labelled(recipes), _layers(model)
+    labelled = _labelled(recipes)
+    modules, skipped = _layers(model)
     if not callable(run):
         raise TypeError(f"run must be a function from the model to its loss, got {type(run).__name__}")
     layers = {name: _parts(name, module) for name, module in modules.items()}
@@ -52,7 +53,8 @@ def diagnose(model: nn.Module, run: Callable[[nn.Module], Tensor], *, recipes: R
         # A frozen encoder in evaluation would hand its layers nested tensors.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        # Every layer's output depends on this, so its gradient visits them all, frozen or not, and no parameter.
+        # Every layer's output depends on this scalar. So taking its gradient runs the backward pass through all layers,
+        # frozen or not, without computing any parameter's gradient.
         anchor = torch.zeros((), device="cpu", requires_grad=True)
         for name, module in modules.items():
             states = [LinearState(None, None, None, tapped(meters[part], Recipe.dynamic())) for part in layers[name]]
@@ -72,7 +74,8 @@ def diagnose_fn(fn: Callable[..., Any], params: PyTree, state: PyTree, *args: An
     >>> [row["recipe"] for row in report.rows]
     ['rowwise']
     """
-    labelled, (states, structure) = _labelled(recipes), flatten_states(state, "diagnose_fn")
+    labelled = _labelled(recipes)
+    states, structure = flatten_states(state, "diagnose_fn")
     meters = {name: Meter(labelled, each) for name, each in named_states(state, "diagnose_fn").items()}
     tensors = [leaf for leaf in flatten_any((params, args))[0] if isinstance(leaf, Tensor)]
     each = iter(meters.values())
@@ -82,7 +85,7 @@ def diagnose_fn(fn: Callable[..., Any], params: PyTree, state: PyTree, *args: An
     with _isolated(tensors):
         leaves, like_params = flatten_any(params)
         detached = like_params.unflatten([leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
-        # Gradients are taken all the same, but no graph is built to differentiate them again.
+        # `value_and_grad` still takes gradients under `no_grad`, but builds no graph to differentiate them again.
         with torch.no_grad():
             value_and_grad(fn)(detached, structure.unflatten(observed), *args)
     return _report({name: meters[name] for name in sorted(meters, key=counted)}, labelled, {})
@@ -92,7 +95,9 @@ def _labelled(recipes: Recipes) -> dict[str, Recipe]:
     if isinstance(recipes, Mapping):
         labelled = {str(label): as_recipe(recipe) for label, recipe in recipes.items()}
     else:
-        given = PRESETS if recipes is None else [recipes] if isinstance(recipes, Recipe | str) else recipes
+        given = PRESETS if recipes is None else recipes
+        if isinstance(given, Recipe | str):
+            given = [given]
         labelled = {label_of(recipe): recipe for recipe in map(as_recipe, given)}
     if not labelled:
         raise ValueError("recipes is empty; name at least one, or leave it out to compare the presets")
@@ -122,7 +127,7 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
 
 @contextlib.contextmanager
 def _isolated(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Eager, differentiable code whose random numbers will be drawn again."""
+    """Run eagerly and with gradients, and restore the random generators of the tensors' devices afterwards."""
     gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
     with (
         torch.random.fork_rng(gpus),
@@ -193,7 +198,7 @@ def _redirected(layer: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
     replaced = vars(layer).get("forward")
     layer.forward = forward
     try:
-        # Fused modules call their children only if one has a hook.
+        # A fused module skips the calls of its children unless one of them has a hook.
         with layer.register_forward_pre_hook(lambda *_: None):
             yield
     finally:
@@ -223,7 +228,7 @@ def _report(meters: dict[str, Meter], recipes: dict[str, Recipe], skipped: dict[
     if not seen:
         raise ValueError("the loss used no linear layer; pass the states that it is given to fp8func.linear")
     idle = {name: "the loss did not use it on this batch" for name in meters if name not in seen}
-    # One count for all layers: an expert sees few tokens, but its gradient is that of the mean over all.
+    # All layers use one token count: an expert sees few tokens, but its gradient is that of the mean over all.
     samples = max(meter.differentiated for meter in seen.values())
     rows = [meter.row(name, label, samples) for name, meter in seen.items() for label in recipes]
     return Report(rows, recipes, skipped | idle)

@@ -6,7 +6,7 @@ measured alike on any device, also one that could not run it.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from fp8func.state.types import LinearState
 # CUDA graph.
 BREAK_EVEN = 2048**3
 
+Product = Callable[[str, Tensor, Tensor], Tensor]  # takes a GEMM's name and its two operands
+
 # For each GEMM's two operands, whether it contracts their first axis.
 _TRANSPOSED = {"output": (False, False), "grad_input": (False, True), "grad_weight": (True, True)}
 # Rounding in a measured scale can put the amax itself a hair beyond the format's maximum.
@@ -31,7 +33,7 @@ _ROUNDING = 1 + 2.0**-20
 
 
 def _energy(x: Tensor) -> float:
-    """The sum of squares, which float32 has neither the range nor the digits for."""
+    """The sum of squares, in float64, since float32 has neither the range nor the digits for it."""
     return torch.linalg.vector_norm(x, dtype=torch.float64).item() ** 2
 
 
@@ -81,7 +83,7 @@ class Meter:
         self.sums: dict[str, Any] = {label: defaultdict(lambda: defaultdict(float)) for label in self.recipes}
 
     def add_routed(self, route: Route, x: Tensor, w: Tensor, g: Tensor | None) -> None:
-        """Experts are measured in their slots, where the casts see them."""
+        """Measure a call of experts. The rows are first sorted by expert, as the casts see them."""
 
         def slotted(rows: Tensor) -> Tensor:
             return gather(Source(rows, picks=route.picks(route.is_shared(rows))))
@@ -89,16 +91,21 @@ class Meter:
         self.add(slotted(x), w, g if g is None else slotted(g), route)
 
     def add(self, x: Tensor, w: Tensor, g: Tensor | None, route: Route | None = None) -> None:
-        """Measure one call. Those without a gradient count only if none has one: `remat` makes both kinds."""
+        """Measure one call. Calls without a gradient count only if no call has one, since `remat` makes both kinds."""
         if not (x.numel() and w.numel()) or (g is None and self.differentiated):
             return
         if g is not None and not self.differentiated:
             self._clear()
-        tokens, each = (len(x),) * 2 if route is None else (len(route.slots), route.slots.numel() // len(w))
-        self.shape = max(self.shape, (each, x.shape[1], w.shape[-2]), key=math.prod)
+        tokens = len(x) if route is None else len(route.slots)
+        per_matrix = len(x) if route is None else route.slots.numel() // len(w)
+        self.shape = max(self.shape, (per_matrix, x.shape[1], w.shape[-2]), key=math.prod)
         self.differentiated += 0 if g is None else tokens
         exact_gemm = (PLAIN if route is None else grouped_operators(route, False)).exact
-        self.multiply = lambda a, b: exact_gemm(a, b, None, a.dtype)
+
+        def multiply(gemm: str, a: Tensor, b: Tensor) -> Tensor:
+            first, second = _TRANSPOSED[gemm]
+            return exact_gemm(a.T if first else a, b.mT if second else b, None, a.dtype)
+
         tensors = zip(OPERANDS, (x, w, g), strict=True)
         operands = {name: _Operand(tensor) for name, tensor in tensors if tensor is not None}
         for name, operand in operands.items():
@@ -106,16 +113,21 @@ class Meter:
         values = {name: operand.value for name, operand in operands.items()}
         with torch.autocast(x.device.type, enabled=False):
             exact = {
-                gemm: self._product(gemm, *(values[name] for name in names))
+                gemm: multiply(gemm, *(values[name] for name in names))
                 for gemm, names in GEMMS.items()
                 if g is not None or gemm == "output"
             }
             signals = {gemm: _energy(product) for gemm, product in exact.items()}
             for label in self.recipes:
-                self._add_recipe(label, operands, exact, signals)
+                self._add_recipe(label, operands, exact, signals, multiply)
 
     def _add_recipe(
-        self, label: str, operands: dict[str, _Operand], exact: dict[str, Tensor], signals: dict[str, float]
+        self,
+        label: str,
+        operands: dict[str, _Operand],
+        exact: dict[str, Tensor],
+        signals: dict[str, float],
+        multiply: Product,
     ) -> None:
         recipe, sums = self.recipes[label], self.sums[label]
         casts: dict[tuple[str, bool], Tensor] = {}
@@ -133,14 +145,10 @@ class Meter:
             sums[gemm]["signal"] += signals[gemm]
             if gemm in recipe.high_precision:
                 continue
-            error = self._product(gemm, *map(cast, GEMMS[gemm], _TRANSPOSED[gemm])).sub_(product)
+            error = multiply(gemm, *map(cast, GEMMS[gemm], _TRANSPOSED[gemm])).sub_(product)
             sums[gemm]["noise"] += _energy(error)
             if gemm == "output" and "grad_output" in operands:
                 sums[gemm]["loss"] += _energy(error.mul_(operands["grad_output"].value).sum(-1))
-
-    def _product(self, gemm: str, a: Tensor, b: Tensor) -> Tensor:
-        first, second = _TRANSPOSED[gemm]
-        return self.multiply(a.T if first else a, b.mT if second else b)
 
     def _predicted(self, name: str, rule: Rule) -> tuple[Tensor | None, Tensor | None]:
         """The scale that the layer would try next, if it has one of its own under this very rule."""
@@ -154,7 +162,8 @@ class Meter:
         """The report's row for one recipe, where the loss is a mean over `samples` tokens."""
         sums = self.sums[label]
         row: dict[str, Any] = {"layer": layer, "recipe": label}
-        # To second order, with the gradients' outer product for the Hessian. The first order averages out.
+        # The rise in loss to second order, with the gradients' outer product as the Hessian. The first-order term
+        # averages out.
         row["loss_cost"] = samples / 2 * sums["output"]["loss"] if self.differentiated else None
         for gemm in GEMMS:
             ran = self.differentiated or gemm == "output"

@@ -23,10 +23,10 @@ def named_states(state: Any, caller: str) -> dict[str, LinearState]:
 
 
 def counted(name: str) -> list[str | int]:
-    """A sort key that puts layer 2 before layer 10, where a flattened dict has it after."""
+    """A sort key that compares the numbers in a name as numbers, so that layer 2 comes before layer 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def shown(layer: str) -> str:
-    """A model that is itself a layer, or a state that is in no container, has an empty name."""
+    """A layer's name for display. The name is empty if the model is itself a layer, or the state is in no container."""
     return layer or "(root)"

@@ -40,12 +40,12 @@ def _text(name: str, most: int = 44) -> str:
 
 
 def _positive(values: Iterable[float | None]) -> list[float]:
-    """Gaps for what a logarithmic axis cannot show."""
+    """The values, with NaN in place of those that a logarithmic axis cannot show."""
     return [value if value and math.isfinite(value) else math.nan for value in values]
 
 
 def plot_report(rows: list[Row], labels: list[str]) -> "Figure":
-    """`rows` are in the model's order."""
+    """The figure of `Report.plot`. `rows` are in the model's order."""
     layers = by_layer(rows)
     worst = list(by_layer(sorted(rows, key=severity, reverse=True)))[:_NAMED]
     figure = _figure(12, 5.5)
@@ -89,7 +89,7 @@ def _series(states: list[LinearState], name: str) -> Tensor:
 
 
 def _histories(states: Iterable[Any]) -> dict[str, dict[str, Tensor]]:
-    """By operand and then by layer."""
+    """The `_series` of each delayed operand, by operand and then by layer."""
     if is_state(states) or isinstance(states, dict):
         raise TypeError("plot_history takes a list of states, one for each step, but got a single state")
     steps = [named_states(state, "plot_history, for each step,") for state in states]
@@ -120,7 +120,7 @@ def _draw_lines(figure: "Figure", histories: dict[str, dict[str, Tensor]], layer
 
 
 def _draw_images(figure: "Figure", histories: dict[str, dict[str, Tensor]], layers: list[str]) -> None:
-    """Layers differ by orders of magnitude, so each is shown against its own median amax."""
+    """Draw each history as a row of an image, relative to the layer's median amax, since layers differ widely."""
     grid = figure.subplots(2, len(histories), sharex=True, sharey=True, squeeze=False)
     ticks = range(0, len(layers), -(-len(layers) // _NAMED))
     for column, (name, own) in zip(grid.T, histories.items(), strict=True):

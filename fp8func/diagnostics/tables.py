@@ -32,11 +32,15 @@ _STYLE = """<style>
 class Table(NamedTuple):
     columns: list[tuple[str, str]]  # each column's group and title
     lines: list[list[str]]
-    prose: bool = False  # the last column is aligned left
+    prose: bool = False  # whether the last column is aligned left
 
     def groups(self) -> list[tuple[str, range]]:
-        runs = itertools.groupby(range(len(self.columns)), lambda i: self.columns[i][0])
-        return [(group, range((run := list(places))[0], run[-1] + 1)) for group, places in runs]
+        """Each group of neighbouring columns, with their indices."""
+        groups = []
+        for group, run in itertools.groupby(range(len(self.columns)), lambda i: self.columns[i][0]):
+            places = list(run)
+            groups.append((group, range(places[0], places[-1] + 1)))
+        return groups
 
 
 def _number(value: float | None, form: str) -> str:
@@ -93,7 +97,8 @@ def table_text(table: Table) -> str:
         widths[places[0]] += max(0, len(group) + 2 - sum(widths[i] for i in places))
         heading += group.rjust(sum(widths[i] for i in places))
     if table.prose:
-        lines, widths[-1] = [[*line[:-1], f"  {line[-1]}".rstrip()] for line in lines], 0
+        lines = [[*line[:-1], f"  {line[-1]}".rstrip()] for line in lines]
+        widths[-1] = 0
     body = [line[0].ljust(widths[0]) + "".join(map(str.rjust, line[1:], widths[1:])) for line in lines]
     return "\n".join([heading, *body] if heading.strip() else body)
 

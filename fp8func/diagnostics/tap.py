@@ -24,7 +24,7 @@ Add = Callable[[Tensor, Tensor, Tensor | None], None]
 
 
 class _Measure(torch.autograd.Function):
-    """A Function only because its `forward` gets plain tensors under any transform."""
+    """Calls `add`. It is an autograd Function only so that its `forward` gets plain tensors under any transform."""
 
     @staticmethod
     def forward(add: Add, x: Tensor, w: Tensor, g: Tensor | None) -> None:
@@ -63,7 +63,7 @@ class _Watch(torch.autograd.Function):
 
 
 def watch(add: Add, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
-    """`y`, the output of a layer, which is measured when its gradient arrives; or at once, if there will be none."""
+    """Return a layer's output `y`, and measure the layer when its gradient arrives, or at once if none will."""
     x, w = as_tokens(x.detach()), w.detach()
     if torch.is_grad_enabled() and compat.is_tracked(y):
         return _Watch.apply(add, x, w, y)
@@ -90,7 +90,7 @@ class _Tapped(Recipe):
 
 
 def tapped(meter: Meter, like: Recipe) -> Recipe:
-    """A recipe for a meter, whose states have the same leaves as those of the recipe that it is like."""
+    """A recipe that shows a layer's operands to `meter`. Its states have the same leaves as those of `like`."""
     return _Tapped(
         input=like.input, weight=like.weight, grad_output=like.grad_output, high_precision=tuple(GEMMS), meter=meter
     )

@@ -59,17 +59,19 @@ def _form(group: Group) -> Any:
 def _metrics(names: Sequence[str], before: Sequence[Group], after: Sequence[Group]) -> dict[str, Tensor]:
     found: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
     devices = sorted({group.leaves[0].device for group in before}, key=str) or [torch.device("cpu")]
-    counts = torch.zeros(2, dtype=torch.float32, device=devices[-1])  # a copy to the CPU would wait
+    # The totals go to a GPU if any state is on one, since a copy to the CPU would wait for it.
+    counts = torch.zeros(2, dtype=torch.float32, device=devices[-1])
     for old, new in zip(before, after, strict=True):
-        amax, (_, scale, initialized) = step_amax(new), old.leaves
+        amax = step_amax(new)
+        _, scale, initialized = old.leaves
         predicted = (scaling.prediction(scale, initialized) > 0) & (amax > 0)
         # A stacked state counts each member's miss, and shows their largest amax.
         flags = torch.stack([predicted & scaling.missed(amax, scale, old.rule), predicted]).view(2, len(amax), -1)
         sums = flags.sum(2, dtype=torch.float32)
         counts = counts + sums.sum(1).to(counts.device, non_blocking=True)
-        found |= zip(
-            old.places, zip(amax.view(len(amax), -1).amax(1).unbind(), sums[0].unbind(), strict=True), strict=True
-        )
+        largest = amax.view(len(amax), -1).amax(1)
+        pairs = zip(largest.unbind(), sums[0].unbind(), strict=True)
+        found.update(zip(old.places, pairs, strict=True))
     misses, predictions = counts.unbind()
     values = dict(zip(TOTALS, (misses, predictions, misses / predictions.clamp(min=1)), strict=True))
     for (layer, operand), (amax, missed) in sorted(found.items()):

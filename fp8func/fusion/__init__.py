@@ -26,11 +26,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def _norms_in(module: nn.Module, patches: dict[nn.Module, Patch]) -> list[FusedNorm]:
-    """Those that may read the module's input: itself, or its children."""
+    """The fused norms that may read the module's input: the module itself, or its children."""
     return [patch for each in (module, *module.children()) if isinstance(patch := patches.get(each), FusedNorm)]
 
 
 def _spare_overwritten_norms(module: nn.Module, patches: dict[nn.Module, Patch]) -> None:
+    """Unfuse the norms whose input this module later overwrites. A fused norm needs its input in the backward pass."""
     widths = {norm.width for child in module.children() for norm in _norms_in(child, patches)}
     for child in {child for width in widths for child in overwritten(module, width)}:
         for norm in _norms_in(child, patches):
@@ -38,7 +39,7 @@ def _spare_overwritten_norms(module: nn.Module, patches: dict[nn.Module, Patch])
 
 
 def _find(module: nn.Module, patches: dict[nn.Module, Patch], loss: bool) -> Patch | None:
-    """A module's patch. Its children have theirs."""
+    """The patch for a module, or None. `patches` already has those of its children."""
     children = list(module.children())
     if not children:
         return find_norm(module)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fp8func.fusion.view import inside_decorators
 
 _PLAIN_STATEMENTS = (ast.Assign, ast.Expr, ast.Return)
-# An expression within these alone is evaluated exactly once.
+# An expression that is nested only in these is evaluated exactly once.
 _PLAIN_EXPRESSIONS = (ast.Attribute, ast.BinOp, ast.Call, ast.Starred, ast.Subscript, ast.Tuple, ast.keyword)
 LAYOUT = ("shape", "size", "ndim", "dim", "dtype", "device")
 _INTROSPECTION = {"eval", "exec", "locals", "super", "vars"}  # these reach variables without naming them
@@ -25,7 +25,7 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _definition(code: types.CodeType) -> ast.FunctionDef | None:
-    """None if there is no source, or if the file has changed since it was imported."""
+    """The syntax tree of a function. None if it has no source, or if its file has changed since it was imported."""
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
         is_current = code in _codes_in(compile(tree, code.co_filename, "exec", dont_inherit=True))
@@ -41,7 +41,7 @@ class Chain(NamedTuple):
 
     maker: str
     reader: str
-    keyword: str | None  # by which the reader gets that output; None if it is the first argument
+    keyword: str | None  # the keyword by which the reader gets that output; None if it is the first argument
     is_only_argument: bool
 
 
@@ -53,7 +53,7 @@ class Uses(NamedTuple):
 
 
 class Method:
-    """A method's body."""
+    """A method's syntax tree, with questions about where its variables go."""
 
     def __init__(self, definition: ast.FunctionDef, self_name: str) -> None:
         self.statements = definition.body
@@ -68,7 +68,7 @@ class Method:
         return getattr(self.parents[name], "attr", None)
 
     def _ancestors(self, node: ast.AST) -> list[Any]:
-        """Up to its statement."""
+        """The nodes that enclose a node, from its parent up to its statement."""
         parent = self.parents[node]
         return [parent] if isinstance(parent, ast.stmt) else [parent, *self._ancestors(parent)]
 
@@ -80,9 +80,10 @@ class Method:
         if [each for each in selves if self._attribute(each) == node.func.attr] != [node.func.value]:
             return None
         *expressions, statement = self._ancestors(node)
-        is_plain = all(isinstance(each, _PLAIN_EXPRESSIONS) for each in expressions)
-        is_plain = is_plain and isinstance(statement, _PLAIN_STATEMENTS) and statement in self.statements
-        return node.func.attr if is_plain else None
+        if not all(isinstance(each, _PLAIN_EXPRESSIONS) for each in expressions):
+            return None
+        is_unconditional = isinstance(statement, _PLAIN_STATEMENTS) and statement in self.statements
+        return node.func.attr if is_unconditional else None
 
     def _uses(self, variable: str, start: int) -> list[ast.Name]:
         """The mentions of a variable from this statement on, until it is sure to hold another value."""
@@ -94,6 +95,7 @@ class Method:
         return uses
 
     def _readers(self, variable: str, start: int) -> Uses | None:
+        """The children that are called on a variable from this statement on; None if anything else sees its values."""
         readers, end = [], start
         for use in self._uses(variable, start):
             parent: Any = self.parents[use]
@@ -109,7 +111,7 @@ class Method:
         return self._readers(parameter, 0)
 
     def _call_of(self, child: str) -> Any:
-        """`self.child(x)`, if no other attribute or global has that name."""
+        """The node of the call `self.child(x)`; None unless that is the only place where the name appears."""
         nodes = [node for statement in self.statements for node in ast.walk(statement)]
         named = [node for node in nodes if child in (getattr(node, "attr", None), getattr(node, "id", None))]
         call: Any = self.parents[named[0]] if len(named) == 1 else None
@@ -117,14 +119,14 @@ class Method:
         return call if is_plain and not isinstance(call.args[0], ast.Starred) else None
 
     def uses_of_result(self, child: str) -> Uses | None:
-        """After `variable = self.child(x)`."""
+        """The uses of `variable` after the statement `variable = self.child(x)`."""
         statement = self.parents.get(self._call_of(child))
         if not (isinstance(statement, ast.Assign) and [type(each) for each in statement.targets] == [ast.Name]):
             return None
         return self._readers(_assigned(statement)[0], self.statements.index(statement) + 1)
 
     def updates_input_of(self, child: str) -> bool:
-        """As in `x += self.child(x)`."""
+        """Whether the method updates a child's input with its output, as in `x += self.child(x)`."""
         updates = [node for each in self.statements for node in ast.walk(each) if isinstance(node, ast.AugAssign)]
         return any(
             f"{self.self_name}.{child}({ast.unparse(each.target)})" in ast.unparse(each.value) for each in updates
@@ -140,7 +142,10 @@ class Method:
         return True
 
     def _only_use(self, call: ast.Call) -> ast.AST | None:
-        """The call itself; or, after `name = call`, that name's one use, if it is in the next statement."""
+        """Where a call's result is used: the call itself, or after `name = call` the one use of `name`.
+
+        None if the name is used more than once, or later than in the next statement.
+        """
         statement = self.parents[call]
         if not isinstance(statement, ast.Assign):
             return call
@@ -151,6 +156,7 @@ class Method:
         return uses[0] if len(uses) == 1 and self._ancestors(uses[0])[-1] is self.statements[following] else None
 
     def chain_from(self, maker: str) -> Chain | None:
+        """The chain that starts at this child, or None."""
         if (call := self._call_of(maker)) is None or (use := self._only_use(call)) is None:
             return None
         keyword: Any = self.parents[use] if isinstance(self.parents[use], ast.keyword) else None
@@ -177,7 +183,7 @@ def _assigned(statement: ast.Assign) -> list[str]:
 
 
 def has_only_known_decorators(function: Any) -> bool:
-    """These packages' decorators pass a method's input on without reading it."""
+    """Whether all of a function's decorators are from transformers or kernels, which never read a method's input."""
     if not hasattr(function, "__wrapped__"):
         return True
     package = function.__globals__.get("__name__", "").partition(".")[0]
@@ -186,7 +192,7 @@ def has_only_known_decorators(function: Any) -> bool:
 
 @functools.cache
 def method_of(function: Any) -> Method | None:
-    """The function inside its decorators; None if its source does not tell all that it does with its variables."""
+    """The `Method` inside a function's decorators; None if the source cannot show every use of its variables."""
     if inside_decorators(function, lambda inner: inner) is None:
         return None
     code = inspect.unwrap(function).__code__
@@ -194,6 +200,7 @@ def method_of(function: Any) -> Method | None:
         return None
     if any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(definition)):
         return None
-    closures = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)  # they may read a variable later, or earlier
+    # A closure may read a variable at another time than its place in the source suggests.
+    closures = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)
     nested = [node for part in definition.body for node in ast.walk(part) if isinstance(node, closures)]
     return None if nested else Method(definition, code.co_varnames[0])

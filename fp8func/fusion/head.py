@@ -25,7 +25,7 @@ _EXACT = fresh_state(Recipe.dynamic(high_precision=tuple(GEMMS)), device="cpu")
 
 
 def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
-    """The head as it is now, and how to run its loss."""
+    """The head's present parameters and state, and a function that runs a call of its loss."""
 
     def run_call(call: Call) -> Tensor:
         is_stateless = call.layers[0].probe is None and getattr(head, "fp8_slot", None) is None
@@ -34,11 +34,13 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
     if not isinstance(head, Projection):
         return layer_of(head.weight, head.bias, _EXACT, True), run_call
     layer = head.fp8_checked(head.fp8_own())
-    return layer if head.fp8_slot is None else layer._replace(probe=None), run_call
+    if head.fp8_slot is not None:  # inside `functional_call`, which must leave the module's own state alone
+        layer = layer._replace(probe=None)
+    return layer, run_call
 
 
 def head_obstacle(head: nn.Module) -> str:
-    """Why the head has to be called as it is; "" if nothing would be lost without that."""
+    """Why the head itself must be called; "" if skipping that call loses nothing."""
     if type(head).forward not in (nn.Linear.forward, Projection.forward) or "forward" in vars(head):
         return "the head has an adapter, or another forward method"
     return "a hook is on the head" if compat.has_hooks(head) and not compat.has_only_fsdp_hooks(head) else ""
@@ -57,7 +59,8 @@ class _HeadCalls:
 
     def __init__(self, head: Any, usage: Usage) -> None:
         self.head, self.usage = head, usage
-        self.is_read_expected = usage.expected.is_read  # a checkpoint may repeat the head's call much later
+        # This is read once, since a checkpoint may repeat the head's call after `usage` has changed.
+        self.is_read_expected = usage.expected.is_read
         self.is_sharded = compat.has_hooks(head)
         self.pending: list[Pending] = []
         self.reason = "the model's forward method does not call the head itself"
@@ -72,7 +75,9 @@ class _HeadCalls:
         if compat.is_traced() or not _is_deferrable(self.head, x):
             self.reason = "the head's input or weight is not a plain tensor"
             return self.head.forward(*args, **kwargs)
-        self.pending.append(pending := Pending(x, *_layer(self.head), self.usage, self.is_read_expected))
+        layer, run_call = _layer(self.head)
+        pending = Pending(x, layer, run_call, self.usage, self.is_read_expected)
+        self.pending.append(pending)
         return pending.logits(self.is_sharded)
 
     def finish(self) -> str:
@@ -82,11 +87,11 @@ class _HeadCalls:
             pending = self.pending.pop()
             pending.seal()
             reasons.append(pending.reason)
-        return min(reasons, default=self.reason)
+        return min(reasons, default=self.reason)  # "" sorts first
 
 
 class FusedLoss(Patch):
-    """Its `reason` is "" if the latest call's loss was fused, and None before any call."""
+    """A language model's patch. Its `reason` is "" if the latest call's loss was fused, and None before any call."""
 
     usages: dict[bool, Usage] | None = None  # by whether gradients are enabled
 
@@ -99,7 +104,7 @@ class FusedLoss(Patch):
         return (getattr(self.module, self.head),)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy finds out for itself what becomes of its logits."""
+        """Leave out what earlier calls did with their logits. A copy of the model learns that anew."""
         return {name: value for name, value in vars(self).items() if name not in ("reason", "usages")}
 
     def _usage(self) -> Usage:
@@ -124,7 +129,8 @@ class FusedLoss(Patch):
             return self.examined(module, *args, **kwargs)
         calls = _HeadCalls(getattr(module, self.head), self._usage())
         overrides: dict[str, Any] = {self.head: with_call(calls.head, calls.call)}
-        if (compiled := vars(module).get("_loss_function")) is not None:  # where transformers keeps a user's own
+        # transformers keeps a loss function that the user has set under this name. It may be compiled.
+        if (compiled := vars(module).get("_loss_function")) is not None:
             overrides["loss_function"] = compat.uncompiled(compiled)
         output = self.examined(View(module, overrides), *args, **kwargs)
         self.report(calls.finish())
@@ -132,7 +138,7 @@ class FusedLoss(Patch):
 
 
 def find_loss(module: nn.Module) -> FusedLoss | None:
-    """A language model takes labels, and has a child with one output for each row of an embedding."""
+    """The patch for a module that takes labels, and has a child with one output for each row of an embedding."""
     layers = {n: child for n, child in module.named_children() if isinstance(child, nn.Linear | Projection)}
     names = list(inspect.signature(type(module).forward).parameters)[1:] if layers else []
     if (labels := next((name for name in _LABELS if name in names), None)) is None:

@@ -19,17 +19,21 @@ if TYPE_CHECKING:
 
 Step = Callable[[Tensor], Tensor]
 
+# These operators leave the logits pending.
 _PENDING = ("view", "_unsafe_view", "slice", "alias", "detach", "clone", "_to_copy", "mul", "div", "tanh")
 
 
 class Form(NamedTuple):
-    """The head's output on `rows` of its input, times `scale`; and then, with a cap, `cap * tanh` of that."""
+    """What the model has done to the head's output, in the terms of the fused loss.
 
-    steps: tuple[Step, ...] = ()  # the operators themselves, from the head's output on
-    rows: tuple[Step, ...] = ()
+    The logits are `scale * head(rows(x))`, or with a cap, `cap * tanh` of that.
+    """
+
+    steps: tuple[Step, ...] = ()  # the operators that were applied to the head's output, in order
+    rows: tuple[Step, ...] = ()  # the slices and reshapes among them, as they apply to the head's input
     scale: float = 1.0
     cap: float | None = None
-    classes: int | None = None  # only so many of the first columns are left
+    classes: int | None = None  # the number of leading columns that a slice has left
 
     def after(self, name: str, step: Step, before: Tensor, after: Tensor, args: Any) -> "Form | None":
         """The form of an operator's result, if it still has one."""
@@ -45,7 +49,10 @@ class Form(NamedTuple):
             if not 0 < args[0] < math.inf:
                 return None
             factor = args[0] if name == "mul" else 1 / args[0]
-            scale, cap = (scale * factor, None) if cap is None else (scale, cap * factor)
+            if cap is None:
+                scale *= factor
+            else:
+                cap *= factor
         elif name == "tanh":
             if cap is not None:
                 return None
@@ -65,9 +72,10 @@ class Logits(Tensor):
 
     fp8_pending: "Pending | None" = None  # None once there is a value
     fp8_watch: "Watch | None" = None
-    fp8_layout: Tensor  # on the meta device
+    fp8_layout: Tensor  # a tensor on the meta device with the shape, strides and dtype of the logits
     fp8_form: Form | None = None
-    fp8_source: "tuple[Logits, Step] | None" = None  # what they are computed from, unless they are the head's output
+    # The logits that these are computed from, and the operator that does it. None for the head's own output.
+    fp8_source: "tuple[Logits, Step] | None" = None
     fp8_value: Tensor
 
     @staticmethod
@@ -82,17 +90,17 @@ class Logits(Tensor):
         return self.fp8_value
 
     def fp8_take(self, value: Tensor) -> None:
-        """Whoever keeps the logits after this keeps neither their sources nor a copy of the weight."""
+        """Store the value, and drop the references to the sources and to the copy of the weight."""
         self.fp8_value = value
         self.fp8_pending = self.fp8_source = self.fp8_form = None
-        if type(value) is Tensor:  # the compiler's have no memory
-            compat.no_torch_function(_SET_DATA, (), (self, value), {})
+        if type(value) is Tensor:  # the compiler's fake tensors have no memory to share
+            _natively(_SET_DATA, self, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.fp8_read())
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        """Compiled code takes the values."""
+        """Compute the logits, since compiled code needs their values."""
         self.fp8_read()
         return ["fp8_value"], None
 
@@ -114,7 +122,7 @@ class Logits(Tensor):
         kwargs = kwargs or {}
         if args and isinstance(args[0], Logits) and args[0].fp8_pending is not None:
             name = func.overloadpacket.__name__
-            if name in ("to", "reshape", "contiguous", "narrow"):  # these arrive whole in inference mode
+            if name in ("to", "reshape", "contiguous", "narrow"):  # inference mode does not decompose these for us
                 return func.decompose(*args, **kwargs)
             if name in _PENDING and (logits := _postponed(func, name, args[0], args[1:], kwargs)) is not None:
                 return logits
@@ -134,7 +142,8 @@ def _postponed(func: Any, name: str, logits: Any, args: Any, kwargs: dict[str, A
         return None
     if args and isinstance(args[0], Tensor):
         return None
-    if name == "slice" and pending.is_sealed:  # a part may be kept for long, and would keep the weight's copy
+    # A caller may keep a small slice for long. If it stayed pending, it would keep the copy of the weight alive.
+    if name == "slice" and pending.is_sealed:
         return None
 
     def step(value: Tensor) -> Tensor:
@@ -148,6 +157,7 @@ def _postponed(func: Any, name: str, logits: Any, args: Any, kwargs: dict[str, A
 
 
 def _natively(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function without going through `Logits.__torch_function__`."""
     return compat.no_torch_function(func, (), args, kwargs)
 
 
@@ -158,12 +168,15 @@ def _cross_entropy(func: Any, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _on_value(func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
-    """For methods that refuse a subclass, or would copy its attributes."""
+    """Call a method on the plain value, because it refuses a subclass or would copy the subclass's attributes."""
     return func(logits.fp8_read(), *args, **kwargs)
 
 
 def _on_memory(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """For methods that use memory without an operator. Any other such code raises while the logits are pending."""
+    """Compute the logits, and then call a method that uses their memory without an operator.
+
+    Such a method that is not listed in `_HANDLERS` raises while the logits are pending.
+    """
     compat.pytree.tree_map_only(Logits, Logits.fp8_read, args)
     return _natively(func, *args, **kwargs)
 

@@ -38,7 +38,7 @@ def is_operator(function: Any) -> bool:
 
 
 class _Shape:
-    """It tells only the last size."""
+    """Stands in for a probe's shape. It gives only the last size, so the code cannot depend on the token count."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.width = tensor.shape[-1]
@@ -52,7 +52,7 @@ class _Shape:
 
 
 class _DeviceType:
-    """It tells only that the device is none of those on which no float8 layer is fused."""
+    """Stands in for a probe's device. The code may only compare it with devices on which nothing is ever fused."""
 
     def __eq__(self, other: object) -> bool:
         require(other in ("mps", "npu", "xla"))
@@ -70,13 +70,13 @@ def _slices_only_features(x: Tensor, index: Any) -> bool:
 
 
 class Operators(torch.overrides.TorchFunctionMode):
-    """Raises at any other operator, and logs the arithmetic."""
+    """A mode that raises `Mismatch` at any operator that is not allowed, and logs the arithmetic ones."""
 
     def __init__(self) -> None:
         super().__init__()
         self.log: list[Any] = []  # each operator, with those of its arguments that are no tensors
         self.has_told_rank = False
-        self.parameters: list[Tensor] = []  # whose shapes are the same in every call
+        self.parameters: list[Tensor] = []  # their shapes are the same in every call, so the code may read them
         self._is_paused = False
 
     @contextlib.contextmanager
@@ -111,7 +111,7 @@ class Operators(torch.overrides.TorchFunctionMode):
         results = result if type(result) is tuple else (result,)
         require(all(each.dtype in DTYPES for each in results))
         require(name != "dropout" or result is args[0])
-        # These two could leave a small probe whole, and not a large input.
+        # An index or a split could leave a small probe whole, and yet cut a larger input.
         require(name != "getitem" or _slices_only_features(*args))
         require(name != "split" or results[0].shape[-1] < args[0].shape[-1])
         if name in _ARITHMETIC:

@@ -46,19 +46,19 @@ class HeadInputs:
             raise RuntimeError(_WRITTEN)
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The arguments are `trainable`, or aliases of them."""
+        """The head's output. The arguments are the tensors of `trainable`, or aliases of them."""
         self.require_unchanged()
         with torch.autocast(x.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
             if self.layer.cast is None and len(resolve(self.layer.recipe).high_precision) == len(GEMMS):
-                return F.linear(x, weight, bias)  # which has derivatives of any order
+                return F.linear(x, weight, bias)  # unlike a float8 layer, this has derivatives of any order
             return run(Call(x, (self.layer._replace(weight=weight, bias=bias),)))[0][0]
 
     def with_own_weight(self) -> "HeadInputs":
-        """With copies of the parameters, which FSDP cannot free. Gradients still reach the originals."""
+        """These inputs with copies of the parameters, which FSDP cannot free. Gradients still reach the originals."""
         return HeadInputs(self.x, _copy(self.layer, Tensor.clone), self.autocast)
 
     def snapshot(self, has_own_weight: bool) -> "HeadInputs":
-        """For the output alone: copies of all that it reads, which an optimizer's step or an update cannot change."""
+        """Detached copies of all that the output reads, which neither an optimizer's step nor an update can change."""
         layer, state = self.layer, self.layer.state
         if "output" in resolve(layer.recipe).high_precision:  # no scale is read, and the weight only in this dtype
             dtype, predictions = self.autocast, Predictions()
@@ -73,7 +73,7 @@ def _copy(layer: Layer, copy: Step) -> Layer:
     bias = None if layer.bias is None else copy(layer.bias)
     if layer.cast is None:
         return layer._replace(weight=copy(layer.weight), bias=bias)
-    # The weight is then only the gradient's handle.
+    # The layer computes with its cast, and the weight only receives the gradient. So the cast is what is copied.
     cast = tree.map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, layer.cast._replace(source=None))
     return layer._replace(bias=bias, cast=cast._replace(source=layer.cast.source))
 
@@ -81,11 +81,11 @@ def _copy(layer: Layer, copy: Step) -> Layer:
 class Watch:
     """What the backward pass needs to know about one call's logits. It keeps no tensor alive."""
 
-    wants_gradient = False  # a hook or `autograd.grad` waits for the gradient of one of them
+    wants_gradient = False  # whether a hook or `autograd.grad` waits for the gradient of any of the logits
 
     def __init__(self, usage: Usage) -> None:
         self.usage = usage
-        self.members: list[weakref.ref[Logits]] = []  # each comes after its source
+        self.members: list[weakref.ref[Logits]] = []  # all of the call's logits, each after those it is computed from
 
     def alive(self) -> list[Logits]:
         return [logits for member in self.members if (logits := member()) is not None]
@@ -113,12 +113,12 @@ class Pending:
     is_sealed = False  # the model's forward method has returned
     has_own_weight = False
     fused_tokens = 0
-    _output: Tensor | None = None  # the head's, if it was computed for the loss and no reader has seen it yet
+    _output: Tensor | None = None  # the head's output, once it has been computed
 
     def __init__(
         self, x: Tensor, layer: Layer, run_call: Callable[[Call], Tensor], usage: Usage, is_read_expected: bool
     ) -> None:
-        """`run_call` runs the layer's loss."""
+        """`run_call` runs a call of the layer with a loss."""
         self.inputs = HeadInputs(x, layer, checks.autocast_dtype(x))
         self.run_call = run_call
         self.watch = Watch(usage)
@@ -157,9 +157,9 @@ class Pending:
         return self._output
 
     def settle(self) -> None:
-        """Compute all at once, since from now on anything may write to any of them.
+        """Compute all of the call's pending logits together, since a reader may write to one that others depend on.
 
-        None is changed before all have a value, so a read that runs out of memory can be tried again.
+        No logits are changed before all values exist, so a read that runs out of memory can be tried again.
         """
         waiting = self.watch.alive()
         values = {id(waiting[0]): self.output()}
@@ -180,7 +180,7 @@ class Pending:
         if self.is_sealed:
             return
         self.is_sealed, self.pack_hook = True, None
-        if self.watch.members[0]() is None:  # all the others hold the first
+        if self.watch.members[0]() is None:  # the head's output is gone, so all are: the others refer to it
             return
         self.inputs.require_unchanged()
         if self.keeps_output:
@@ -267,7 +267,7 @@ class _Unfused(NamedTuple):
 
 
 def _take_held(ctx: Any) -> Any:
-    """Like saved tensors, `ctx.held` is freed by the last backward pass. Whoever keeps the loss keeps its nodes."""
+    """`ctx.held`, which the last backward pass frees as it does saved tensors, since a kept loss keeps its nodes."""
     held = ctx.held
     if held is None:
         raise RuntimeError(_FREED)
@@ -277,7 +277,7 @@ def _take_held(ctx: Any) -> Any:
 
 
 class _Switch(torch.autograd.Function):
-    """A fused loss's gradient passes the logits by, unless something has asked for theirs since."""
+    """Sends the loss's gradient to the fused loss, or through the logits if something has asked for their gradient."""
 
     @staticmethod
     def forward(ctx: Any, unfused: _Unfused, loss: Tensor, logits: Logits) -> Tensor:
@@ -295,7 +295,7 @@ class _Switch(torch.autograd.Function):
 
 
 class _Defer(torch.autograd.Function):
-    """A gradient that does reach the logits runs the head again."""
+    """Returns the pending logits. If a gradient does reach them, the backward pass runs the head again."""
 
     @staticmethod
     def forward(ctx: Any, pending: Pending, dtype: torch.dtype, x: Tensor, weight: Tensor, _: Tensor | None) -> Tensor:
@@ -320,7 +320,10 @@ class _Defer(torch.autograd.Function):
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """An inner backward pass ends here, short of the tensor's hooks. A second derivative goes on through it."""
+    """An alias at which an inner backward pass ends without running the tensor's hooks.
+
+    With `create_graph` it is a view, so that a second derivative still reaches the tensor.
+    """
     return tensor.view_as(tensor) if torch.is_grad_enabled() else tensor.detach().requires_grad_()
 
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from fp8func import compat
 from fp8func.fusion.operators import DTYPES, Operators, require
-from fp8func.fusion.recorder import Settings as Settings  # pickles from 0a3256e look for it here
+from fp8func.fusion.recorder import Settings as Settings  # an earlier release's pickles look for it here
 
-RANKS = (2, 3, 4)  # of the inputs that are tried; a module may treat an image's axes in its own way
+RANKS = (2, 3, 4)  # the ranks of the trial inputs; a module may treat an image's axes in its own way
 
 
 class Case(NamedTuple):
-    """All about a call that a module's code can find out, beside its settings."""
+    """Everything about a call that a module's code can find out, apart from the module's settings."""
 
     rank: int
     dtype: torch.dtype
@@ -32,7 +32,7 @@ Trial = TypeVar("Trial")
 
 @contextlib.contextmanager
 def attempt() -> Iterator[None]:
-    """A trial on the CPU, which leaves no trace. Whatever it raises, the module just does not match."""
+    """The context of a trial on the CPU, which leaves no trace. An exception means that the module does not match."""
     with (
         compat.without_dispatch_modes(),
         torch.random.fork_rng([]),
@@ -47,10 +47,15 @@ def attempt() -> Iterator[None]:
 
 
 def trials(rank: int, run: Callable[[Case, Operators], Trial], only_first: bool = False) -> tuple[list[Trial], bool]:
-    """Runs that must all do the same arithmetic, the first in float32; and whether the code asked for the rank."""
-    cases = [Case(rank, *rest) for rest in itertools.product(DTYPES, (True, False))]
-    watches = [Operators() for _ in cases[: 1 if only_first else None]]
-    done = [run(case, operators) for case, operators in zip(cases, watches, strict=False)]
+    """Run a trial in each dtype and mode, the first in float32, and require that all do the same arithmetic.
+
+    Returns their results, and whether the code asked for its input's rank.
+    """
+    cases = [Case(rank, dtype, training) for dtype, training in itertools.product(DTYPES, (True, False))]
+    if only_first:
+        cases = cases[:1]
+    watches = [Operators() for _ in cases]
+    done = [run(case, operators) for case, operators in zip(cases, watches, strict=True)]
     require(all(operators.log == watches[0].log for operators in watches))
     return done, any(operators.has_told_rank for operators in watches)
 
@@ -58,11 +63,16 @@ def trials(rank: int, run: Callable[[Case, Operators], Trial], only_first: bool 
 def matching_ranks(
     run: Callable[[Case, Operators], Trial], matches: Callable[[list[Trial]], bool], asks_rank: bool
 ) -> tuple[int, ...]:
-    """Rank 3 is known to match. Code that does not ask for the rank may still count axes from the front."""
+    """The ranks of input on which a module matches, given that it does on rank 3.
+
+    Code that never asks for the rank may still count axes from the front, so it gets one trial of each rank too.
+    """
     ranks = [3]
     for rank in set(RANKS) - {3}:
         with attempt():
-            ranks += [rank] * matches(trials(rank, run, not asks_rank)[0])
+            results, _ = trials(rank, run, only_first=not asks_rank)
+            if matches(results):
+                ranks.append(rank)
     return tuple(sorted(ranks))
 
 
@@ -72,8 +82,10 @@ def leading(rank: int, tokens: int) -> tuple[int, ...]:
 
 
 def sample(*shape: int, seed: int = 0, each: int | None = None) -> Tensor:
-    """Values from tiny to huge. The first `each` axes vary in magnitude; by default, all."""
-    generator, sizes = torch.Generator().manual_seed(seed), [*shape[:each], *[1] * len(shape)][: len(shape)]
+    """Random values from tiny to huge. The magnitude varies along the first `each` axes, or by default along all."""
+    generator = torch.Generator().manual_seed(seed)
+    varying = shape[:each]
+    sizes = [*varying, *[1] * (len(shape) - len(varying))]
     values = torch.randn(shape, generator=generator) + 0.3
     return values * 10 ** (torch.rand(sizes, generator=generator) * 8 - 4)
 
@@ -85,14 +97,14 @@ def agrees(actual: Any, expected: Tensor, size: Tensor) -> bool:
 
 
 def same_gradients(actual: Tensor, expected: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """A `detach` or a custom backward pass changes no value."""
+    """Whether two results have the same gradients. Equal values would hide a `detach` or a custom backward pass."""
     cotangent = sample(*actual.shape, seed=9, each=0)
     grads = [torch.autograd.grad(y, inputs, cotangent, retain_graph=True) for y in (actual, expected)]
     return all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(*grads, strict=True))
 
 
 def is_tokens(x: Any) -> bool:
-    """Whether this is an input for which the examined formulas stand."""
+    """Whether the probes' findings hold for this input: a tensor of a tried dtype, neither nested nor a DTensor."""
     if not isinstance(x, Tensor) or x.dtype not in DTYPES or not x.ndim or x.is_nested:
         return False
     return type(x) in compat.PLAIN_TYPES or not hasattr(x, "placements")

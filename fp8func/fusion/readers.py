@@ -21,6 +21,7 @@ from fp8func.fusion import dataflow, probe
 from fp8func.fusion.operators import require
 from fp8func.nn.projection import Projection, projection_in
 
+# Through these, code can write to a tensor without changing its version counter.
 _UNCOUNTED = {"data", "data_ptr", "numpy", "untyped_storage", "storage", "__array__", "__dlpack__", "from_dlpack"}
 
 
@@ -34,7 +35,10 @@ def _required(module: nn.Module) -> list[str]:
 
 
 def _copied(value: Any, is_attribute: bool = True) -> Any:
-    """What the trial may change without a trace: a container, or an object with its own containers."""
+    """A copy of a module's attribute that a trial may change: of a container, or of an object and its containers.
+
+    Tensors, modules and functions are shared. An object that cannot be copied safely gives None.
+    """
     if isinstance(value, list | dict | set | collections.deque):
         return copy.copy(value)
     is_shared = isinstance(value, Tensor | nn.Module | type | types.ModuleType) or inspect.isroutine(value)
@@ -47,7 +51,7 @@ def _copied(value: Any, is_attribute: bool = True) -> Any:
 
 
 class _Stub(nn.Module):
-    """A child with another's attributes but none of its own methods, and a function for its forward method."""
+    """Stands in for a child. It shows the child's attributes but not its methods, and calling it runs `function`."""
 
     def __init__(self, child: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -60,7 +64,7 @@ class _Stub(nn.Module):
 
 
 class _NoHiddenAccess(torch.overrides.TorchFunctionMode):
-    """Ends the run before it gets at a tensor's memory."""
+    """Ends the trial before the code gets direct access to a tensor's memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         require((func.__self__ if func.__name__ in ("__get__", "__set__") else func).__name__ not in _UNCOUNTED)
@@ -68,7 +72,7 @@ class _NoHiddenAccess(torch.overrides.TorchFunctionMode):
 
 
 class _OnlyOwnWrites(compat.DispatchMode):
-    """Ends the run before it writes to a tensor that it has not made, other than its input."""
+    """Ends the trial before the code writes to a tensor other than its input or one that it has made."""
 
     def __init__(self, x: Tensor) -> None:
         super().__init__()
@@ -88,7 +92,11 @@ def _tensors_in(tree: Any) -> list[Tensor]:
 
 
 def _run_on_copy(module: nn.Module, call: Callable[..., Any], x: Tensor, others: Tensor | None) -> None:
-    """It lacks its real arguments, so it may fail; by then it has usually called its first layers."""
+    """Run a module's forward method on a copy of the module, with `call` in place of each child.
+
+    Required arguments after `x` are all `others`. So the run may fail, but by then it has usually called its first
+    layers.
+    """
     with probe.attempt():
         twin = object.__new__(type(module))
         vars(twin).update({name: _copied(value) for name, value in vars(module).items() if not name.startswith("fp8_")})
@@ -114,6 +122,7 @@ def _callers_may_write_unseen() -> bool:
 
 
 def _readers(module: nn.Module, width: int, repeats: bool) -> tuple[Projection, ...]:
+    """The layers that are called on an input of this width. With `repeats`, it is every required argument too."""
     x = torch.zeros(2, 4, width, device="cpu")
     found: dict[Projection, None] = {}
 
@@ -137,7 +146,7 @@ def find_readers(module: nn.Module) -> tuple[Projection, ...]:
 
 
 def overwritten(module: nn.Module, width: int) -> set[nn.Module]:
-    """The children whose input the module goes on to write to, as `x += f(x)` does. A fused norm would need it."""
+    """The children whose input the module later writes to, as `x += f(x)` does."""
     seen: list[tuple[nn.Module, Tensor, Any]] = []
 
     def call(child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:

@@ -27,25 +27,28 @@ from fp8func.nn.projection import projection_in
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, enum.Enum)
 _BUILTINS = ("abs", "bool", "enumerate", "float", "int", "len", "max", "min", "range", "tuple", "zip")
-_UNSEEN_EFFECTS = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_GLOBAL", "DELETE_GLOBAL"}
-_UNSEEN_EFFECTS |= {
-    "STORE_SLICE",
-    "IMPORT_NAME",
-    "PUSH_EXC_INFO",
-}  # the last is a handler, which may hide a refusal
+# Instructions whose effects no stand-in sees. PUSH_EXC_INFO starts an exception handler, which could hide a `Mismatch`.
+_UNSEEN_EFFECTS = {
+    "STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_SLICE",
+    "IMPORT_NAME", "PUSH_EXC_INFO",
+}  # fmt: skip
 _ABSENT, _LOST = "<absent>", "<lost>"
 
 
 class Read(NamedTuple):
+    """One value that the code has read, and where."""
+
     root: Any  # a module, or the name of a Python module
-    path: tuple[str, ...]  # of attributes
+    path: tuple[str, ...]  # the attributes that lead from the root to the value
     value: Any
 
 
 class Family(NamedTuple):
+    """A module whose children or methods the code has used."""
+
     module: nn.Module
     children: tuple[Any, ...]
-    methods: tuple[str, ...]  # that were called, and that the module has from its class
+    methods: tuple[str, ...]  # the names of the class's methods that the code has used
 
 
 class Settings:
@@ -55,6 +58,7 @@ class Settings:
         self.reads, self.families = reads, families
 
     def hold(self) -> bool:
+        """Whether the code would read the same values again."""
         for module, examined, _ in self.families:
             children = compat.children(module)
             if len(children) != len(examined) or not all(map(operator.is_, children.values(), examined)):
@@ -83,7 +87,7 @@ class Settings:
     def _values_hold(self) -> bool:
         for module, _, methods in self.families:
             for name in methods:
-                # Dynamo guards this test, but not one for the name in the module's `__dict__`.
+                # Dynamo recompiles when this test's result changes. It would not for a test of the module's `__dict__`.
                 if getattr(getattr(module, name), "__code__", None) is not getattr(type(module), name).__code__:
                     return False
         for root, path, value in self.reads:
@@ -103,7 +107,7 @@ class Settings:
         return {"reads": tuple(reads), "families": self.families}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "module" in state:  # as 0a3256e pickled them
+        if "module" in state:  # an earlier release's pickle
             module = state["module"]
             reads = [Read(module, tuple(path), value) for *path, value in (*state["values"], *state["nested"])]
             state = {"reads": tuple(reads), "families": (Family(module, state["children"], ()),)}
@@ -122,7 +126,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_library(value: Any) -> bool:
-    """Such a name is taken to keep its meaning."""
+    """Whether this is one of torch's modules, or `math`. Their attributes are assumed never to change."""
     return isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in ("torch", "math")
 
 
@@ -151,7 +155,7 @@ class _Globals(dict[str, Any]):
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    """Of a tensor, the answer could differ between calls."""
+    """`isinstance` for stand-ins. A tensor may only be tested against `Tensor`, since its subclass could vary."""
     classes = tuple(_real(kind) for kind in (kinds if type(kinds) is tuple else (kinds,)))
     require(not isinstance(value, torch.Tensor) or classes == (torch.Tensor,))
     if type(value) is _StandIn and isinstance(value.fp8_real, nn.Module):
@@ -173,7 +177,7 @@ def _real(value: Any) -> Any:
 
 
 class _StandIn:
-    """An object whose attributes can be read. A module can also be called, and a list of modules gone through."""
+    """An object whose attributes can be read. A module's can also be called, and a list of modules' iterated over."""
 
     def __init__(self, recorder: "Recorder", real: Any, root: Any, path: tuple[str, ...]) -> None:
         self.fp8_recorder, self.fp8_real, self.fp8_root, self.fp8_path = recorder, real, root, path
@@ -207,11 +211,11 @@ class _StandIn:
 
 
 class Recorder:
-    """It gathers the reads of any number of runs."""
+    """Makes the stand-ins, and gathers what they give out over any number of runs."""
 
     def __init__(self) -> None:
-        self.training = True  # what modules say in this run
-        self.call_child: Callable[..., Any] = lambda *_, **__: require(False)  # what calling one does
+        self.training = True  # what each module's `training` gives in this run
+        self.call_child: Callable[..., Any] = lambda *_, **__: require(False)  # runs in place of a child's call
         self.parameters: dict[int, torch.Tensor] = {}  # by a parameter's id, the tensor that the code gets for it
         self._reads: dict[tuple[int, tuple[str, ...]], Read] = {}
         self._modules: dict[nn.Module, _StandIn] = {}
@@ -229,6 +233,7 @@ class Recorder:
         return types.MethodType(self.function(type(module).forward), self._module(module))
 
     def function(self, function: Any) -> Callable[..., Any]:
+        """A copy of a function that sees its globals and its closure only through stand-ins."""
         require(type(function) is types.FunctionType and not _has_unseen_effects(function.__code__))
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         require(all(map(_is_plain, defaults)))
@@ -239,7 +244,11 @@ class Recorder:
         return twin
 
     def _enclosed(self, value: Any) -> Any:
-        """Compiled code could not read a closure again. A function there, as in a decorator, is taken to stay."""
+        """What the code gets for a variable of its closure.
+
+        Compiled code could not check such a variable later, so a plain value is refused. A function, as in a decorator,
+        is assumed to stay the same.
+        """
         return self._callable(value) if type(value) is types.FunctionType else self.shown(value, None, ())
 
     def _module(self, module: nn.Module) -> _StandIn:
@@ -248,7 +257,7 @@ class Recorder:
         return self._modules[module]
 
     def _note(self, root: Any, path: tuple[str, ...], value: Any) -> None:
-        require(root is not None)  # it could not be read again
+        require(root is not None)  # a value without a root could not be checked later
         self._reads[id(root), path] = Read(root, path, value)
 
     def _callable(self, function: Any) -> Any:

@@ -26,18 +26,21 @@ _NO_STAGE = (
 class Status(NamedTuple):
     fused: bool
     reason: str  # why not; or, if it is fused, what still runs apart
-    is_bypassed: bool = False  # the last step did not call it, though it may have read its weight
+    is_bypassed: bool = False  # whether the last step did not call the layer, though it may have read its weight
 
 
 def _reporters(model: nn.Module) -> Iterator[Reporter]:
-    """Children's come before their parent's."""
+    """The model's patches and pairs, with those of children before their parent's."""
     for module in reversed(list(model.modules())):
         if (patch := vars(module).get("fp8_patch")) is not None:
             yield from patch.pairs if isinstance(patch, FusedPairs) else [patch]
 
 
-def _layers(module: Any) -> tuple[Any, ...]:
-    return module.fp8_stacks if isinstance(module, Float8Experts) else (module,) * isinstance(module, Projection)
+def float8_layers_of(module: nn.Module) -> tuple[Any, ...]:
+    """The layers that hold a module's states: its stacks of experts, or itself. None do if it is not converted."""
+    if isinstance(module, Float8Experts):
+        return module.fp8_stacks
+    return (module,) if isinstance(module, Projection) else ()
 
 
 class _Survey:
@@ -78,7 +81,7 @@ class _Survey:
         return "fuse found nothing to join it with" if self.was_fused else "call fuse"
 
     def of_layer(self, module: nn.Module) -> Status:
-        layer = _layers(module)[0]
+        layer = float8_layers_of(module)[0]
         how = idle.last_run(layer)
         if layer in self.bypassed:
             return Status(False, f"another library has replaced the forward method of {self.bypassed[layer]}", True)
@@ -88,7 +91,8 @@ class _Survey:
             return Status(self.is_found(module), _UNRECORDED)
         if how == COMPOSED:
             return Status(False, _NO_STAGE)
-        if not (how == FUSED if how else self.is_found(module)):
+        is_fused = how == FUSED if how else self.is_found(module)
+        if not is_fused:
             return Status(False, self.why_alone(module))
         stopped = [each for each in self.reporters.get(module, ()) if each.reason]
         if pairs := [each for each in stopped if isinstance(each, Pair)]:
@@ -108,9 +112,9 @@ class _Survey:
 
 
 def fusion_status(model: nn.Module) -> dict[nn.Module, Status]:
-    """For each float8 layer, module of float8 experts and head. Before any call, it tells what `fuse` has found."""
+    """The status of each float8 layer, module of experts and head. Before any call, it is what `fuse` has found."""
     survey = _Survey(model)
-    status = {module: survey.of_layer(module) for module in survey.names if _layers(module)}
+    status = {module: survey.of_layer(module) for module in survey.names if float8_layers_of(module)}
     for layer, reporters in survey.reporters.items():
         if isinstance(reporters[-1], FusedLoss):
             status[layer] = survey.of_head(layer, reporters[-1])

@@ -23,12 +23,12 @@ _KNOWN_ARGUMENTS = [
     "ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale",
     "outputs", "support_ids", "score_ids",
 ]  # fmt: skip
-_KNOWN_SAVED = 13
-_SUPPORT = 8  # among the saved tensors, of the classes to which a sampler was restricted
+_KNOWN_SAVED = 13  # how many tensors it saves for its backward pass
+_SUPPORT = 8  # the index among them of `support_ids`, the classes to which a sampler was restricted
 
 
 def _trl_node(log_probs: Tensor) -> Any:
-    """The node of TRL's function, if it is the known one. Only views and masks lie between."""
+    """The autograd node of TRL's function, found behind any views and masks. None if it is not the known function."""
     node: Any = log_probs.grad_fn
     while node is not None and node.name().startswith(("View", "Masked", "Clone")):
         node = next((each for each, _ in node.next_functions if each is not None), None)
@@ -48,7 +48,8 @@ def _losses(head: Any, node: Any) -> Tensor | None:
     if not (x.shape[0] and scale > 0 and weight.shape == head.fp8_features and compat.has_memory(weight)):
         return None
     if scale != 1:
-        x, bias = x * scale, None if bias is None else bias * scale
+        x = x * scale
+        bias = None if bias is None else bias * scale
     cap = node.softcap / node.temperature if node.softcap else None
     loss = Loss(-100, summed=False, mean=False, smoothing=0.0, cap=cap, is_known=True)
     call = Call(x, (head.fp8_layer(weight, bias),), target=target, loss=loss)
@@ -59,7 +60,7 @@ def _losses(head: Any, node: Any) -> Tensor | None:
 
 
 def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
-    """A forward hook. Pickles name it."""
+    """A forward hook that sends the gradient of TRL's log-probabilities through our loss. Pickles use its name."""
     if compat.is_traced() or type(output).__name__ != "FusedCausalLMOutput" or not output.log_probs.requires_grad:
         return
     head: Any = getattr(model, "get_output_embeddings", lambda: None)()

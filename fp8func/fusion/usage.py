@@ -8,21 +8,21 @@ from fp8func import compat
 
 
 class Habits(NamedTuple):
-    is_read: bool = False  # beside a fused loss, as for metrics. The loss then shares the logits with the reader.
+    is_read: bool = False  # whether the logits are read beside a fused loss, as for metrics; both then share them
     obstacle: str = ""  # why the fused loss would cost more GEMMs than the model's own
 
 
 class Usage:
-    """A model has one for its calls with gradients, and one for those without."""
+    """What a model does with its logits. It has one `Usage` for calls with gradients, and one for calls without."""
 
     def __init__(self) -> None:
         self.seen = Habits()
-        self.expected = Habits()  # what calls go by
+        self.expected = Habits()  # what calls act on; it catches up with `seen` in `start_call`
         self.refusal = ""  # why the latest call's cross-entropy was not fused
         self.checkpoints: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
     def start_call(self) -> None:
-        """A checkpoint must repeat a call just as it first ran, so what is expected stays while one may still do so."""
+        """Expect what was last seen, unless a checkpoint may still repeat a call, which must run as it first did."""
         self.refusal = ""
         if self.expected is not self.seen and not self.checkpoints:
             self.expected = self.seen

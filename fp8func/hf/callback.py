@@ -21,8 +21,9 @@ def _may_log(args: Any, state: Any) -> bool:
         return step % state.logging_steps == 0 or (step == 1 and args.logging_first_step)
     if args.logging_strategy != "epoch":
         return False
-    pace = state.epoch / state.global_step if state.global_step else 1.0  # epochs a step, near enough
-    return bool(step >= state.max_steps or state.epoch % 1 + 2 * pace >= 1)
+    epochs_per_step = state.epoch / state.global_step if state.global_step else 1.0
+    may_end_epoch = state.epoch % 1 + 2 * epochs_per_step >= 1  # with a step to spare, since the pace is an estimate
+    return bool(step >= state.max_steps or may_end_epoch)
 
 
 class Callback(TrainerCallback):
@@ -44,15 +45,18 @@ class Callback(TrainerCallback):
         note_ended(layers.values())
         if self.reuse_weights:
             self._stop_reusing = reuse.start(list(layers.values()), innermost(kwargs["optimizer"]), self)
-        # Trainer calls its reporters, such as TensorBoard's, before a user's callbacks, and passes those no handler.
+        # Trainer calls its reporters, such as TensorBoard's, before a user's callbacks, so they would miss our totals.
+        # A callback is not given the handler that holds the order, so find that on the stack, and move to the front.
         for frame in inspect.stack(0):
             if isinstance(handler := frame.frame.f_locals.get("self"), CallbackHandler):
                 handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
                 break
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        found = metrics(kwargs["model"]) if _may_log(args, state) else None
-        self._totals = found and {f"fp8/{name}": found[name] for name in TOTALS}
+        self._totals = None
+        if _may_log(args, state):
+            found = metrics(kwargs["model"])
+            self._totals = {f"fp8/{name}": found[name] for name in TOTALS}
         update_model(kwargs["model"], group=dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -1,4 +1,8 @@
-"""A stack of experts has its gate and up in one matrix, and perhaps one scale for all. On disk each is by itself."""
+"""Convert between a stack of experts and the separate matrices of a checkpoint.
+
+A stack has each expert's gate and up in one matrix, and may have one scale for all. A checkpoint stores each matrix by
+itself, with its own scales.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,6 +21,7 @@ def matrices(stack: Tensor, count: int) -> tuple[Tensor, ...]:
 
 
 def _row_scales(cast: Float8, block: Block) -> Tensor:
+    """A cast's scales, repeated so that each row has its own."""
     rows = cast.data.shape[-2]
     if block == TENSOR:
         return cast.scale.expand(*cast.data.shape[:-1], 1)
@@ -34,7 +39,10 @@ def split(cast: Float8, block: Block, count: int, scheme: Scheme) -> list[Float8
 
 
 def loaded_recipe(scheme: Scheme, has_gate: bool, rows: int) -> Recipe:
-    """One whose weight can hold the scales of stored matrices with this many rows. A scale for each row always can."""
+    """The recipe for a stack that is loaded from matrices with this many rows.
+
+    Its weight's blocks must be able to hold the stored scales. A scale for each row always can.
+    """
     if scheme.name != BLOCK.name:
         return CHANNEL.loaded
     if has_gate and rows % 128:

@@ -52,9 +52,9 @@ def _values(layer: Any, weight: Tensor | None) -> Tensor:
 
 
 def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> list[Float8]:
-    """A weight's `count` matrices: the bytes that the layer computes with, if the scheme can hold them.
+    """A weight as `count` float8 matrices. They have the layer's own bytes, if the scheme can hold those.
 
-    A frozen layer has no `weight`.
+    For a frozen layer, `weight` is None.
     """
     own = scheme.fits(layer.recipe) or getattr(layer, "fp8_scheme", None) == scheme.name
     if own and weight is None:
@@ -79,7 +79,7 @@ def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> li
 
 
 class Export:
-    """Building one makes every check, so that reading it is no more than gathering and casting."""
+    """Iterates over a checkpoint's tensors. All checks are made when it is built, before any rank starts to gather."""
 
     def __init__(self, source: Source, scheme: Scheme) -> None:
         self.source, self.layout = source, Layout(source, scheme)
@@ -110,7 +110,11 @@ class Export:
         return as_saved(self.source.skeleton, {key: self._high_precision(key) for key in keys})
 
     def _transposed(self, key: str) -> Tensor:
-        """transformers tells the two layouts apart by their shapes alone, so it takes a square stack as it comes."""
+        """A high-precision stack, transposed as vLLM expects it.
+
+        transformers tells the two layouts apart by their shapes alone. It would not turn a square stack back, so that
+        is saved as it is.
+        """
         stack = self._high_precision(key)
         if stack.shape[1] != stack.shape[2]:
             return stack.mT
@@ -122,7 +126,8 @@ class Export:
         return stack
 
     def _groups(self) -> Iterator[dict[str, Tensor]]:
-        layout, float8, rearranged = self.layout, self.layout.float8, []
+        layout, float8 = self.layout, self.layout.float8
+        rearranged = []  # transformers may join these with each other, so they are converted together
         for key in self.source.expected:
             if key in float8:
                 yield self._quantized(key)

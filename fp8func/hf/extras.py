@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8func.hf.names import experts_of, module_of
 from fp8func.hf.schemes import DTYPE, Scheme, read_config
 
-ATTRIBUTE = "fp8_extras"  # of a model from `load_quantized`
+ATTRIBUTE = "fp8_extras"  # the attribute in which a model from `load_quantized` keeps its `Extras`
 
 # The settings that only describe how the weights are stored. Each save writes its own.
 _LAYOUT = (
@@ -18,7 +18,7 @@ _LAYOUT = (
 
 
 class Extras(NamedTuple):
-    tensors: dict[str, Tensor]  # those that the model has no place for, in host memory
+    tensors: dict[str, Tensor]  # the tensors that the model has no place for, in host memory
     settings: dict[str, Any]  # the checkpoint's `quantization_config`
 
     def tensors_for(self, scheme: Scheme) -> tuple[dict[str, Tensor], list[str]]:

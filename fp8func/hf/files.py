@@ -40,7 +40,7 @@ def _paths(name: str, hub: dict[str, Any]) -> list[str]:
 
 @contextmanager
 def opened(name: str, hub: dict[str, Any]) -> Iterator[Files]:
-    """The files are not mapped into memory, where they would count a second time beside the model."""
+    """Open a checkpoint's files. They are not memory-mapped, which would double the memory that loading takes."""
     with ExitStack() as stack:
         files = []
         for path in _paths(name, hub):

@@ -19,7 +19,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 from fp8func.hf.files import opened
 from fp8func.hf.schemes import read_config
 
-# What a save of ours may have written.
+# The weight files that `save_quantized` may have written.
 _OURS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # A checkpoint's weights in any format. A loader could prefer these to the new files, or read them as well.
 _WEIGHTS = re.compile(r"(model|pytorch_model|consolidated)([.-].*)?\.(safetensors|bin)(\.index.*\.json)?")
@@ -30,8 +30,8 @@ _SHARED = re.compile(r".*(token|vocab|merges|process|template|tekken|spiece|sent
 _SHARED_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 _WORK = ".saving-"
-_BACKUP = "backup"  # the old checkpoint, under this name only once it is whole
-_REPLACED = "replaced"  # the files that have left the folder
+_BACKUP = "backup"  # the subfolder with a copy of the old checkpoint; it gets this name only once it is complete
+_REPLACED = "replaced"  # the subfolder with the files that have been moved out of the folder
 
 
 def check(folder: Path) -> None:
@@ -46,7 +46,7 @@ def _has_files(folder: Path) -> bool:
 
 
 def _left_behind(work: Path) -> Path | None:
-    """The old checkpoint, if the save that worked here had begun to replace it."""
+    """Where the old checkpoint is, if the save that used this work folder had begun to replace it."""
     if _has_files(work / _REPLACED) and (work / _BACKUP).exists():
         return work / _BACKUP
     return work / "old" if _has_files(work / "old") else None  # where earlier releases moved the files, with no backup
@@ -74,7 +74,7 @@ def _is_float8(folder: Path, weights: set[str]) -> bool:
 
 
 def _weights(folder: Path) -> set[str]:
-    """The names of the folder's weight files. A config or an index can name any file."""
+    """The names of the folder's weight files, including any file that its config or an index names."""
     present = {path.name for path in folder.iterdir() if path.is_file()}
     names = set(filter(_WEIGHTS.fullmatch, present))
     if CONFIG_NAME in present:
@@ -101,7 +101,10 @@ def _back_up(folder: Path, weights: set[str], work: Path) -> None:
 
 
 def _swap(folder: Path, leaving: set[str], draft: Path, replaced: Path) -> None:
-    """The config leaves first and arrives last, so that nothing can load a mixture, even after a kill."""
+    """Move the old files out and the new ones in, and undo that on an error.
+
+    The config leaves first and arrives last, so that nothing can load a mixture, even after a kill.
+    """
     new = sorted((path.name for path in draft.iterdir()), key=lambda name: name == CONFIG_NAME)
     old = [path.name for path in folder.iterdir() if path.name in new or path.name in leaving]
     moves = [(folder / name, replaced / name) for name in sorted(old, key=lambda name: name != CONFIG_NAME)]
@@ -126,7 +129,7 @@ def _set_aside(old: Path, folder: Path) -> Path:
 
 
 def _remove(work: Path) -> None:
-    """The replaced files go first, since they are what marks a save as interrupted."""
+    """Delete a work folder. Its replaced files are renamed first, since they mark a save as interrupted."""
     if (work / _REPLACED).exists():
         (work / _REPLACED).rename(work / "discarded")
     shutil.rmtree(work)
@@ -138,7 +141,8 @@ def replace(folder: Path, write: Callable[[Path], None], keep: bool = False) -> 
     The old one moves to a subfolder unless it is float8, or in any case with `keep`. Returns what to tell the user.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    killed, notes = list(folder.glob(f"{_WORK}*")), []
+    killed = list(folder.glob(f"{_WORK}*"))  # the work folders of saves that never finished
+    notes = []
     work = Path(tempfile.mkdtemp(prefix=_WORK, dir=folder))  # on the same disk, so that a move is a rename
     try:
         (work / "new").mkdir()

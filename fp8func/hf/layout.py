@@ -19,7 +19,7 @@ _OTHER_SCHEME = '; scheme="channel" keeps them in float8'
 
 
 class Layout:
-    """The dicts here are by the keys of the model's own weights.
+    """How a model is stored in a scheme. Each dict here is keyed by the names of the model's own weights.
 
     `stored` has each weight's keys in the checkpoint. `float8` has the layers that are stored in float8, and
     `reasons` says why each of the other converted layers is not.
@@ -33,7 +33,7 @@ class Layout:
         self.stored = locate(self.model, as_saved(self.model, dict(source.expected)))
         self.linears = [module_of(key) for key in self.model.state_dict() if self._is_linear(key)]
         self.groups = list(vllm.merged_groups(self.model_type, self.linears).values())
-        self.leading = {name for group in self.groups for name in group[:-1]}
+        self.leading = {name for group in self.groups for name in group[:-1]}  # all but the last of each merged group
         self.body = set(self.model.base_model.modules())
         self.reasons = {key: reason for key in source.layers if (reason := self._reason(key))}
         while more := self._reasons_from_others():
@@ -49,10 +49,11 @@ class Layout:
         return self.stored[key].how if key in self.stored else "rearranged"
 
     def _like(self, key: str) -> Any:
+        """The skeleton's tensor for this key, which has the weight's shape."""
         return getattr(self.model.get_submodule(module_of(key)), key.rpartition(".")[2], None)
 
     def _is_linear(self, key: str) -> bool:
-        """Routers count too, which are linear layers to vLLM."""
+        """Whether a key is a linear layer's weight. A router's counts too, since it is a linear layer to vLLM."""
         is_matrix = key.endswith(".weight") and self._like(key).ndim == 2
         return is_matrix and not isinstance(self.model.get_submodule(module_of(key)), nn.Embedding)
 
@@ -99,11 +100,12 @@ class Layout:
         return getattr(self.source.layers[key], "fp8_scheme", None) == self.scheme.name
 
     def splits_a_block(self, key: str) -> bool:
-        """Whether a layer is a part of a merged one in vLLM, or has parts there, that end inside a block."""
+        """Whether vLLM takes a layer for a merged one, or merges it with others, and a part ends inside a block."""
         if self.scheme.name != BLOCK.name or self.is_stack(key):
             return False
         rows, columns = self._like(key).shape
-        kind = (name := module_of(key)).rpartition(".")[2]
+        name = module_of(key)
+        kind = name.rpartition(".")[2]
         if kind in vllm.HALVED:
             return rows % 256 != 0
         if kind in vllm.QKV:
@@ -116,7 +118,7 @@ class Layout:
         return config.num_attention_heads * config.head_dim if getattr(config, "head_dim", None) else hidden_size
 
     def _reasons_from_others(self) -> dict[str, str]:
-        """The float8 layers that must follow those in high precision."""
+        """The reasons for the layers that must be stored in high precision because certain other layers are."""
         float8 = self.float8
         found: dict[str, str] = {}
         for group in self.groups:
@@ -150,9 +152,11 @@ class Layout:
         if self.scheme.name != BLOCK.name:
             return None
         *experts, rows, columns = self.source.expected[key].shape
-        own = rows * math.prod(experts) // len(self.stored[key].keys)
-        straddles = own % 128 and own < rows and rows > 128  # it joins gate and up, and would share a block
-        return f"{own} x {columns}" if straddles or any(n > 128 and n % 128 for n in (own, columns)) else None
+        stored_rows = rows * math.prod(experts) // len(self.stored[key].keys)
+        # transformers joins an expert's gate and up, which would then share a block.
+        straddles = stored_rows % 128 and stored_rows < rows and rows > 128
+        has_partial_block = any(size > 128 and size % 128 for size in (stored_rows, columns))
+        return f"{stored_rows} x {columns}" if straddles or has_partial_block else None
 
     def notes(self) -> list[str]:
         """What the user must be told about the converted layers that are stored in high precision."""

@@ -69,7 +69,8 @@ class Checkpoint:
         stored = locate(model, files.holders.keys() - scales)
         self.quantized: dict[str, Stored] = {}
         self.plain: list[str] = []
-        self.unused: list[str] = []  # transformers decides whether to mention them
+        # keys that the model has no place for; transformers decides whether to warn of them
+        self.unused: list[str] = []
         for name, own in stored.items():
             if name not in self.expected:
                 self.unused += own.keys
@@ -127,7 +128,7 @@ class Checkpoint:
                 )
 
     def _check_strays(self, scales: set[str]) -> None:
-        """A zero point, say, or a scale that the scheme does not have, would change what a weight means."""
+        """Raise if a layer has a tensor that the scheme lacks, such as a zero point, which would change its meaning."""
         weights = [key for own in self.quantized.values() for key in own.keys]
         known = {scale for key in weights for scale in self._companions(key)}
         layers = set(map(module_of, weights))
@@ -137,6 +138,7 @@ class Checkpoint:
             raise ValueError(f"the checkpoint has {strays[0]}, which the scheme {self.scheme.name!r} has no use for")
 
     def for_transformers(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The tensors for `from_pretrained`: those in high precision, and a blank without memory for each other."""
         blank = torch.zeros((), dtype=dtype, device="cpu")
         tensors = {key: blank.expand(self.files.shape(key)) for key in self.unused}
         tensors |= {name: blank.expand(self.expected[name].shape) for name in self.quantized}
@@ -153,8 +155,9 @@ class Checkpoint:
 
     def fill(self, module: Any, name: str) -> None:
         """Freeze a linear layer, or a module of experts, around the weights that are stored for it."""
-        stored, scheme = [self.quantized[key].keys for key in _weights(module, name)], self.scheme
-        for entry in (key.rpartition(".")[2] for key in _weights(module, name)):
+        scheme, weights = self.scheme, _weights(module, name)
+        stored = [self.quantized[key].keys for key in weights]
+        for entry in (key.rpartition(".")[2] for key in weights):
             setattr(module, entry, nn.Parameter(torch.empty_like(getattr(module, entry), device="meta")))
         if is_experts(module):
             recipe = experts.loaded_recipe(scheme, module.has_gate, self.files.shape(stored[0][0])[0])
@@ -165,22 +168,24 @@ class Checkpoint:
                 stack.fp8_scheme = scheme.name
             return
         to_inference(convert(module, scheme.loaded)).fp8_allocate()
-        module.fp8_set_cast(self.read_cast(key := stored[0][0]))
-        module.fp8_scheme = scheme.name  # in which it can always be saved again
+        key = stored[0][0]
+        module.fp8_set_cast(self.read_cast(key))
+        module.fp8_scheme = scheme.name  # the layer can always be saved in this scheme again
         if scheme.has_input_scale:
             module.fp8_input_scale.copy_(self.read_scale(f"{module_of(key)}.{INPUT_SCALE}"))
             module.fp8_input_initialized.fill_(True)
 
 
 def _settings(config: Any, name: str, hub: dict[str, Any]) -> dict[str, Any] | None:
-    """The checkpoint's `quantization_config`. ModelOpt writes float8 weights without one."""
+    """The checkpoint's `quantization_config`; None if it has float8 weights without one, as ModelOpt's have."""
     for holder in (config, config.get_text_config(decoder=True)):
         if settings := getattr(holder, "quantization_config", None):
             return settings
     with contextlib.suppress(OSError):
         if cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub):
             return None
-    on_disk = hub | {"local_files_only": True, "force_download": False}  # no download for an error's sake
+    # The weights are read only to choose the error message, which is not worth a download.
+    on_disk = hub | {"local_files_only": True, "force_download": False}
     with contextlib.suppress(OSError), opened(name, on_disk) as files:
         if files.has_float8():
             return None
@@ -236,7 +241,8 @@ def load_quantized(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
         raise TypeError(f"load_quantized does not take {refused[0]}; for that, use transformers' from_pretrained")
     name, hub = os.fspath(name_or_folder), {key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs}
     device_map = placement.check_and_set_device_map(kwargs.pop("device_map", None))
-    asked, max_memory = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)), kwargs.pop("max_memory", None)
+    asked = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+    max_memory = kwargs.pop("max_memory", None)
     kernels = {key: kwargs.pop(key) for key in ("attn_implementation", "experts_implementation") if key in kwargs}
     folders.check_finished(Path(name, hub.get("subfolder") or ""))
     config, options = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub, **kwargs)

@@ -17,7 +17,7 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.we
 
 @contextlib.contextmanager
 def without_zero3() -> Iterator[None]:
-    """While a ZeRO-3 config exists, transformers partitions each model that it builds. No argument stops that."""
+    """Hide the ZeRO-3 config in this context. While one exists, transformers partitions each model that it builds."""
     if not deepspeed.is_deepspeed_zero3_enabled():
         yield
         return
@@ -42,7 +42,7 @@ def skeleton(cls: Any, config: Any, dtype: torch.dtype) -> Any:
 def keep_prefixes(blank: Any, model: Any) -> None:
     """Let `as_saved` put back the prefixes that transformers took from a checkpoint's names when it loaded `model`.
 
-    Those of a CLIP-like tower always come back, since vLLM reads it under no other names.
+    The prefix of a CLIP-like tower always comes back, since vLLM reads such a tower under no other names.
     """
 
     def identity(transform: Any) -> tuple[Any, ...]:
@@ -68,6 +68,7 @@ class Stored(NamedTuple):
 
 
 def _stacks(converter: Any) -> bool:
+    """Whether a converter only stacks the experts' matrices, and perhaps joins gate and up."""
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     return steps in ([(loading.MergeModulelist, 0)], [(loading.MergeModulelist, 0), (loading.Concatenate, 1)])
 

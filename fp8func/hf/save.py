@@ -21,7 +21,7 @@ from fp8func.hf.source import Source
 
 
 def _obstacle(layout: Layout) -> str | None:
-    """Why the scheme cannot hold the model. With each of these, a loader would fail or compute wrongly."""
+    """Why the scheme cannot hold the model, or None. In each of these cases a loader would fail or compute wrongly."""
     for key in layout.float8:
         if (shape := layout.ragged(key)) and not layout.is_as_loaded(key):
             return f"{module_of(key)} is {shape}, and transformers misreads sizes that are no multiple of 128"
@@ -77,7 +77,10 @@ def _notes(layout: Layout) -> list[str]:
 
 
 def _experts_pattern(name: str, layout: Layout) -> str:
-    """vLLM asks compressed-tensors about each expert, under a prefix that need not be the checkpoint's."""
+    """A pattern for `ignore` that matches every expert in a module.
+
+    vLLM asks about each expert by itself, under a prefix that need not be the checkpoint's.
+    """
     match = re.search(r"\.\w+\.\d+\..*", name)  # from ".layers.0" on
     if match and not any(module_of(key).endswith(match[0]) for key in layout.float8):
         return f"re:.*{re.escape(match[0])}(\\..*)?$"
@@ -99,7 +102,7 @@ def _is_writer() -> bool:
 
 
 def _by_the_writer(action: Callable[[], Any], everyone_waits: bool) -> None:
-    """Rank 0 acts. Ranks that wait for it learn how it ended, so that none is left behind in a collective."""
+    """Run `action` on rank 0. With `everyone_waits`, its error is raised on all ranks, so that none of them hangs."""
     outcome: list[str | None] = [None]
     try:
         if _is_writer():
@@ -115,7 +118,7 @@ def _by_the_writer(action: Callable[[], Any], everyone_waits: bool) -> None:
 
 
 def _write(export: Export, tensors: dict[str, Tensor], folder: Path) -> list[str]:
-    """Returns what the user must be told."""
+    """Write the checkpoint, and return the warnings for the user."""
     extras: Extras = getattr(export.source.model, ATTRIBUTE, Extras({}, {}))
     extra_tensors, tensor_notes = extras.tensors_for(export.scheme)
     tensors = extra_tensors | tensors

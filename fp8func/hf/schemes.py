@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from fp8func.nn.frozen_weight import count_blocks
 from fp8func.recipe import TENSOR, Dynamic, Recipe, Rule
 
 DTYPE = torch.float8_e4m3fn
@@ -15,8 +16,8 @@ class Scheme(NamedTuple):
     name: str
     method: str  # its `quant_method`
     scale: str  # the name of a weight's scales
-    cast: Recipe  # for a weight whose own recipe has other blocks or another format
-    loaded: Recipe  # of the layers that are read from such a checkpoint
+    cast: Recipe  # casts a weight whose own recipe has other blocks or another format
+    loaded: Recipe  # the recipe of the layers that are read from such a checkpoint
 
     @property
     def rule(self) -> Rule:
@@ -33,12 +34,12 @@ class Scheme(NamedTuple):
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         if self.rule.block == TENSOR:
             return (1,)
-        return tuple(-(-size // extent) if extent else 1 for size, extent in zip(shape, self.rule.block, strict=True))
+        return count_blocks(shape, self.rule.block)
 
 
-# Weights are cast to power-of-two scales. compressed-tensors holds scales in the model's dtype, which only those
-# survive, and vLLM casts blocks again unless they have them. A stored input scale becomes a guarded prediction, so
-# that fine-tuning on other data is not clipped by it.
+# Weights are cast to power-of-two scales, for two reasons. compressed-tensors rounds scales to the model's dtype, which
+# changes any other scale, and vLLM casts blocks again unless their scales are powers of two.
+# A stored input scale is loaded as a guarded prediction, so that it does not clip the inputs of a later fine-tune.
 _COMPRESSED = "compressed-tensors"
 _BLOCKS = Recipe.blockwise(weight=Dynamic(granularity=(128, 128), power_of_two=True))
 _ONE_SCALE = Recipe.dynamic(weight=Dynamic(power_of_two=True))

@@ -38,7 +38,7 @@ def _unwrapped(model: Any) -> PreTrainedModel:
 
 
 def whole(tensor: Any) -> Tensor:
-    """A tensor, gathered if it is sharded. Every rank must ask."""
+    """A tensor, gathered if it is sharded. Every rank must call this."""
     if is_partitioned(tensor):
         return gathered(tensor)
     if not hasattr(tensor, "placements"):
@@ -47,7 +47,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def _adapter_keys(model: nn.Module) -> tuple[str, ...]:
-    """The prefixes of peft's adapters, once it is clear that the weights include them."""
+    """The prefixes of the keys of peft's adapters. Raises if an active adapter is not merged into its weight."""
     prefixes = []
     for name, module in model.named_modules():
         if hasattr(module, "merged_adapters") and hasattr(module, "base_layer"):
@@ -62,12 +62,17 @@ def _adapter_keys(model: nn.Module) -> tuple[str, ...]:
 
 
 class Source:
-    """`skeleton` is the model that transformers will build from the checkpoint, and `expected` what it will read."""
+    """The model that is being saved, with its tensors and float8 layers by their plain keys.
+
+    `skeleton` is the model that transformers will build from the checkpoint, and `expected` has the keys it will read.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model = _unwrapped(model)
-        adapters, modules = _adapter_keys(model), model.named_modules(remove_duplicate=False)
-        self.modules: dict[str, Any] = {_plain(name): module for name, module in modules}  # the innermost comes last
+        adapters = _adapter_keys(model)
+        # A wrapper and the module inside it have the same plain name. The inner one comes later, and so is kept.
+        modules = model.named_modules(remove_duplicate=False)
+        self.modules: dict[str, Any] = {_plain(name): module for name, module in modules}
         # A `state_dict` has only empty tensors for ZeRO-3's parameters.
         partitioned = {key: p for key, p in model.named_parameters(remove_duplicate=False) if is_partitioned(p)}
         tensors = {_plain(key): partitioned.get(key, tensor) for key, tensor in model.state_dict().items()}
@@ -98,7 +103,8 @@ class Source:
         }
 
     def _build(self, config: Any) -> None:
-        cls = next(each for each in type(self.model).__mro__ if not each.__module__.startswith("torch."))  # FSDP2's
+        # Skip the subclass that FSDP2 makes of the model's class.
+        cls = next(each for each in type(self.model).__mro__ if not each.__module__.startswith("torch."))
         self.skeleton = skeleton(cls, config, self.model.dtype)
         keep_prefixes(self.skeleton, self.model)
         self.tied: dict[str, str] = self.skeleton.get_expanded_tied_weights_keys(all_submodels=True)
@@ -107,7 +113,11 @@ class Source:
         return getattr(self.modules.get(module_of(key)), key.rpartition(".")[2], None)
 
     def _is_tied(self, key: str, other: str) -> bool:
-        """A frozen head has a cast of its own, which an adapter or a trained embedding can leave behind."""
+        """Whether two weights that the config ties still have the same values.
+
+        A frozen head has a cast of its own, which differs once an adapter is merged into it or the embedding is
+        trained.
+        """
         if isinstance(layer := self.modules[module_of(key)], InferenceLayer) and key.endswith(".weight"):
             (data, scale), rule = layer.fp8_cast(), layer.recipe.rules[1]
             values = scaling.as_seen(whole(self.tensors[other]).to(data.device), rule)

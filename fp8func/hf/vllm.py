@@ -9,16 +9,16 @@ _NEVER_FLOAT8 = (
     "text_projection", "visual_projection", "multi_modal_projector.linear",
 )  # fmt: skip
 
-# It asks about these under one name for all layers, so a checkpoint can ignore only all of them.
+# vLLM asks about these under one name for all layers, so a checkpoint can ignore only all of them.
 _ONE_NAME = {"minicpm3": "q_a_proj", "zamba2": "shared_transformer"}
 
-# The multimodal models in which it reads float8 outside the language model too. In most others it does not.
+# The multimodal models in which vLLM reads float8 outside the language model too. In most others it does not.
 FLOAT8_TOWERS = (
     "gemma3", "gemma4", "glm4v", "idefics3", "llava", "llava_next", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl",
     "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm",
 )  # fmt: skip
 
-# Siblings that it runs as one layer, in their order there, after that layer's name.
+# The name of each layer that vLLM merges from siblings, and those siblings in their order there.
 _MERGED = (
     ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
     ("qkv_proj", ("query", "key", "value")),
@@ -32,30 +32,30 @@ _MERGED = (
 )
 _ONLY_IN = {"qkv_gate_proj": "beam", "proj": "zaya"}  # other models have such siblings, and keep them apart
 
-# Single layers that it takes for merged ones: two halves, or the queries, keys and values.
+# Single layers that vLLM treats as merged ones: of two halves, or of the queries, keys and values.
 HALVED = ("gate_up_proj", "in_proj_ba", "input_linear")
 QKV = ("qkv_proj", "qkv", "query_key_value", "c_attn", "Wqkv")
 
-# Layers whose rows it reorders while it loads, as it then does their scales. Only a scale for each row survives that.
+# vLLM reorders these layers' rows while it loads, and their scales too. That works only with a scale for each row.
 REORDERED = {"bloom": "query_key_value"}
 
-# In these models it renames the fp8 method's block scales to something that it cannot load.
+# In these models vLLM renames the fp8 method's block scales and then cannot load them, so compressed-tensors is used.
 COMPRESSED_BLOCKS = ("mistral3",)
 
-# In these it has no name for stored input scales.
+# In these models vLLM has no name for stored input scales.
 NO_INPUT_SCALES = ("embedding_gemma2",)
 
-# In these, no name in the config can tell it that a layer of the language model is in high precision.
+# In these models, no name in the config can tell vLLM that a layer of the language model is in high precision.
 NO_IGNORING = ("paddleocr_vl",)
 
 # transformers stores these models' experts as stacks. vLLM reads float8 experts one by one.
 UNSTACKED = ("gemma4_text", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared", "qwen3_vl_moe_text")
 
-# It expects these models' high-precision stacks transposed, as they were published.
+# vLLM expects these models' high-precision stacks transposed, as they were published.
 TRANSPOSED = ("qwen3_vl_moe_text",)
 
-# The names by which it asks whether a layer is ignored, where they are not the checkpoint's. It builds any layer that
-# it does not find there in float8, and then loads high-precision weights into it without scales or any error.
+# The names by which vLLM asks whether a layer is ignored, where they are not the checkpoint's. It builds any layer that
+# it does not find in float8, and then loads high-precision weights into it, without scales and without an error.
 _BERT = ((r"attention\.self\.", "attention.output."), (r"^roberta\.", "bert."), (r"^(?=encoder\.)", "model."))
 _ALIASES = {
     "bert": _BERT,
@@ -87,7 +87,7 @@ def is_never_float8(model_type: str, name: str) -> bool:
 
 
 def merged_groups(model_type: str, names: list[str]) -> dict[str, list[str]]:
-    """Those of these layers that vLLM runs as one, by the name of that one."""
+    """The groups among these layers that vLLM runs as one layer, by that layer's name."""
     known, groups = set(names), {}
     for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
         for merged, parts in _MERGED:
@@ -98,7 +98,7 @@ def merged_groups(model_type: str, names: list[str]) -> dict[str, list[str]]:
 
 
 def _renumbered(config: Any, name: str) -> str:
-    """Some hybrid models number their Mamba layers on from their attention layers."""
+    """vLLM's name for a Mamba layer. In some hybrid models it numbers those after all the attention layers."""
     if match := re.fullmatch(r"model\.layers\.(\d+)\.(?:mamba_decoder\.)?(mamba\.\w+|linear)", name):
         index, layer = int(match[1]), match[2].replace("mamba.", "mixer.")
         if config.model_type == "falcon_h1":

@@ -21,7 +21,7 @@ PREFIX = "fp8_"
 
 
 def buffer_name(entry: str) -> str:
-    """The buffer for an entry of the flat format. A dot would name a submodule."""
+    """The name of the buffer that holds an entry of the flat format. torch allows no dot in a buffer's name."""
     return PREFIX + entry.replace(".", "_")
 
 
@@ -40,7 +40,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def rewrite_header(recipe: Recipe, destination: dict[str, Tensor], prefix: str) -> None:
-    """Save the recipe's own integers: an average over buffers rounds them down."""
+    """Put the recipe's own header into a `state_dict`, since an average over buffers rounds the integers down."""
     for entry, code in header(recipe).items():
         if (saved := destination.get(key := prefix + buffer_name(entry))) is not None:
             destination[key] = saved.new_full((), code, dtype=torch.int32)
@@ -60,12 +60,12 @@ def can_learn(probes: Tensor) -> bool:
 
 
 def real(device: torch.device) -> torch.device:
-    """A state is never put on the meta device, where accelerate's loaders would fail for want of its values."""
+    """The CPU in place of the meta device. accelerate's loaders would fail on a state that has no values."""
     return torch.device("cpu") if device.type == "meta" else device
 
 
 class Stateful(nn.Module):
-    """A module with one layer's state. All its own names but `recipe` start `fp8_`."""
+    """A module that holds one layer's state. Every name that it adds starts with `fp8_`, except `recipe`."""
 
     recipe: Recipe
     # Backward passes add all three amaxes to this leaf's `.grad`, which always exists. None if no operand is delayed.
@@ -74,8 +74,8 @@ class Stateful(nn.Module):
     # During `functional_call`, a one-element list with the caller's state, which stands in for the buffers.
     fp8_slot: list[LinearState] | None
     fp8_gather: Any = None  # how FSDP2 gathers the weight, after `float8_all_gather`
-    fp8_gather_obstacle: str | None = None  # or why that left it out
-    fp8_clock: Any = None  # what ends its steps, after `prepare`
+    fp8_gather_obstacle: str | None = None  # why `float8_all_gather` left this layer out, if it did
+    fp8_clock: Any = None  # the `Clock` that ends this layer's steps, after `prepare`
 
     def fp8_reset(self, recipe: Recipe, device: torch.device, persistent: bool = True) -> None:
         """Replace the buffers and the probes with a fresh state's."""
@@ -98,7 +98,7 @@ class Stateful(nn.Module):
         self.fp8_set_clock(self.fp8_clock)
 
     def fp8_set_clock(self, clock: Any) -> None:
-        """The probes tell it of each backward pass."""
+        """Give the layer a clock, or None, and hook the probes so that they tell the clock of each backward pass."""
         self.fp8_clock = clock
         if self.fp8_probes is not None and can_learn(self.fp8_probes):
             compat.set_accumulation_hook(self.fp8_probes, None if clock is None else clock.hook)
@@ -122,7 +122,7 @@ class Stateful(nn.Module):
 
     def fp8_state(self) -> LinearState:
         """The buffers as a state, sharing their memory."""
-        buffers: dict[str, Any] = self._buffers  # a tenth of the cost of getattr
+        buffers: dict[str, Any] = self._buffers  # reading this dict takes a tenth of the time of getattr
         x, w, g = (
             ScaleState(local(buffers[history]), local(buffers[scale]), local(buffers[initialized]))
             if history in buffers
@@ -133,9 +133,11 @@ class Stateful(nn.Module):
 
     def fp8_device(self) -> torch.device:
         """Where the state belongs: with the parameters, unless those are offloaded or not loaded yet."""
-        parameters = [p.device for p in self._parameters.values() if p is not None]
-        away = [device for device in parameters if device.type not in ("cpu", "meta")]
-        return away[0] if away else real(self._buffers["fp8_format_version"].device)  # type: ignore[union-attr]
+        devices = [parameter.device for parameter in self._parameters.values() if parameter is not None]
+        accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+        if accelerators:
+            return accelerators[0]
+        return real(self._buffers["fp8_format_version"].device)  # type: ignore[union-attr]
 
     def fp8_is_readable(self, device: torch.device) -> bool:
         """Whether a cast on this device can use the buffers."""
@@ -151,7 +153,7 @@ class Stateful(nn.Module):
         self._fp8_mend_probes(device)
 
     def _fp8_mend_buffers(self, device: torch.device) -> None:
-        """Their values are kept."""
+        """Replace the buffers if any has a wrong device or dtype, or is an inference tensor. Their values are kept."""
         old = {name: tensor for name in self.fp8_buffer_names() if (tensor := self._buffers[name]) is not None}
         in_place = all(tensor.device == device and not tensor.is_inference() for tensor in old.values())
         if in_place and self.fp8_is_readable(device):
@@ -163,7 +165,10 @@ class Stateful(nn.Module):
                     getattr(self, name).copy_(local(old[name]))
 
     def _fp8_mend_probes(self, device: torch.device) -> None:
-        """Their amaxes are kept. The old tensor is not changed, since `nn.DataParallel`'s replicas share it."""
+        """Replace the probes if they are on a wrong device or cannot learn. Their pending amaxes are kept.
+
+        The old tensor is not changed, since `nn.DataParallel`'s replicas share it.
+        """
         old = self.fp8_probes
         if old is None or (old.device == device and can_learn(old)):
             return
@@ -174,7 +179,7 @@ class Stateful(nn.Module):
         self.fp8_set_clock(self.fp8_clock)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle holds no `.grad`. One from an earlier release has the probes among the buffers."""
+        """Give the probes a `.grad`, which a pickle does not hold. Earlier releases pickled them as a buffer."""
         super().__setstate__(state)
         if "fp8_probes" in self._buffers:
             probes = self.fp8_probes
@@ -184,9 +189,10 @@ class Stateful(nn.Module):
             self._fp8_mend_probes(real(self.fp8_probes.device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let the state follow the device, but neither a cast to another dtype nor `to_empty`'s garbage."""
-        own, before = {name: self._buffers[name] for name in self.fp8_buffer_names()}, self.fp8_device()
-        self._buffers.update(dict.fromkeys(own))
+        """Move the state with the module, but keep its dtypes, and keep its values through `to_empty`."""
+        own = {name: self._buffers[name] for name in self.fp8_buffer_names()}
+        before = self.fp8_device()
+        self._buffers.update(dict.fromkeys(own))  # torch skips a buffer that is None
         try:
             super()._apply(fn, recurse)
         finally:
@@ -198,7 +204,10 @@ class Stateful(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Between a backward pass and the update, as after a skipped step, some amaxes are still in the probes."""
+        """Save the buffers, and add to their histories the amaxes that are still in the probes.
+
+        Amaxes wait there between a backward pass and the update, and also after a skipped step.
+        """
         if not keep_vars:
             self.fp8_mend()
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -236,17 +245,24 @@ class Stateful(nn.Module):
             self.fp8_probes.grad.zero_()
 
     def fp8_has_weight(self, state_dict: dict[str, Any], prefix: str) -> bool:
-        """Pruning and parametrizations store it under longer names."""
+        """Whether a checkpoint has this layer's weight. Pruning and parametrizations save it under longer names."""
         return any(key.startswith((prefix + "weight", prefix + "parametrizations.weight")) for key in state_dict)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        own = {prefix + name for name in self.fp8_buffer_names()}
-        if own.isdisjoint(state_dict) and not self.fp8_has_weight(state_dict, prefix):
-            return super()._load_from_state_dict(state_dict, prefix, *args)
-        persistent = self.fp8_persistent
-        self.fp8_set_persistent(False)  # so that torch neither loads nor misses them
+    def fp8_load_others(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Let torch load the module's other tensors. It neither loads the state's buffers nor reports them missing."""
+        names = self.fp8_buffer_names()
+        keys = {prefix + name for name in names}
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        persistent = set(names) - self._non_persistent_buffers_set
+        self._non_persistent_buffers_set.update(persistent)
         try:
-            super()._load_from_state_dict({k: v for k, v in state_dict.items() if k not in own}, prefix, *args)
+            super()._load_from_state_dict(others, prefix, *args)
         finally:
-            self.fp8_set_persistent(persistent)
-        self.fp8_load(state_dict, prefix, args[-1])
+            self._non_persistent_buffers_set.difference_update(persistent)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        has_state = any(prefix + name in state_dict for name in self.fp8_buffer_names())
+        if not (has_state or self.fp8_has_weight(state_dict, prefix)):
+            return super()._load_from_state_dict(state_dict, prefix, *args)
+        self.fp8_load_others(state_dict, prefix, *args)
+        self.fp8_load(state_dict, prefix, errors=args[-1])

@@ -22,15 +22,19 @@ DATA, SCALES = "fp8_weight_data", "fp8_weight_scales"
 
 
 def _weight(layer: Any) -> FrozenWeight | None:
-    """None under FSDP2, or if something else stands in for it."""
+    """The layer's frozen weight. None if FSDP2 has sharded or gathered it, or if another tensor has taken its place."""
     holder, name = layer.fp8_holder()
     weight = compat.own_tensors(holder)[0].get(name)
     return weight if type(weight) is FrozenWeight and weight.fp8_merges is not None else None
 
 
 def read_buffer(layer: Any, key: str) -> Tensor:
+    """The weight's bytes or scales. Compiled code, and a layer for which `_weight` finds none, get the empty buffer."""
     weight = None if torch.compiler.is_compiling() else _weight(layer)
-    return compat.own_tensors(layer)[1][key] if weight is None else weight.stored()[key == SCALES]
+    if weight is None:
+        return compat.own_tensors(layer)[1][key]
+    data, scales = weight.stored()
+    return scales if key == SCALES else data
 
 
 def _write_buffer(layer: Any, key: str, tensor: Tensor) -> None:
@@ -46,7 +50,11 @@ def _write_buffer(layer: Any, key: str, tensor: Tensor) -> None:
 
 
 def _for_fsdp1(reference: Any, key: str) -> Tensor:
-    """FSDP1 has moved the empty buffers to their device by now, but it does not see a weight on the meta device."""
+    """The tensor that FSDP1 broadcasts in place of an empty buffer.
+
+    FSDP1 has moved the buffer to its device by now, but it does not know of the weight. So a weight that is still on
+    the meta device gets its memory here.
+    """
     layer = reference()
     if (tensor := read_buffer(layer, key)).is_meta:
         _write_buffer(layer, key, torch.empty_like(tensor, device=compat.own_tensors(layer)[1][key].device))
@@ -55,7 +63,7 @@ def _for_fsdp1(reference: Any, key: str) -> Tensor:
 
 @torch.inference_mode(False)
 def empty_buffers(layer: Any, device: torch.device) -> dict[str, Tensor]:
-    """FSDP1 casts a saved float to its buffer's dtype, so that must be the scales' own."""
+    """The two empty buffers. They are float32, because FSDP1 casts the saved scales to their buffer's dtype."""
     buffers = {key: torch.empty(0, dtype=torch.float32, device=device) for key in (DATA, SCALES)}
     for key, buffer in buffers.items():
         compat.let_fsdp1_send(buffer, functools.partial(_for_fsdp1, weakref.ref(layer), key))
@@ -63,7 +71,7 @@ def empty_buffers(layer: Any, device: torch.device) -> dict[str, Tensor]:
 
 
 class Buffers(dict[str, Any]):
-    """A frozen layer's dict of buffers. torch and accelerate assign to that directly."""
+    """A frozen layer's `_buffers`. torch and accelerate assign to that dict directly, so it passes writes on."""
 
     def __init__(self, layer: Any, buffers: dict[str, Any]) -> None:
         super().__init__(buffers)
@@ -77,7 +85,11 @@ class Buffers(dict[str, Any]):
 
     @torch.compiler.disable(reason="pass a frozen weight as the parameter that it is, not under its state_dict keys")
     def _replace(self, key: str, tensor: Tensor) -> None:
-        """The old buffer takes the old values along, since `functional_call` will put it back."""
+        """Write a tensor into the weight.
+
+        The old values are kept on the old buffer as `fp8_values`. `functional_call` assigns that buffer again when it
+        ends, which restores them.
+        """
         layer = self.layer()
         old = read_buffer(layer, key)
         _write_buffer(layer, key, vars(tensor).pop("fp8_values", tensor))

@@ -16,7 +16,7 @@ from fp8func.nn.read_only import refuse_write, warn_stays_frozen
 
 @contextlib.contextmanager
 def replaced(module: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
-    """For a while, give a module other values for some parameters. torch passes over those that are None."""
+    """Inside this context the module has other values for some parameters. torch skips a parameter that is None."""
     parameters = compat.own_tensors(module)[0]
     originals = {name: parameters[name] for name in values if name in parameters}
     parameters.update({name: values[name] for name in originals})
@@ -28,7 +28,10 @@ def replaced(module: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator
 
 @contextlib.contextmanager
 def weights_as_bytes(model: nn.Module) -> Iterator[None]:
-    """For code that measures a model's memory by its parameters, and would count frozen ones in the model's dtype."""
+    """Inside this context each frozen weight is a uint8 tensor of its real size, on the meta device.
+
+    Code that measures a model's memory by its parameters would otherwise count frozen weights in the model's dtype.
+    """
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             own = compat.own_tensors(module)[0].items()
@@ -56,7 +59,10 @@ def put_memory(module: nn.Module, name: str, new: FrozenWeight) -> None:
 
 
 def note_parents(model: nn.Module) -> None:
-    """Tell each frozen weight where its module is. An adapter takes that place, until it is unloaded."""
+    """Tell each frozen weight its module's parent, and its module's name there.
+
+    An adapter replaces the module under that name until it is unloaded, so this is how a weight finds its adapter.
+    """
     for parent in model.modules():
         for name, child in parent.named_children():
             if isinstance(child, FrozenHolder) and name != "base_layer":
@@ -66,7 +72,7 @@ def note_parents(model: nn.Module) -> None:
 
 
 def _applied(weight: FrozenWeight, fn: Callable[[Tensor], Tensor]) -> FrozenWeight:
-    """`fn` moves the bytes and scales, but casts only the dtype that the weight shows."""
+    """The weight after `Module._apply(fn)`. Its bytes and scales move, but a cast changes only the dtype it shows."""
 
     def moved(tensor: Tensor) -> Tensor:
         bits = tensor.view(torch.int32) if tensor.is_floating_point() else tensor
@@ -79,7 +85,7 @@ def _applied(weight: FrozenWeight, fn: Callable[[Tensor], Tensor]) -> FrozenWeig
 
 
 class FrozenHolder(nn.Module):
-    """Its frozen weights are saved and loaded by their layers, under the keys of format 1."""
+    """A module with frozen weights. torch neither saves nor loads them: their layers do, under the keys of format 1."""
 
     fp8_weight_names: tuple[str, ...] = ()
 
@@ -99,7 +105,7 @@ class FrozenHolder(nn.Module):
             layout = getattr(param, "fp8_layout", None) if shard is None else shard.fp8_place.layout
             if layout != self.fp8_layout_of(name):
                 refuse_write()
-            if param.requires_grad:  # under FSDP2 the parameter is a DTensor, which does not refuse that itself
+            if param.requires_grad:  # FSDP2 wraps the shard in a DTensor, which would accept this flag
                 warn_stays_frozen()
                 param.requires_grad = False
             if shard is not None:
@@ -107,9 +113,11 @@ class FrozenHolder(nn.Module):
         super().register_parameter(name, param)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """accelerate's hook would look for a frozen weight under its name in the `state_dict`, so it is not shown it.
+        """Leave out the frozen weights once accelerate has hooked this module.
 
-        It handles the buffers that stand for the weight instead. A module's parents do not call this method.
+        accelerate's hook would look for each of them in the `state_dict` under its name, and fail. It moves the buffers
+        that stand for the weight instead. A parent's `named_parameters` does not call this method, and still lists
+        them.
         """
         named = super().named_parameters(*args, **kwargs)
         is_hooked = "_old_forward" in vars(self)

@@ -1,7 +1,7 @@
 """One rank's part of a frozen weight under FSDP2.
 
-It holds its share of the bytes, in the model's layout, and all the scales. A block may then reach across shards, and
-only bytes are gathered: FSDP2 takes no second tensor from a shard that it had to pad.
+A shard holds its share of the bytes, in the model's layout, and all of the weight's scales. So a block of scales may
+reach across shards, and only bytes need to be gathered. FSDP2 would not gather a second tensor from a padded shard.
 """
 
 import dataclasses
@@ -23,13 +23,13 @@ from fp8func.runtime.parallel import from_local
 
 @dataclasses.dataclass
 class Place:
-    """Where a shard is in its weight. Aliases share one, since FSDP2 fills a shard through a view of it."""
+    """Where a shard lies in its weight. Its aliases share one `Place`, since FSDP2 fills a shard through a view."""
 
-    layout: Layout  # the whole weight's
-    axis: int  # among the model's
-    start: int
-    group: str = ""  # the ranks that have the other shards, once the layer has been given this one
-    device_type: str = ""  # on which they communicate
+    layout: Layout  # of the whole weight
+    axis: int  # the sharded axis, in the model's layout
+    start: int  # the shard's first index along that axis
+    group: str = ""  # the name of the process group that holds the shards; "" until the shard is assigned to its layer
+    device_type: str = ""  # the type of device on which that group communicates
 
 
 def _stored_bytes(whole: Tensor, layout: Layout) -> Tensor:
@@ -42,13 +42,14 @@ def _model_bytes(weight: FrozenWeight) -> Tensor:
 
 
 def _extended(tensor: Tensor, axis: int, length: int) -> Tensor:
+    """The tensor with zeros appended along an axis, up to this length."""
     if (missing := length - tensor.shape[axis]) <= 0:
         return tensor
     return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - 1 - axis) + (0, missing))
 
 
 class FrozenShard(ReadOnly):
-    """Any operator can read it. A merge is a collective: every rank must make it."""
+    """One rank's part of a frozen weight, which any operator can read. Every rank must take part in a merge into it."""
 
     fp8_bytes: Tensor
     fp8_scales: Tensor
@@ -88,7 +89,7 @@ class FrozenShard(ReadOnly):
         return FrozenShard(cast, place, dtype or self.dtype, list(self.fp8_merges), self.shape)
 
     def padded_blank(self, shape: Any) -> "FrozenShard | None":
-        """The memory that FSDP2 asks for to copy a shard into; None if the shape is not a shard's."""
+        """A shard of zeros, which FSDP2 asks for to copy this one into. None unless `shape` is this one's, padded."""
         axis, own = self.fp8_place.axis, list(self.fp8_bytes.shape)
         if len(shape) != len(own) or [*shape[:axis], own[axis], *shape[axis + 1 :]] != own:
             return None
@@ -101,8 +102,9 @@ class FrozenShard(ReadOnly):
         if name == "aten::view":
             return self._alias(self.fp8_bytes, torch.empty(self.shape, device="meta").view(*args).shape)
         if name == "aten::_to_copy" and (kwargs.get("dtype") or self.dtype).is_floating_point:
-            device, quick = kwargs.get("device") or self.device, kwargs.get("non_blocking", False)
-            return self._mapped(lambda tensor: tensor.to(device, copy=True, non_blocking=quick), kwargs.get("dtype"))
+            device = kwargs.get("device") or self.device
+            options = {"copy": True, "non_blocking": kwargs.get("non_blocking", False)}
+            return self._mapped(lambda tensor: tensor.to(device, **options), kwargs.get("dtype"))
         if name == "aten::empty_like" and (kwargs.get("dtype") or self.dtype) == self.dtype:  # for `to_empty`
             return self._mapped(lambda tensor: torch.empty_like(tensor, device=kwargs.get("device")))
         if name == "aten::_pin_memory":
@@ -112,6 +114,7 @@ class FrozenShard(ReadOnly):
         return self._dispatch_on_rows(name, *args, **kwargs) if self.shape == self.fp8_bytes.shape else None
 
     def _dispatch_on_rows(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """The operators that need the shard in its own shape, and not as a flat view."""
         place = self.fp8_place
         if name == "aten::new_zeros":
             return self.padded_blank(args[0])
@@ -123,7 +126,8 @@ class FrozenShard(ReadOnly):
         if name == COPY and isinstance(other, FrozenShard) and other.fp8_place.layout == place.layout:
             self.fp8_bytes.copy_(other.fp8_bytes)
             self.fp8_scales.copy_(other.fp8_scales)
-            self.fp8_merges[:], place.start = other.fp8_merges, other.fp8_place.start
+            self.fp8_merges[:] = other.fp8_merges
+            place.start = other.fp8_place.start
             return self
         if not place.group or compat.is_symbolic(self.fp8_bytes):
             return None
@@ -134,15 +138,18 @@ class FrozenShard(ReadOnly):
         return self
 
     def _gathered(self, part: Tensor) -> Tensor:
+        """The whole tensor, of which each rank passes the part that matches its shard."""
         place = self.fp8_place
         if part.is_meta:
             return part.new_empty(place.layout.model_shape)
-        ranks, length = len(compat.group_ranks(place.group)), place.layout.model_shape[place.axis]
-        part = _extended(part.to(place.device_type), place.axis, -(-length // ranks)).movedim(place.axis, 0)
-        return compat.all_gather_rows(part, place.group, ranks)[:length].movedim(0, place.axis)
+        ranks = len(compat.group_ranks(place.group))
+        length = place.layout.model_shape[place.axis]
+        padded = _extended(part.to(place.device_type), place.axis, -(-length // ranks))
+        rows = compat.all_gather_rows(padded.movedim(place.axis, 0), place.group, ranks)
+        return rows[:length].movedim(0, place.axis)
 
     def whole(self) -> FrozenWeight:
-        """A copy of all of the weight. Every rank must ask."""
+        """A gathered copy of the whole weight. Every rank must call this."""
         layout = self.fp8_place.layout
         data = _stored_bytes(self._gathered(self.fp8_bytes), layout)
         cast = Float8(data, self.fp8_scales.to(data.device, copy=True))
@@ -159,12 +166,17 @@ class FrozenShard(ReadOnly):
         self.fp8_merges.clear()
 
     def saved_bytes(self, mesh: Any, placements: Any) -> Tensor:
-        """The bytes as a checkpoint has them: a DTensor, unless padding would move rows from one rank to another."""
+        """The bytes in a checkpoint's layout, as a DTensor.
+
+        If the checkpoint pads the sharded axis, rows would move between ranks, so the bytes are gathered instead.
+        """
         from torch.distributed.tensor import Shard  # slow to import
 
         layout, axis = self.fp8_place.layout, self.fp8_place.axis
-        shape, last = layout.padded_shape, len(layout.shape) - 1
-        axis = 2 * last - 1 - axis if layout.transposed and axis >= last - 1 else axis
+        shape = layout.padded_shape
+        last = len(shape) - 1
+        if layout.transposed:  # the checkpoint has the last two axes the other way round
+            axis = {last - 1: last, last: last - 1}.get(axis, axis)
         if shape[axis] != layout.shape[axis]:
             return self.whole().stored().data
         own = layout.turned(self.fp8_bytes)
@@ -189,8 +201,9 @@ class FrozenShard(ReadOnly):
         is_copy = data.data_ptr() != gathered.data_ptr()
         if out is None:
             scales = self.fp8_scales.to(data.device, copy=True)
-            return FrozenWeight.of(Float8(data, scales), layout, param_dtype, None), [scales, data][: 1 + is_copy]
-        # Autograd has saved these very tensors, so write into them, and behind its version counters.
+            weight = FrozenWeight.of(Float8(data, scales), layout, param_dtype, None)
+            return weight, [scales, data] if is_copy else [scales]
+        # Autograd has saved these very tensors. Write into them through `.data`, so that their versions do not change.
         out.fp8_scales.data.copy_(self.fp8_scales, non_blocking=True)
         if is_copy:
             out.fp8_rows.data.view(torch.uint8).copy_(data)
@@ -198,11 +211,16 @@ class FrozenShard(ReadOnly):
 
 
 def for_sharding(weight: FrozenWeight, name: str, size: Any, axis: int = 0) -> Any:
-    """FSDP2 splits a parameter, and then asks it for zeros in the shape of the first part, to copy its own into."""
+    """Run the two operators with which FSDP2 shards a frozen weight.
+
+    FSDP2 first splits the parameter. Then it calls `new_zeros` with the shape of the first part, and copies this rank's
+    part into the result.
+    """
     if name == "aten::new_zeros":
         first, weight.fp8_split = weight.fp8_split, None
         return first.padded_blank(size) if first is not None and first.shape == tuple(size) else None
-    axis, merges = axis % weight.ndim, weight.fp8_merges or []
+    axis %= weight.ndim
+    merges = weight.fp8_merges or []
     shards = [
         FrozenShard(Float8(part, weight.fp8_scales), Place(weight.fp8_layout, axis, i * size), weight.dtype, merges)
         for i, part in enumerate(_model_bytes(weight).split(size, axis))
@@ -212,7 +230,7 @@ def for_sharding(weight: FrozenWeight, name: str, size: Any, axis: int = 0) -> A
 
 
 def shard_of(weight: Any) -> FrozenShard | None:
-    """The shard inside a DTensor."""
+    """The shard inside a DTensor, or None if `weight` is no DTensor of a frozen weight."""
     if not hasattr(weight, "placements"):
         return None
     with torch.no_grad():
@@ -227,7 +245,7 @@ def local_weight(weight: Any) -> Any:
 
 
 def note_ranks(shard: FrozenShard, mesh: Any, placements: Any) -> None:
-    """Only the DTensor around a shard knows which ranks have the others."""
+    """Tell a shard its process group, which only the DTensor around it knows."""
     if not shard.fp8_place.group:
         axis = next((i for i, placement in enumerate(placements) if placement.is_shard()), None)
         shard.fp8_place.group = "" if axis is None else mesh.get_group(axis).group_name

@@ -1,4 +1,4 @@
-"""Two mistakes that a frozen model invites, and that would otherwise pass in silence."""
+"""Warnings for two mistakes with a frozen model: saving it with `save_pretrained`, and training it with no adapter."""
 
 import functools
 import warnings
@@ -26,14 +26,17 @@ def has_frozen_layer(model: nn.Module) -> bool:
 
 
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Pickles name this function."""
+    """Warn, and then call the class's `save_pretrained`. Pickles refer to this function by its name."""
     if has_frozen_layer(model) and not hasattr(model, "peft_config"):  # with adapters, it saves only those
         warnings.warn(_UNREADABLE, stacklevel=2)
     return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def set_save_warning(model: nn.Module) -> None:
-    """transformers has no hook for saving, so each of its models with a frozen layer gets a method of its own."""
+    """Give each transformers model that has a frozen layer a `save_pretrained` that warns, and take it off the others.
+
+    transformers has no hook for saving.
+    """
     for module in model.modules():
         if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
             if has_frozen_layer(module):
@@ -43,7 +46,7 @@ def set_save_warning(model: nn.Module) -> None:
 
 
 def _is_adapter(module: nn.Module) -> bool:
-    """peft's, or one written by hand: a module around one frozen layer, with two or more matrices that train."""
+    """Whether a module is peft's, or looks like a hand-written adapter: one frozen layer with trainable matrices."""
     if "peft_config" in vars(module) or hasattr(module, "base_layer"):
         return True
     if sum(isinstance(child, InferenceLayer) for child in module.children()) != 1:
@@ -52,19 +55,20 @@ def _is_adapter(module: nn.Module) -> bool:
 
 
 def warn_if_untrained(model: nn.Module) -> None:
-    """For a model that is being trained. Only the first call looks."""
+    """Warn if a model in training has only frozen float8 layers and no adapter. Each model is checked once."""
     if model in _checked:
         return
     _checked.add(model)
     if not (has_frozen_layer(model) and any(parameter.requires_grad for parameter in model.parameters())):
         return
-    body = [module for module in model.modules() if "fp8_is_head" not in vars(module)]  # `prepare` never freezes that
+    # The head does not count, since `prepare` never freezes it.
+    body = [module for module in model.modules() if "fp8_is_head" not in vars(module)]
     if not any(isinstance(module, Float8Layer) or _is_adapter(module) for module in body):
         warnings.warn(_UNTRAINED, stacklevel=3)
 
 
 def watch_training(model: nn.Module) -> None:
-    """Look at the model when the first gradient reaches its other parameters. It may never see `update_model`."""
+    """Call `warn_if_untrained` when a parameter first gets a gradient, since the user may never call `update_model`."""
     _checked.discard(model)
     reference = weakref.ref(model)
 

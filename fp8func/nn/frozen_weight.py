@@ -16,17 +16,24 @@ from fp8func.ops.spec import alignment, round_up
 from fp8func.recipe import TENSOR, Block, Rule
 
 ALIASES = frozenset({"aten::detach", "aten::alias"})
-# The writes by which adapters merge.
+# Adapters merge themselves into a weight with these operators.
 MERGES = frozenset({"aten::add_.Tensor", "aten::sub_.Tensor", COPY})
 _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 
 
+def count_blocks(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    """How many blocks a matrix has along each axis. An extent of 0 stands for the whole axis."""
+    return tuple(-(-size // extent) if extent else 1 for size, extent in zip(shape, block, strict=True))
+
+
 def trimmed(cast: Float8, shape: Sequence[int], block: Block) -> Float8:
     """Views of a cast of matrices of this shape, without the padding of its data and scales."""
     rows, columns = shape[-2:]
-    down, across = (-(-size // extent) if extent else 1 for size, extent in zip((rows, columns), block, strict=True))
-    return Float8(cast.data[..., :rows, :columns], cast.scale if block == TENSOR else cast.scale[..., :down, :across])
+    if block == TENSOR:
+        return Float8(cast.data[..., :rows, :columns], cast.scale)
+    down, across = count_blocks((rows, columns), block)
+    return Float8(cast.data[..., :rows, :columns], cast.scale[..., :down, :across])
 
 
 class Layout(NamedTuple):
@@ -51,7 +58,9 @@ class Layout(NamedTuple):
 
 
 class FrozenWeight(ReadOnly, KeptWhole):
-    """Any operator can read it. Its `.data` also takes a whole matrix by `=`, `+=`, `-=` or `copy_`.
+    """A weight that is stored in float8, and that any operator can read.
+
+    Its `.data` also takes a whole matrix by `=`, `+=`, `-=` or `copy_`.
 
     `.data` and `detach()` share its memory, and assigning `.data` leaves the old memory as it was, as in torch.
     """
@@ -59,16 +68,17 @@ class FrozenWeight(ReadOnly, KeptWhole):
     fp8_rows: Tensor  # float8, (out, in), padded as the GEMMs need
     fp8_scales: Tensor
     fp8_layout: Layout
-    fp8_merges: list[merge.Undo] | None  # shared with its aliases; None in FSDP2's gathered copy, which takes no write
-    fp8_is_data = False  # it came from `.data`
-    fp8_operand: Operand | None = None  # `operand()`, once eager code has asked for it
-    fp8_parent: tuple[weakref.ref[nn.Module], str] | None = None  # and the name that its module has there
-    fp8_adapter: weakref.ref[nn.Module] | None = None  # what was in that place at the last merge
-    fp8_split: Any = None  # the first of the shards that FSDP2 has just cut it into
+    # What undoes each merge. Aliases share the list. FSDP2's gathered copy has None, and refuses every write.
+    fp8_merges: list[merge.Undo] | None
+    fp8_is_data = False  # whether this alias came from `.data`
+    fp8_operand: Operand | None = None  # the result of `operand`, kept once eager code has asked for it
+    fp8_parent: tuple[weakref.ref[nn.Module], str] | None = None  # its module's parent, and its module's name there
+    fp8_adapter: weakref.ref[nn.Module] | None = None  # the module that had that name at the last merge
+    fp8_split: Any = None  # the first of the shards that FSDP2 has just cut the weight into
 
     @staticmethod
     def __new__(cls, weight: "FrozenWeight", requires_grad: bool = False) -> "FrozenWeight":  # type: ignore[misc]
-        """As `nn.Parameter`'s. accelerate calls a parameter's class when it moves it."""
+        """Take the arguments of `nn.Parameter`, since accelerate calls a parameter's class when it moves it."""
         if weight.is_meta:
             raise ValueError(
                 "accelerate cannot offload a frozen float8 weight together with a module around its layer, since the "
@@ -81,7 +91,7 @@ class FrozenWeight(ReadOnly, KeptWhole):
 
     @classmethod
     def of(cls, cast: Float8, layout: Layout, dtype: torch.dtype, merges: list[merge.Undo] | None) -> Self:
-        """Around a padded cast, whose data may be given as bytes."""
+        """A frozen weight that shares the memory of a padded cast, whose data may be given as uint8."""
         weight = compat.wrapper_subclass(cls, layout.model_shape, dtype=dtype, device=cast.data.device)
         weight.fp8_rows = cast.data if cast.data.dtype == layout.rule.dtype else cast.data.view(layout.rule.dtype)
         weight.fp8_scales, weight.fp8_layout, weight.fp8_merges = cast.scale, layout, merges
@@ -96,11 +106,11 @@ class FrozenWeight(ReadOnly, KeptWhole):
         return FrozenWeight.of(Float8(tensors["fp8_rows"], tensors["fp8_scales"]), layout, dtype, [])
 
     def stored(self) -> Float8:
-        """Its memory, with the data as bytes."""
+        """The padded cast in the weight's own memory, with the data as uint8."""
         return Float8(self.fp8_rows.view(torch.uint8), self.fp8_scales)
 
     def cast(self) -> Float8:
-        """As `(out, in)` without padding. All but MXFP8's scales are its own memory."""
+        """The cast as `(out, in)`, without padding. It shares the weight's memory, but MXFP8's scales are a copy."""
         return self._trimmed(scaling.unpacked(self.fp8_scales))
 
     def _trimmed(self, scales: Tensor) -> Float8:
@@ -110,7 +120,8 @@ class FrozenWeight(ReadOnly, KeptWhole):
         scales = scaling.unpacked(self.fp8_scales)
         for own, new in zip(self._trimmed(scales), cast, strict=True):
             own.copy_(new)
-        if scales is not self.fp8_scales:  # the padding's exponents are 0, and were read as 1
+        if scales is not self.fp8_scales:  # MXFP8's scales were unpacked into a copy
+            # The padding's exponents are 0, and `unpacked` read them as 1. They must stay 0.
             packed = scaling.packed(scales)
             self.fp8_scales.copy_(torch.where((self.fp8_scales == 0) & (packed == 1), 0, packed))
 
@@ -122,12 +133,12 @@ class FrozenWeight(ReadOnly, KeptWhole):
         return FrozenWeight.of(cast, self.fp8_layout, dtype or self.dtype, self.fp8_merges)
 
     def mapped(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "FrozenWeight":
-        """With `function` of its bytes and of its scales, such as copies."""
+        """A new frozen weight, made of `function` applied to the bytes and to the scales, such as a copy or a move."""
         cast = Float8(*map(function, self.stored()))
         return FrozenWeight.of(cast, self.fp8_layout, dtype or self.dtype, list(self.fp8_merges or ()))
 
     def become(self, other: "FrozenWeight") -> None:
-        """Take another's memory, dtype and device."""
+        """Take over the memory, the dtype and the device of another frozen weight."""
         if (other.dtype, other.device) != (self.dtype, self.device):
             _DATA.__set__(self, other)
         self.fp8_rows, self.fp8_scales, self.fp8_merges = other.fp8_rows, other.fp8_scales, other.fp8_merges
@@ -135,7 +146,7 @@ class FrozenWeight(ReadOnly, KeptWhole):
         self._tie_merges_to_adapter()
 
     def _tie_merges_to_adapter(self) -> None:
-        """Only an adapter can unmerge itself, so the copies for that go when it does, as in `merge_and_unload`."""
+        """Free what undoes the merges once the adapter is deleted, as in `merge_and_unload`. Only it could unmerge."""
         adapter = None if self.fp8_parent is None else getattr(self.fp8_parent[0](), self.fp8_parent[1], None)
         merges = self.fp8_merges or []
         self.fp8_adapter = None if adapter is None else weakref.ref(adapter, lambda _: merges.clear())
@@ -180,6 +191,7 @@ class FrozenWeight(ReadOnly, KeptWhole):
                 self.set_cast(new)
 
     def _takes(self, other: Any) -> bool:
+        """Whether `other` is a whole matrix of this weight's shape, and can be written into it now."""
         is_whole = isinstance(other, Tensor) and other.shape == self.shape and not hasattr(other, "placements")
         return is_whole and not compat.is_symbolic(self.fp8_rows)
 
@@ -220,7 +232,11 @@ class FrozenWeight(ReadOnly, KeptWhole):
             self.become(self._assigned(value))
 
     def _assigned(self, value: Any) -> "FrozenWeight":
-        """What `self.data = value` makes of it. Only a mere conversion of its values changes the dtype or device."""
+        """The weight that `self.data = value` results in.
+
+        It takes the dtype and device of a plain `value` only if that has the weight's present values, as the result of
+        `.to()` does. Any other values are merged into a copy of the weight.
+        """
         if self.is_like(value):
             if value.fp8_rows is not self.fp8_rows:
                 self._writable_merges()
@@ -244,7 +260,7 @@ class FrozenWeight(ReadOnly, KeptWhole):
         self.requires_grad_(mode)
 
     def requires_grad_(self, mode: bool = True) -> Self:  # type: ignore[override]
-        """An alias may require grad, as `value_and_grad` needs of every tensor that it is given."""
+        """The parameter stays frozen, with a warning. An alias may require grad, which `value_and_grad` needs."""
         if mode and isinstance(self, nn.Parameter):
             warn_stays_frozen()
         else:
@@ -266,7 +282,7 @@ compat.hide_from_fsdp1(FrozenWeight)
 
 
 def frozen_parameter(cast: Float8, layout: Layout, dtype: torch.dtype, merges: Sequence[merge.Undo] = ()) -> Any:
-    """Pickles name this function."""
+    """A frozen weight as a parameter. Pickles refer to this function by its name."""
     return nn.Parameter(FrozenWeight.of(cast, layout, dtype, list(merges)), False)
 
 
@@ -279,7 +295,7 @@ def _may_be_sharded(weight: FrozenWeight) -> bool:
     return is_distributed and isinstance(weight, nn.Parameter) and not compat.is_symbolic(weight.fp8_rows)
 
 
-# Dynamo sees a subclass's inner tensors, but not its methods. So what a layer's call needs are functions.
+# Dynamo can trace a subclass's inner tensors, but not its methods. So a layer's call uses the functions below.
 
 
 def dequantized(weight: FrozenWeight) -> Tensor:
@@ -296,7 +312,7 @@ def operand(weight: FrozenWeight) -> Operand:
 
 
 def kept_operand(weight: FrozenWeight) -> Operand:
-    """`operand`, kept for the next call unless something traces its making."""
+    """`operand(weight)`, which is kept for the next call unless this one is being traced."""
     if not compat.is_eager() or compat.is_symbolic(weight.fp8_rows):
         return operand(weight)
     with torch.inference_mode(False):

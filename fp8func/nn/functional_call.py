@@ -26,7 +26,7 @@ _SHARDED = (
 def _call_refusing_checkpoints(model: nn.Module, params: Any, args: Any, kwargs: Any) -> Any:
     with compat.refuse_saved_tensor_hooks(_CHECKPOINTING):
         output = torch.func.functional_call(model, params, args, kwargs)
-    if not compat.in_transform():  # the reentrant kind uses no hooks; transforms refuse it themselves
+    if not compat.in_transform():  # a reentrant checkpoint uses no hooks; under a transform, torch refuses it
 
         def tensors(value: Any) -> list[Tensor]:
             return [leaf for leaf in compat.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
@@ -38,7 +38,10 @@ def _call_refusing_checkpoints(model: nn.Module, params: Any, args: Any, kwargs:
 
 
 def _shared_entries(model: nn.Module, params: Mapping[str, Tensor]) -> list[tuple[Any, str, Any]]:
-    """What torch's call fails to put back: it swaps the tensors of a module that has two names twice."""
+    """The parameters and buffers of modules that have two names, each as `(dict, key, tensor)`.
+
+    `torch.func.functional_call` swaps such a module's tensors twice, and so fails to put the originals back.
+    """
     first_names = {name for name, _ in model.named_modules()}
     named = list(model.named_modules(remove_duplicate=False))
     shared = {module for name, module in named if name not in first_names}
@@ -65,7 +68,7 @@ def _refuse_sharded(model: nn.Module, names: list[str]) -> None:
 
 
 def _refuse_replaced(given: dict[str, Tensor], params: Mapping[str, Tensor]) -> None:
-    """torch's call writes into `params` whatever the model put in place of a given tensor."""
+    """Raise if the model replaced a given parameter. torch has then written the replacement into `params`."""
     if replaced := [name for name, tensor in given.items() if params[name] is not tensor]:
         params.update(given)  # type: ignore[attr-defined]
         raise NotImplementedError(
@@ -92,9 +95,11 @@ def functional_call(
     (torch.Size([4, 32]), tensor(3.))
     """
     layers = match_layers(model, state, "functional_call")
-    given = {} if torch.compiler.is_compiling() else {name: params[name] for name in _foreign_names(model, params)}
-    _refuse_sharded(model, list(params) if torch.compiler.is_compiling() else list(given))
-    slots, outer = {name: [state[name]] for name in state}, [layer.fp8_slot for layer in layers.values()]
+    is_compiling = torch.compiler.is_compiling()
+    given = {} if is_compiling else {name: params[name] for name in _foreign_names(model, params)}
+    _refuse_sharded(model, list(params) if is_compiling else list(given))
+    slots = {name: [state[name]] for name in state}
+    outer = [layer.fp8_slot for layer in layers.values()]  # not None if this call is inside another
     shared = _shared_entries(model, params)
     frozen = [module for module in model.modules() if isinstance(module, InferenceLayer) and not module.fp8_is_lent]
     try:
@@ -102,7 +107,7 @@ def functional_call(
             module.fp8_is_lent = True
         for name, layer in layers.items():
             layer.fp8_slot = slots[name]
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if is_compiling or not torch.is_grad_enabled():
             output = torch.func.functional_call(model, params, args, kwargs)  # type: ignore[arg-type]
         else:
             output = _call_refusing_checkpoints(model, params, args, kwargs)

@@ -18,12 +18,12 @@ _TRL_HEAD = (
 
 
 def last_run(layer: Any) -> str:
-    """How it ran in this step, or else in the one before; "" if it did not."""
+    """How a layer ran in this step, or else in the one before; "" if it ran in neither."""
     return layer.fp8_record.ran or layer.fp8_record.ran_before
 
 
 def bypassed_layers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
-    """For each of these idle layers: the name of the module, itself or its parent, whose forward was replaced."""
+    """The idle layers whose own or whose parent's forward method was replaced, each with that module's name."""
     if not layers or record.may_have_gaps(model):
         return {}
     found: dict[nn.Module, str] = {}
@@ -36,14 +36,18 @@ def bypassed_layers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, 
 
 
 def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
-    """Start a new record of what runs. A step in which nothing was recorded, as in a CUDA graph, leaves the old one."""
+    """Start a new record of what runs, and warn of layers that were bypassed.
+
+    A step in which nothing was recorded, as in a CUDA graph, leaves the old record.
+    """
     idle = [layer for layer in layers if not layer.fp8_record.ran]
-    if len(idle) < len(layers):
+    has_run = len(idle) < len(layers)
+    if has_run:
         for own in (layer.fp8_record for layer in layers):
             own.ran_before, own.ran = own.ran, ""
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
     heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
-    if heads and len(idle) < len(layers) and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
+    if heads and has_run and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
         warn_of_trl_head(heads[0])
         unexplained = [layer for layer in unexplained if layer not in heads]
     if bypassed := bypassed_layers(model, unexplained):

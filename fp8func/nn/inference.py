@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fp8func import compat, scaling
 from fp8func.formats import FORMATS
 from fp8func.functional.quantize import quantize_weight
-from fp8func.nn.buffers import LEAF_NAMES, PREFIX, Stateful, buffer_name, local, real
+from fp8func.nn.buffers import LEAF_NAMES, PREFIX, buffer_name, local, real
 from fp8func.nn.frozen_buffers import DATA, SCALES, Buffers, empty_buffers, read_buffer
 from fp8func.nn.frozen_holder import FrozenHolder, put_weight, replaced
 from fp8func.nn.frozen_shard import local_weight, shard_of
@@ -29,7 +29,7 @@ _LAYOUT = "fp8_weight_layout"
 
 
 def _layout_entry(layout: Layout) -> list[int]:
-    """What padded bytes do not show: the shape, the format and the block."""
+    """The shape, the format and the block of a weight. They are saved, since its padded bytes do not show them."""
     return [*layout.shape, FORMATS[layout.rule.format].code, *layout.rule.block]
 
 
@@ -39,27 +39,29 @@ def _layout_buffer(layout: Layout, device: torch.device) -> Tensor:
 
 
 def _add_weight_buffers(layer: Any, layout: Layout, device: torch.device) -> None:
-    """A buffer for each key of a saved weight."""
+    """Give a layer a buffer for each key under which its weight is saved."""
     own = layer._buffers | empty_buffers(layer, device) | {_LAYOUT: _layout_buffer(layout, device)}
     layer._buffers = Buffers(layer, own)
 
 
 def _save_only_format_1(layer: Any) -> None:
-    """Of the state, that has only the input's scale."""
+    """Keep out of the `state_dict` what format 1 lacks: the input's history, and all of grad_output's state."""
     layer.fp8_set_persistent(True)
     compat.unsaved_names(layer).update({_X_HISTORY, *_G_NAMES} & layer._buffers.keys())
 
 
 class InferenceLayer(FrozenHolder, StatefulLayer):
-    """A converted layer after `to_inference`. Gradients still reach its input and its bias, and teach it its scales."""
+    """A converted layer after `to_inference`. Its input and bias still get gradients, and it learns its scales."""
 
     fp8_shape: tuple[int, ...]
     fp8_format_version: Tensor
     fp8_weight_names: tuple[str, ...] = ("weight",)
-    fp8_is_lent = False  # during `functional_call`, which may bring any weight, and must leave the state alone
+    # True during `functional_call`, which may pass in any tensor as the weight, and must not change the state.
+    fp8_is_lent = False
 
     @staticmethod
     def check(name: str, layer: Float8Layer) -> None:
+        """Raise if this layer cannot be frozen."""
         if "output" in layer.recipe.high_precision:
             problem = "its recipe computes the output in high precision; revert it, or convert it with another"
         elif nn.utils.parametrize.is_parametrized(layer) or type(layer.weight) is not nn.Parameter:
@@ -81,7 +83,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         layer.fp8_mend(weight.device)
         state = fresh_state(layer.recipe, device="meta") if weight.is_meta else layer.fp8_state()
         cast = Float8(*[tensor.contiguous() for tensor in quantize_weight(weight, state)[0].rows])
-        vars(layer).pop("fp8_kept", None)  # it holds the high-precision weight
+        vars(layer).pop("fp8_kept", None)  # the cast that `reuse_weights` kept refers to the high-precision weight
         layer.fp8_shape = tuple(weight.shape)
         layout = Layout(layer.fp8_shape, layer.fp8_transposed, layer.recipe.rules[1])
         holder, name = layer.fp8_holder()
@@ -103,8 +105,9 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         _add_weight_buffers(self, self.fp8_layout, real(self.fp8_format_version.device))
 
     def _fp8_upgrade(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle has the weight in buffers, and no state but the input's scale."""
-        old, merges = state["_buffers"], state.pop("fp8_merges", ())
+        """Open an earlier release's pickle. It has the weight in buffers, and no state but the input's scale."""
+        old = state["_buffers"]
+        merges = state.pop("fp8_merges", ())
         own = {name: buffer for name, buffer in old.items() if not name.startswith(PREFIX)}
         super().__setstate__(state | {"_buffers": own, "fp8_probes": None})
         compat.unsaved_names(self).discard("fp8_like")
@@ -112,7 +115,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         _save_only_format_1(self)
         self._fp8_load_input_scale(old, "")
         weight = frozen_parameter(Float8(old[DATA], old[SCALES]), self.fp8_layout, old["fp8_like"].dtype, merges)
-        self._parameters = {"weight": None, **self._parameters}  # before the bias
+        self._parameters = {"weight": None, **self._parameters}  # the weight comes before the bias, as in any layer
         put_weight(self, "weight", weight)
 
     @property
@@ -142,19 +145,19 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         self._buffers = dict(self._buffers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A move empties the buffers that a loader has set. The weight has their values."""
+        """Empty the weight's two buffers if a loader has filled them. The weight itself already has those values."""
         super()._apply(fn, recurse)
         if any(self._buffers[key].numel() for key in (DATA, SCALES)):  # type: ignore[union-attr]
             self._buffers.update(empty_buffers(self, self.fp8_device()))
         return self
 
     def fp8_whole(self) -> FrozenWeight:
-        """The weight. Under FSDP2 it is a gathered copy, for which every rank must ask."""
+        """The whole weight. Under FSDP2 it is a gathered copy, and every rank must call this."""
         shard = shard_of(self.weight)
         return self.weight if shard is None else shard.whole()
 
     def fp8_cast(self) -> Float8:
-        """The weight as `(out, in)` without padding. All but MXFP8's scales are in `fp8_whole`'s own memory."""
+        """`FrozenWeight.cast` of the whole weight."""
         return self.fp8_whole().cast()
 
     def fp8_set_cast(self, cast: Float8) -> None:
@@ -185,7 +188,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
         return Layer(cast.source.x, bias, probe, state, cast, recipe.key, True, False)
 
     def _fp8_plain(self, weight: Tensor) -> Tensor:
-        """Transforms and `nn.DataParallel` hand a layer only its weight's values, which it then casts again."""
+        """The weight as `(out, in)`, to be cast again. Transforms and `nn.DataParallel` pass only its values."""
         if hasattr(weight, "placements"):
             raise TypeError(
                 "this frozen layer's weight is a DTensor; under FSDP2, call the module that fully_shard got, not a "
@@ -221,19 +224,19 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
                 f"{prefix}{_LAYOUT} is {layout}, but {_layout_entry(self.fp8_layout)} here; "
                 "load with the layer sizes and the recipe that it was saved with"
             )
-        for name, shape in (
-            (DATA, self.fp8_layout.padded_shape),
-            (SCALES, tuple(local_weight(self.weight).fp8_scales.shape)),
-        ):
+        scales = local_weight(self.weight).fp8_scales
+        for name, shape in ((DATA, self.fp8_layout.padded_shape), (SCALES, tuple(scales.shape))):
             if (found := tuple(saved[prefix + name].shape)) != shape:
                 raise ValueError(f"{prefix}{name} has shape {found}, not {shape}; the checkpoint is damaged")
 
     @torch.no_grad()
     def _fp8_load_weight(self, data: Any, scales: Tensor, assign: bool) -> None:
         weight, shard = self.weight, shard_of(self.weight)
-        data = (data.full_tensor() if hasattr(data, "placements") else data).to(torch.uint8).contiguous()
-        cast = Float8(data, local(scales).to(data.device, local_weight(self.weight).fp8_scales.dtype).contiguous())
-        loaded = frozen_parameter(cast, self.fp8_layout, weight.dtype)
+        if hasattr(data, "placements"):
+            data = data.full_tensor()
+        data = data.to(torch.uint8).contiguous()
+        scales = local(scales).to(data.device, local_weight(weight).fp8_scales.dtype).contiguous()
+        loaded = frozen_parameter(Float8(data, scales), self.fp8_layout, weight.dtype)
         if shard is None and assign:
             setattr(*self.fp8_holder(), loaded)
         elif shard is None:
@@ -248,7 +251,7 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
 
     @torch.no_grad()
     def _fp8_load_input_scale(self, saved: dict[str, Any], prefix: str) -> None:
-        """The rest of the state starts fresh."""
+        """Load the input's scale, and start the rest of the state fresh."""
         self.fp8_write(self.fp8_fresh_state(torch.device("cpu")))
         for name in self._buffers.keys() & _X_SAVED:
             if not saved[prefix + name].is_meta:
@@ -264,14 +267,8 @@ class InferenceLayer(FrozenHolder, StatefulLayer):
                 self._fp8_check(state_dict, prefix, keys)
         except (KeyError, ValueError) as error:
             return errors.append(error.args[0])
-        own = {prefix + name for name in self.fp8_buffer_names()}
-        self.fp8_set_persistent(False)  # so that torch neither loads nor misses them
-        try:
-            with replaced(self, {"weight": None}):
-                rest = {key: value for key, value in state_dict.items() if key not in own}
-                super(Stateful, self)._load_from_state_dict(rest, prefix, *args)
-        finally:
-            _save_only_format_1(self)
+        with replaced(self, {"weight": None}):
+            self.fp8_load_others(state_dict, prefix, *args)
         if not is_saved:
             return missing.extend(keys)
         assign = metadata.get("assign_to_params_buffers", False)

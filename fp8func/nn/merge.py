@@ -16,29 +16,38 @@ from fp8func.recipe import Rule
 
 
 def _amax(values: Tensor, scale: Tensor, rule: Rule) -> Tensor:
-    """A tensorwise scale covers a whole stack."""
+    """The amax of the values under each scale. A tensorwise scale covers a whole stack of experts."""
     amax = scaling.block_amax(values, rule.block)
     return amax if scale.ndim else amax.max()
 
 
 def _scales_for(values: Tensor, scale: Tensor, rule: Rule) -> Tensor:
-    """A scale that no longer fits moves by a power of two, which leaves the block's other values on the grid."""
-    amax, usable = _amax(values, scale, rule), scale.clamp(min=2.0**-126)
+    """The scales for a weight's new values.
+
+    A scale that no longer fits moves by a power of two, so that the block's unchanged values stay on the float8 grid.
+    """
+    amax = _amax(values, scale, rule)
+    usable = scale.clamp(min=2.0**-126)
     factor = scaling.scale_of(amax.double() / usable, rule._replace(margin=0, power_of_two=True))
     moves = (amax > 0) & scaling.missed(amax, scale, rule)
     return torch.where(moves, (usable * factor).clamp(min=2.0**-126), usable)
 
 
 def merged(old: Float8, change: Tensor, rule: Rule) -> Float8:
-    """`old + change`, all without padding. The draws follow from `old`, so that ranks and repeated runs agree."""
+    """`old + change`, rounded stochastically. Neither has padding.
+
+    The random numbers are seeded from `old`, so that all ranks and repeated runs get the same bytes.
+    """
     values = scaling.dequantize(*old, rule.block) + change
     scale = _scales_for(values, old.scale, rule)
     spread = scaling.spread(scale, rule.block, values.shape)
     nearest = scaling.to_float8(values, spread, rule)
-    lower = nearest.float().abs() * spread
-    rest, bits = values.abs() - lower, nearest.view(torch.uint8)
+    bits = nearest.view(torch.uint8)
+    magnitude = nearest.float().abs() * spread
+    rest = values.abs() - magnitude
     other = torch.where(rest > 0, bits + 1, bits - 1)  # the neighbour on the value's other side
-    step = (other.view(rule.dtype).float().abs() * spread - lower).abs()  # not finite beyond either end
+    # Beyond either end of the format this distance is not finite, and then the neighbour is never chosen.
+    step = (other.view(rule.dtype).float().abs() * spread - magnitude).abs()
     generator = torch.Generator(values.device).manual_seed(int(old.data.view(torch.uint8).sum()))
     draws = torch.rand(values.shape, generator=generator, dtype=torch.float32, device=values.device)
     return Float8(torch.where(draws * step < rest.abs(), other, bits).view(rule.dtype), scale)
@@ -50,7 +59,7 @@ def shows(cast: Float8, values: Tensor, rule: Rule, dtype: torch.dtype) -> bool:
 
 
 def exact_cast(values: Tensor, scale: Tensor, rule: Rule, dtype: torch.dtype) -> Float8 | None:
-    """A cast that `shows` these values, as there is for those of another frozen weight; or None."""
+    """A cast that holds exactly these values, or None. One exists if they were read from another frozen weight."""
     measured = scaling.scale_of(_amax(scaling.as_seen(values, rule), scale, rule), rule._replace(margin=0))
     for each in (scale, measured):
         cast = Float8(scaling.to_float8(values, scaling.spread(each, rule.block, values.shape), rule), each)
@@ -67,12 +76,12 @@ def sketch(matrix: Tensor) -> Tensor:
 
 
 class Undo(NamedTuple):
-    """What a merge replaced, on the CPU. Rounding an unmerge too would add noise to the base with every cycle."""
+    """The cast that a merge replaced, on the CPU. An unmerge restores it, since rounding again would add noise."""
 
     before: Float8
-    change: Tensor  # its sketch
+    change: Tensor  # the sketch of what the merge added
     size: float  # the norm of the weight's sketch
-    was_assigned: bool = True  # the caller computed the new values, and so rounded them to the model's dtype
+    was_assigned: bool = True  # whether the caller computed the new values, and so rounded them to the model's dtype
 
     def is_cancelled_by(self, change: Tensor, is_assigned: bool, dtype: torch.dtype) -> bool:
         """Whether a change with this sketch is the opposite of the merge, but for rounding."""
@@ -92,11 +101,13 @@ def written(
     """A weight's cast and merges after `other` is assigned or added to it."""
     if not other.isfinite().all():
         raise ValueError("the change to this float8 weight is not finite, so it was not merged; check the adapter")
-    shown = scaling.dequantize(*old, rule.block).to(dtype).float()  # that rounding is no change
+    # The caller saw the weight rounded to the model's dtype, so that rounding is not part of the change.
+    shown = scaling.dequantize(*old, rule.block).to(dtype).float()
     change = other.float() - shown if is_assigned else other.float()
     if not change.any():
         return old, merges
-    mark, exact = sketch(change), exact_cast(other, old.scale, rule, dtype) if is_assigned else None
+    mark = sketch(change)
+    exact = exact_cast(other, old.scale, rule, dtype) if is_assigned else None
     if merges:
         before = merges[-1].before
         if exact is None and merges[-1].is_cancelled_by(mark, is_assigned, dtype):

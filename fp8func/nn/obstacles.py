@@ -13,7 +13,7 @@ UNEXAMINED = "{} got an input of a kind that was not examined"
 
 
 class Obstacle(NamedTuple):
-    reason: str  # with a place for the module's name
+    reason: str  # a format string, with `{}` for the module's name
     module: nn.Module
 
 
@@ -26,9 +26,9 @@ def hook_on(*modules: nn.Module) -> Obstacle | None:
 
 
 def disturbance(*modules: nn.Module, last: nn.Module | None = None) -> Obstacle | None:
-    """None if calling each module runs its class's forward method alone, on a weight that is not sharded.
+    """What keeps a fused call from skipping these modules: a sharded weight, a foreign forward method, or a hook.
 
-    `last` is one of them, whose wrapper will still get the output.
+    `last` is the one among them whose wrapper will still be given the output, and so may change it.
     """
     for module in modules:
         weight = compat.own_tensors(module)[0].get("weight")
@@ -41,7 +41,10 @@ def disturbance(*modules: nn.Module, last: nn.Module | None = None) -> Obstacle 
 
 @torch.compiler.assume_constant_result
 def _records_only_outputs(hook: object) -> bool:
-    """transformers leaves such hooks on a model for good, once a call has asked for attentions or router logits."""
+    """Whether this is a hook with which transformers records attentions or router logits.
+
+    It reads no input, and transformers leaves it on the model for good once a call has asked for those outputs.
+    """
     if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
         return False
     variables = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))  # type: ignore[attr-defined]
@@ -49,7 +52,7 @@ def _records_only_outputs(hook: object) -> bool:
 
 
 def hook_on_input(module: nn.Module) -> Obstacle | None:
-    """A hook that may see the module's input."""
+    """The obstacle if the module has a hook that may see its input; otherwise None."""
     obstacle = hook_on(module)
     if obstacle is None or (hooks := compat.hooks_after_forward(module)) is None:
         return obstacle

@@ -23,7 +23,7 @@ def refuse_write() -> NoReturn:
 
 
 def warn_stays_frozen() -> None:
-    """Always from this line, so that Python shows it once for all of a model's weights."""
+    """Warn from this very line, so that Python shows the warning once for all of a model's weights."""
     warnings.warn(
         "the weights that to_inference froze in float8 stay frozen, whatever requires_grad is set to; to train them, "
         "call fp8func.revert(model), and then convert",
@@ -41,7 +41,7 @@ def blank_like(tensor: Tensor) -> Tensor:
 
 
 class ReadOnly(Tensor):
-    """An operator reads its values as a plain tensor. One that writes raises, unless it changes nothing."""
+    """Operators see this tensor's values as a plain tensor. An operator that would change them raises."""
 
     __torch_function__ = compat.no_torch_function
 
@@ -50,17 +50,18 @@ class ReadOnly(Tensor):
         raise NotImplementedError
 
     def overwrite(self, values: Tensor) -> None:
-        """Take other values exactly, or raise."""
+        """Store exactly these values, or raise."""
         refuse_write()
 
     def dispatch(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """The result of an operator whose first argument this is; None to have it run on the values."""
+        """The result of an operator that has this tensor as its first argument, or None to run it on the values."""
         return None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func.name().startswith("aten::to."):  # it arrives whole only in inference mode, and is seldom a view
+        # Inference mode does not decompose `to` before it arrives here. Its schema calls it a view, which it seldom is.
+        if func.name().startswith("aten::to."):
             return func.decompose(*args, **kwargs)
         # A view of an ordinary tensor must not be an inference tensor, even if made in inference mode.
         is_inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
@@ -70,10 +71,14 @@ class ReadOnly(Tensor):
             return _run(func, args, kwargs)
 
     def data_ptr(self) -> int:
-        """Weights are sent to rollout engines by address, so `weight.data` gives that of a copy of its values."""
+        """The address of a copy of the values, since trainers send `weight.data` to rollout engines by its address.
+
+        The parameter itself gives 0.
+        """
         if isinstance(self, nn.Parameter) or not compat.has_memory(values := self.read()):
             return 0
-        return vars(self).setdefault("fp8_sent", torch.empty_like(values)).copy_(values).data_ptr()
+        sent = vars(self).setdefault("fp8_sent", torch.empty_like(values))  # kept, so that the address stays valid
+        return sent.copy_(values).data_ptr()
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.read().numpy(force=force)
@@ -109,7 +114,7 @@ class View(ReadOnly):
         return self.fp8_values
 
     def overwrite(self, values: Tensor) -> None:
-        """DDP broadcasts a large parameter through a flat view."""
+        """Write through to the weight, since DDP broadcasts a large parameter into a flat view of it."""
         if self.fp8_whole is None:
             refuse_write()
         self.fp8_whole.overwrite(values.view(self.fp8_whole.shape))
@@ -145,7 +150,11 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _run_write(func: Any, args: Any, kwargs: dict[str, Any], targets: list[ReadOnly]) -> Any:
-    """Let the operator write to copies, and see what it did. An average of equal weights, say, changes nothing."""
+    """Run an operator that writes, on copies of its targets.
+
+    If it changes nothing, as an average of equal weights does, that is all. Only a copy or a broadcast may change a
+    target.
+    """
     copies = {id(target): target.read().clone() for target in targets}
     if any(compat.is_symbolic(copy) for copy in copies.values()):
         refuse_write()

@@ -34,10 +34,8 @@ def match_layers(model: nn.Module, state: Any, caller: str) -> dict[str, Float8L
     layers = require_layers(model, caller)
     if not isinstance(state, Mapping):
         raise TypeError(f"{caller} takes a dict of states, as get_state(model) returns; got {type(state).__name__}")
-    missing, extra = (
-        [name for name in layers if name not in state],
-        [name for name in state if name not in layers],
-    )
+    missing = [name for name in layers if name not in state]
+    extra = [name for name in state if name not in layers]
     if missing or extra:
         raise ValueError(
             f"{caller} needs one state for each float8 layer, as get_state(model) returns; "
@@ -68,11 +66,15 @@ def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
                 f"the state of {name!r} has {state[name].recipe}, but the layer has {layer.recipe}; "
                 "convert the model with that recipe first"
             )
+        own = layer.fp8_state()
         for operand in OPERANDS:
-            own, new = getattr(layer.fp8_state(), operand), getattr(state[name], operand)
-            copies += zip(tree.leaves(own), tree.leaves(new), strict=False)
-        if any(target.shape != source.shape for target, source in copies[-9:]):
-            raise ValueError(f"the state of {name!r} is stacked; pick one member, or use merge_state(state, dim=0)")
+            pairs = zip(tree.leaves(getattr(own, operand)), tree.leaves(getattr(state[name], operand)), strict=False)
+            for target, source in pairs:
+                if target.shape != source.shape:
+                    raise ValueError(
+                        f"the state of {name!r} is stacked; pick one member, or use merge_state(state, dim=0)"
+                    )
+                copies.append((target, source))
     for target, source in copies:
         target.data.copy_(source)
     stacks.forget_pending()

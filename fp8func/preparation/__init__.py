@@ -55,12 +55,12 @@ def _choose(survey: Survey, filter_fn: Filter | None) -> dict[nn.Module, str | N
 
 
 def _trains(module: nn.Module) -> bool:
-    """Whether a linear layer's or the experts' weights do. This reads none, since one may be computed."""
+    """Whether the weights of a linear layer or of experts train. It does not read `.weight`, which may be computed."""
     return any(each.requires_grad for name, each in module.named_parameters() if not name.endswith("bias"))
 
 
 def _freeze(model: nn.Module, survey: Survey) -> None:
-    """If every layer still trains, the adapters are yet to come, and they will freeze all."""
+    """Freeze the layers that do not train. If all still train, the adapters are yet to come, so freeze them all."""
     is_before_adapters = all(map(_trains, survey.layers)) and not has_frozen_layer(model)
     layers = {
         name: layer
@@ -78,10 +78,11 @@ def _warn_of_nothing(reasons: dict[nn.Module, str | None]) -> None:
 
 
 def _warn_of_obstacles(survey: Survey, reasons: dict[nn.Module, str | None]) -> None:
-    """When most of what was chosen cannot be converted."""
-    left = {module for module in reasons if not _is_float8(module)}
+    """Warn if most of the chosen weights are in layers that cannot be converted."""
     stopped = [
-        (name, m) for name, m, obstacle in survey.candidates if m in left and obstacle and reasons[m] is obstacle
+        (name, module)
+        for name, module, obstacle in survey.candidates
+        if obstacle and reasons[module] is obstacle and not _is_float8(module)
     ]
     body = [module for module in reasons if _is_float8(module) and module not in survey.heads]
     if sum(count_weights(module) for _, module in stopped) > sum(map(count_weights, body)):
@@ -124,8 +125,9 @@ def prepare(
     chosen_recipe = as_recipe(recipe)
     survey = Survey(model, min_width)
     reasons = _choose(survey, filter_fn)
-    # Without a recipe, a layer that is in float8 already keeps its own.
-    taken = {each for each, reason in reasons.items() if reason is None and not (recipe is None and _is_float8(each))}
+    taken = {module for module, reason in reasons.items() if reason is None}
+    if recipe is None:  # a layer that is in float8 already then keeps its own recipe
+        taken = {module for module in taken if not _is_float8(module)}
     if body := taken - survey.heads:
         convert(model, chosen_recipe, filter_fn=lambda module, _: module in body, persistent=False, experts=True)
     for head in taken & survey.heads:

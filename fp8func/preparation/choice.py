@@ -16,7 +16,7 @@ from fp8func.preparation.handed import handed_weights
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 # The child in which peft, activation checkpointing, the compiler and FSDP1 keep the module that they stand for.
 _WRAPPED = ("base_layer", "_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
-# Only names tell these from other layers.
+# Nothing in a model's structure tells routers and modulation layers like these from other layers, so names must.
 _ROUTER_CLASS = re.compile("Router|Gating")
 _MODULATION_CLASS = re.compile("Norm|Modulation")
 _MODULATION_NAME = re.compile("modulation|adaln|time_emb|temb", re.IGNORECASE)
@@ -25,9 +25,9 @@ _MODULATION_NAME = re.compile("modulation|adaln|time_emb|temb", re.IGNORECASE)
 class Place(NamedTuple):
     """Where a module is, as if nothing had been wrapped."""
 
-    names: tuple[str, ...]  # from the model down to it
-    owners: tuple[nn.Module, ...]  # the module that has each of those names
-    is_adapter: bool  # it is in one of peft's wrappers, beside the wrapped layer
+    names: tuple[str, ...]  # the path from the model down to the module
+    owners: tuple[nn.Module, ...]  # for each of those names, the parent that has a child of that name
+    is_adapter: bool  # whether the module is in one of peft's wrappers, beside the wrapped layer
 
 
 def _places(module: nn.Module, place: Place) -> Iterator[tuple[nn.Module, Place]]:
@@ -47,12 +47,15 @@ def _unwrapped(module: Any) -> Any:
 
 
 def _features(layer: Any) -> tuple[int, int]:
-    """How many a linear layer takes, and how many it gives."""
+    """A linear layer's numbers of input and output features."""
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
 
 
 def _is_declared(place: Place) -> bool:
-    """transformers' and diffusers' models list what must stay in float32, and the latter what float8 would harm."""
+    """Whether a model around this place asks to keep it in high precision.
+
+    transformers' and diffusers' models list what must stay in float32. diffusers' also list what float8 would harm.
+    """
     for depth, owner in enumerate(place.owners):
         path = ".".join(place.names[depth:])
         for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
@@ -64,7 +67,7 @@ def _is_declared(place: Place) -> bool:
 
 
 def _declared(module: nn.Module, attribute: str) -> Any:
-    """Not by `getattr`, which a wrapper would answer for the model inside it."""
+    """The names that a module lists under this attribute. `getattr` would also find those of a wrapped model."""
     names = vars(module).get(attribute, getattr(type(module), attribute, None))
     return names if isinstance(names, list | tuple | set) else ()
 
@@ -79,7 +82,8 @@ class Survey:
 
     def __init__(self, model: nn.Module, min_width: int) -> None:
         self.min_width = min_width
-        self.places = dict(reversed(list(_places(model, Place((), (), False)))))  # a shared module has its first
+        # A module with several places is judged by its first, so that one must be written last.
+        self.places = dict(reversed(list(_places(model, Place((), (), False)))))
         self.candidates = candidates(model, experts=True)
         self.layers = [module for _, module, _ in self.candidates if not self.places[module].is_adapter]
         self.inside: dict[nn.Module, list[nn.Module]] = collections.defaultdict(list)  # the layers below a module
@@ -91,16 +95,22 @@ class Survey:
         self.heads = self._heads(model)
 
     def _blocks_in(self, container: nn.Module) -> list[nn.Module]:
-        """Its children that have layers inside and a sibling of their class. In a list, one alone may be a block."""
+        """The repeated blocks in a container: children that have layers inside, and a sibling of their class.
+
+        In a `ModuleList`, a child with two or more layers is a block even without such a sibling.
+        """
         if not isinstance(container, _CONTAINERS):
             return []
         children = [child for child in map(_unwrapped, container.children()) if child in self.inside]
-        counts = collections.Counter(type(child).__name__ for child in children)  # FSDP2 makes a class for each
+        # Classes are compared by name, since FSDP2 makes a new class for each module that it shards.
+        counts = collections.Counter(type(child).__name__ for child in children)
         is_list = isinstance(container, nn.ModuleList)
-        return [each for each in children if counts[type(each).__name__] > 1 or (is_list and self.inside[each][1:])]
+        return [
+            child for child in children if counts[type(child).__name__] > 1 or (is_list and len(self.inside[child]) > 1)
+        ]
 
     def _heads(self, model: nn.Module) -> set[nn.Module]:
-        """A language model names its head. Otherwise that is a last layer with the shape of an embedding."""
+        """The heads that the model names; or, if it names none, its last layer if that has an embedding's shape."""
         if owners := head_owners(model):
             named = (_unwrapped(owner.get_output_embeddings()) for owner in owners)
             return {head for head in named if isinstance(head, nn.Linear)}
@@ -112,28 +122,34 @@ class Survey:
         return not self.blocks.isdisjoint(self.places[layer].owners)
 
     def _expert_counts(self, module: nn.Module) -> set[int]:
-        """How many experts it has beside a router: in a stack, or as a list of blocks."""
+        """The numbers of experts in a module or its children, whether they are in a stack or in a list of blocks."""
         children = list(map(_unwrapped, module.children()))
         shapes = [whole_shape(stack) for each in (module, *children) for stack in self.stacks.get(each, ())]
         lists = [each for each in children if isinstance(each, nn.ModuleList | nn.ModuleDict) and self._blocks_in(each)]
         return {shape[0] for shape in shapes if len(shape) == 3} | set(map(len, lists))
 
     def _is_router(self, layer: nn.Module) -> bool:
-        """It gives one number in all, one for each expert, or one or two for each head."""
-        outputs, owners = _features(layer)[1], self.places[layer].owners
+        """Whether a layer is a router or a gate: it has one output, one for each expert, or one or two for each head.
+
+        So is any layer of a module that is named as a router, unless that module holds the experts too.
+        """
+        owners = self.places[layer].owners
         if not owners:
             return False
-        counts = {1, *self._expert_counts(owners[-1])}
-        sizes = {name: value for name, value in vars(owners[-1]).items() if type(value) is int and value > 0}
-        if outputs % sizes.get("head_dim", outputs + 1):  # or it may be a key of few heads
+        parent = owners[-1]
+        outputs = _features(layer)[1]
+        counts = {1, *self._expert_counts(parent)}
+        sizes = {name: value for name, value in vars(parent).items() if type(value) is int and value > 0}
+        may_be_key = "head_dim" in sizes and outputs % sizes["head_dim"] == 0  # a key of few heads is as narrow
+        if not may_be_key:
             counts |= {factor * value for name, value in sizes.items() if name.endswith("heads") for factor in (1, 2)}
-        if owners[1:] and self.inside[owners[-1]] == [layer]:  # it has a module to itself
+        if len(owners) > 1 and self.inside[parent] == [layer]:  # the parent only wraps it, so look one level up
             counts |= self._expert_counts(owners[-2])
-        has_experts = owners[-1] in self.stacks or self._expert_counts(owners[-1])
-        return outputs in counts or bool(_ROUTER_CLASS.search(type(owners[-1]).__name__) and not has_experts)
+        has_experts = parent in self.stacks or self._expert_counts(parent)
+        return outputs in counts or bool(_ROUTER_CLASS.search(type(parent).__name__) and not has_experts)
 
     def _is_modulation(self, layer: nn.Module) -> bool:
-        """It turns a sample's one conditioning vector into scales and shifts, so it sees too few rows for float8."""
+        """Whether a layer turns a conditioning vector into scales and shifts. It sees too few rows for float8."""
         names, owners, _ = self.places[layer]
         if not owners:
             return False
@@ -146,9 +162,10 @@ class Survey:
         )
 
     def _width(self, layer: Any) -> int:
-        """Siblings that take as many features may share an input, so their outputs count together.
+        """The size that is compared with `min_width`: the smaller of a layer's inputs and outputs.
 
-        Experts are as wide as their tokens, since all of them run in one GEMM.
+        Siblings with as many inputs may share an input, so their outputs count together. Experts are as wide as their
+        tokens, since all of them run in one GEMM.
         """
         if is_experts(layer):
             return whole_shape(layer.down_proj)[-1 if form_of(layer).is_transposed else -2]
@@ -162,7 +179,7 @@ class Survey:
         return min(inputs, outputs)
 
     def reason(self, layer: nn.Module) -> str | None:
-        """Why it is left out, or None."""
+        """Why a layer is left out, or None."""
         place = self.places[layer]
         if place.is_adapter:
             return "it is part of an adapter"

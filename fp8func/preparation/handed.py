@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-# These take a weight and do not compute with it.
+# These functions only inspect a weight, and do not compute with it.
 _QUESTIONS = ("isinstance", "hasattr", "getattr", "type")
 
 
@@ -24,7 +24,7 @@ def _weight_owner(node: ast.AST) -> str | None:
 
 
 def _nodes(cls: type, method: str, seen: set[str]) -> Iterator[ast.AST]:
-    """Those of a method, and of the methods that it names. Code without a source has none."""
+    """The syntax nodes of a method, and of the other methods that it mentions. Code without a source has none."""
     function = inspect.getattr_static(cls, method, None)
     if method in seen or not inspect.isfunction(function):
         return
@@ -50,7 +50,8 @@ def _handed_weights(cls: type) -> frozenset[str]:
         called.add(_own_attribute(node.func))
         function = ast.unparse(node.func).rpartition(".")[2]
         owners = set(map(_weight_owner, [*node.args, *(keyword.value for keyword in node.keywords)]))
-        if function == "linear":  # often on a branch that few configurations take
+        # A model often calls `F.linear` on a branch that few configurations take, and otherwise calls the layer.
+        if function == "linear":
             multiplied |= owners
         elif function not in _QUESTIONS:
             handed |= owners

@@ -19,7 +19,7 @@ def convert_head(head: nn.Module, recipe: Recipe) -> None:
 
 
 def _set_output_embeddings(model: Any, head: nn.Module) -> Any:
-    """Pickles name this function."""
+    """Convert the new head as the old one was, and then set it. Pickles refer to this function by its name."""
     old = model.get_output_embeddings()
     if type(head) is nn.Linear and is_prepared_head(old):
         convert_head(head, old.recipe)
@@ -27,14 +27,14 @@ def _set_output_embeddings(model: Any, head: nn.Module) -> Any:
 
 
 class HeadHooks:
-    """A model's `fp8_head_hooks`."""
+    """What `prepare` installs on a model for its head. It is kept as `fp8_head_hooks`, for `revert` to remove."""
 
     def __init__(self, model: nn.Module) -> None:
         # Resizing makes a new head. transformers has no hook for that, so each owner gets a method of its own.
         self.owners = [owner for owner in head_owners(model) if hasattr(type(owner), "set_output_embeddings")]
         for owner in self.owners:
             vars(owner).setdefault("set_output_embeddings", functools.partial(_set_output_embeddings, owner))
-        # It goes first, since FSDP's hook must see the output that the backward pass will start from.
+        # This hook goes first, since FSDP's hook must see the output that the backward pass will start from.
         self.handle = model.register_forward_hook(take_trl_gradients, prepend=True)
 
     def remove(self) -> None:
