@@ -22,6 +22,22 @@ from fp8func.recipe import TENSOR
 from fp8func.state.types import LinearState, fresh_state
 
 
+def _why_no_input_scale(layer: Any) -> str:
+    """The cause, and how to get a scale."""
+    if layer.recipe.rules[0].kind != "delayed":
+        return "its recipe keeps none. Train a few steps with the default recipe, before any to_inference"
+    cause = "it has seen no training step since it was converted, or since it loaded a checkpoint without a state"
+    if not layer.fp8_persistent:
+        cause += (
+            ". After prepare or persistent=False no checkpoint has one, so every load drops the scales, "
+            "also that of Trainer's load_best_model_at_end"
+        )
+    return (
+        f"{cause}. Run a few typical batches forward and backward in training mode, which needs no optimizer, "
+        "and then call fp8func.update_model(model)"
+    )
+
+
 def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
     """The scale that the layer's next cast of its input would try, for e4m3."""
     rule, scale = layer.recipe.rules[0], torch.zeros(())
@@ -31,11 +47,9 @@ def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
         own: Any = layer.fp8_own().state.input if isinstance(layer, InferenceLayer) else get_state(layer)[""].input
         scale = scale if own.scale is None else scaling.prediction(own.scale, own.initialized)
     if not scale > 0:
-        unseen = "it has seen no training step since it was converted, or loaded a checkpoint without a state"
-        cause = unseen if rule.kind == "delayed" else "its recipe keeps none"
         raise ValueError(
-            f'scheme="tensor" takes its input scales from the trained state, and {name} has none: {cause}. '
-            'Train a few steps with the default recipe, before any to_inference, or pass scheme="channel"'
+            f'scheme="tensor" takes its input scales from the trained state, and {name} has none: '
+            f'{_why_no_input_scale(layer)}; or pass scheme="channel"'
         )
     return (scale * (rule.largest / scheme.rule.largest)).reshape(1)
 

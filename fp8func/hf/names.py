@@ -118,6 +118,17 @@ def locate(model: Any, keys: Iterable[str]) -> dict[str, Stored]:
     return located | {name: Stored(own, "experts") for name, own in unstacked.items()}
 
 
+def split_weights(model: Any) -> list[str]:
+    """The patterns of the stored `.weight` tensors that transformers cuts into several when it loads this model."""
+    return [
+        each.source_patterns[0]
+        for each in get_model_conversion_mapping(model)
+        if isinstance(each, loading.WeightConverter)
+        and len(each.source_patterns) == 1 < len(each.target_patterns)
+        and each.source_patterns[0].endswith(".weight")
+    ]
+
+
 def as_saved(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of a model's tensors, as `save_pretrained` would write them."""
     return loading.revert_weight_conversion(model, tensors)

@@ -15,7 +15,7 @@ from fp8func.hf import folders, vllm
 from fp8func.hf.export import Export
 from fp8func.hf.extras import ATTRIBUTE, Extras, high_precision_modules
 from fp8func.hf.layout import Layout
-from fp8func.hf.names import module_of
+from fp8func.hf.names import module_of, split_weights
 from fp8func.hf.schemes import BLOCK, CHANNEL, as_scheme, write_config
 from fp8func.hf.source import Source
 
@@ -72,6 +72,12 @@ def _notes(layout: Layout) -> list[str]:
             f"{module_of(layout.unstacked[0])} and its like are saved one by one, as vLLM and hf.load_quantized read "
             "them. transformers' from_pretrained does not, and would give them random weights; for it, keep the "
             "experts in high precision: convert without experts=True, or give prepare a filter_fn that refuses them"
+        )
+    if patterns := split_weights(layout.model):
+        example = patterns[0].replace("\\", "").lstrip(".")
+        notes.append(
+            "from_pretrained in transformers 5.27 raises on every float8 checkpoint of this architecture, because it "
+            f"cuts weights such as {example} while it loads; read this one with hf.load_quantized"
         )
     return notes
 

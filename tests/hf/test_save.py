@@ -133,6 +133,35 @@ def test_input_scales_cover_what_training_saw(scaling):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+def test_after_loading_a_prepared_models_checkpoint_the_refusals_advice_works(frozen):
+    model, inputs = fp8func.prepare(llama().train(), min_width=16), []
+    model(**batch()).loss.backward()
+    fp8func.update_model(model)
+    model.load_state_dict(model.state_dict())
+    if frozen:
+        fp8func.to_inference(model)
+    cause = "checkpoint without a state" if frozen else "After prepare.*every load drops the scales"
+    with pytest.raises(ValueError, match=f"{cause}.*forward and backward.*update_model"):
+        hf.quantized_weights(model, scheme="tensor")
+    model.get_submodule(Q).register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    model(**batch()).loss.backward()
+    fp8func.update_model(model)
+    largest = 448 * dict(hf.quantized_weights(model, scheme="tensor"))[f"{Q}.input_scale"].item()
+    assert 2 <= largest / inputs[0].abs().max().item() < 4
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel"])
+def test_it_warns_of_an_architecture_that_from_pretrained_cannot_read(scheme, tmp_path):
+    if "hrm_text" not in pytest.importorskip("transformers").CONFIG_MAPPING:
+        pytest.skip("this transformers has no HrmText")
+    plain = build("hrm_text", H_cycles=1, L_cycles=1).eval()
+    model = trained(copy.deepcopy(plain), filter_fn=lambda _, name: name.endswith(("o_proj", "down_proj")))
+    with pytest.warns(UserWarning, match=r"from_pretrained.*raises.*mlp\.gate_up_proj\.weight.*load_quantized"):
+        hf.save_quantized(model, tmp_path, scheme=scheme)
+    assert 0 < error(logits(hf.load_quantized(tmp_path)), logits(plain)) < 0.1
+
+
+@pytest.mark.parametrize("frozen", [False, True])
 def test_a_converted_tied_head_is_stored_as_the_embedding(frozen, tmp_path):
     model = trained(llama(tie_word_embeddings=True), filter_fn=None)
     hf.save_quantized(fp8func.to_inference(model) if frozen else model, tmp_path)
