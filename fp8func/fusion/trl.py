@@ -61,16 +61,23 @@ def _losses(head: Any, node: Any) -> Tensor | None:
 
 def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
     """A forward hook that sends the gradient of TRL's log-probabilities through our loss. Pickles use its name."""
-    if compat.is_traced() or type(output).__name__ != "FusedCausalLMOutput" or not output.log_probs.requires_grad:
+    if type(output).__name__ != "FusedCausalLMOutput" or not output.log_probs.requires_grad:
         return
     head: Any = getattr(model, "get_output_embeddings", lambda: None)()
     if not is_prepared_head(head):
         return
-    if compat.has_saved_tensor_hooks() or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
-        return warn_of_trl_head(head)  # now, since a recipe without a state has no step at whose end to tell
-    if (losses := _losses(head, node)) is None:
+    if torch.compiler.is_compiling():  # compiled code has no autograd node of TRL's to read
+        return warn_of_trl_head(head)
+    if compat.is_traced():
         return
+    # The warning cannot wait for the step's end, which a recipe without a state never reaches.
+    if compat.has_saved_tensor_hooks() or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
+        return warn_of_trl_head(head)
     mask = output.label_mask
+    if (losses := _losses(head, node)) is None:
+        if not head.fp8_record.was_warned_of and mask.any():  # a batch without labels loses nothing
+            warn_of_trl_head(head)
+        return
     if losses.numel() == mask.numel():
         losses = losses.view(mask.shape).masked_fill(~mask, 0.0)
     else:  # on a GPU, TRL keeps only the tokens that count

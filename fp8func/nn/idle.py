@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fp8func.nn import record
@@ -13,8 +14,9 @@ from fp8func.nn.patch import has_foreign_forward
 _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
     "use TRL 1.20 without ZeRO-3, and leave its settings activation_offloading, cast_lm_head_to_fp32 and "
-    "torch_compile off"
+    "torch_compile off. It also does so where GRPO limits the log-probabilities to vLLM's top-k or top-p tokens"
 )
+_has_warned_while_tracing = False
 
 
 def last_run(layer: Any) -> str:
@@ -54,8 +56,22 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
         _warn_once(bypassed)
 
 
+@torch.compiler.assume_constant_result
+def _warn_while_tracing() -> bool:
+    """Compiled code cannot warn, so the compiler runs this as it traces. It warns once, however often that is."""
+    global _has_warned_while_tracing
+    if not _has_warned_while_tracing:
+        _has_warned_while_tracing = True
+        warnings.warn(_TRL_HEAD, stacklevel=1)
+    return True
+
+
 def warn_of_trl_head(head: Any) -> None:
-    if not head.fp8_record.was_warned_of:
+    """Warn once that TRL has bypassed this head."""
+    if torch.compiler.is_compiling():  # reading the head's flag here would compile the model again once it is set
+        _warn_while_tracing()
+        record.record([head.fp8_record], "was_warned_of", True)
+    elif not head.fp8_record.was_warned_of:
         head.fp8_record.was_warned_of = True
         warnings.warn(_TRL_HEAD, stacklevel=4)
 

@@ -11,6 +11,7 @@ import torch
 import fp8func
 from fp8func import hf
 from fp8func.diagnostics import describe
+from fp8func.nn import idle
 from tests.fusion.models import batch, build, gradient, stages
 from tests.helpers import error
 from tests.hf.models import llama
@@ -192,6 +193,38 @@ def test_one_warning_names_the_setting_with_which_trl_bypasses_the_head(trl, set
             model.zero_grad()
     assert [setting in str(each.message) for each in caught if "emulating" not in str(each.message)] == [True]
     assert [row["float8"] for row in describe(model).rows] == [True] * 7 + [False]
+
+
+def trl_warnings(call, **inputs):
+    """Of three steps."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            call(**inputs, fused_lm_head=True).log_probs.sum().backward()
+            call.zero_grad()
+    return [str(each.message) for each in caught if "TRL computed" in str(each.message)]
+
+
+@pytest.mark.parametrize(("recipe", "layers"), [("rowwise", 0), pytest.param("delayed", 1, marks=pytest.mark.slow)])
+def test_a_model_that_is_compiled_whole_warns_once_of_trls_head(trl, recipe, layers, monkeypatch):
+    from trl.trainer.utils import add_fused_lm_head
+
+    monkeypatch.setattr(idle, "_has_warned_while_tracing", False)
+    model = prepare(llama(num_hidden_layers=layers), recipe)
+    add_fused_lm_head(model)
+    (said,) = trl_warnings(torch.compile(model, backend="eager"), **batch())
+    assert "torch_compile" in said
+
+
+def test_a_samplers_support_warns_and_a_batch_without_labels_does_not(trl, monkeypatch):
+    from trl.trainer import utils
+
+    monkeypatch.setattr(utils, "_use_triton", lambda _: True)  # as on a GPU, where TRL drops the ignored tokens
+    model, ids = prepare(llama(), "rowwise"), batch()["input_ids"]
+    utils.add_fused_lm_head(model)
+    assert not trl_warnings(model, input_ids=ids, labels=torch.full_like(ids, -100))
+    (said,) = trl_warnings(model, input_ids=ids, labels=ids, support_ids=torch.stack([ids, ids - 1], -1))
+    assert "top-k" in said
 
 
 def test_dpo(trl, tokenizer, tmp_path):
