@@ -96,7 +96,7 @@ def test_a_job_runs_without_the_compiler(bench, case):
     assert not torch.distributed.is_initialized()
 
 
-@pytest.mark.parametrize("case", ["short", "trainer"])
+@pytest.mark.parametrize("case", ["short", "trainer", "trl"])
 def test_a_job_runs_with_reused_weights(bench, case):
     status, document = bench("job", "--only", f"{case}/fused-eager-reuse")
     assert (status, document["suites"]["job"]["failures"]) == (0, [])

@@ -20,21 +20,34 @@ JOBS: dict[str, Callable[[Bench], Workload]] = {
     "vit": ViT,
     "flux": Flux,
     "trainer": FineTune,
+    "trl": FineTune,
 }
 _PEERS = ("bf16-eager", "bf16-compiled", "torchao-compiled")
 ENTRIES = (*_PEERS, "fused-eager", "fused-compiled")
 _REUSE = "fused-eager-reuse"
 _TARGETS = {
-    "fused-eager": {"short": Target(1.00), "sft": Target(1.10), "lora": Target(1.25), "vit": Target(1.20)},
+    "fused-eager": {
+        "short": Target(1.00),
+        "sft": Target(1.10),
+        "lora": Target(1.25),
+        "fsdp": Target(1.12),
+        "vit": Target(1.20),
+        "trainer": Target(1.00),
+        "trl": Target(1.00),
+    },
     _REUSE: {"short": Target(1.15), "sft": Target(1.30)},
     "fused-compiled": {"flux": Target(1.05)},
 }
 
 
 def entries(case: str) -> tuple[str, ...]:
-    if case == "trainer":
+    if case in trainer.CASES:
         return trainer.ENTRIES
     return (*ENTRIES, _REUSE) if case in _TARGETS[_REUSE] else ENTRIES
+
+
+def _peer_of_target(case: str) -> str:
+    return "torchao-compiled" if case == "fsdp" else "bf16-compiled"
 
 
 def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
@@ -42,7 +55,7 @@ def _speeds(case: str, outcome: Outcome) -> Iterator[Figure]:
     best = min(peers, key=lambda name: outcome.seconds[name], default=_PEERS[0])
     for name in outcome.entries:
         # Beating eager bf16 alone meets no target.
-        target = _TARGETS.get(name, {}).get(case) if "bf16-compiled" in peers else None
+        target = _TARGETS.get(name, {}).get(case) if _peer_of_target(case) in peers else None
         yield Figure(case, name, outcome.seconds[name] * 1e3, "ms")
         yield Figure(case, name, outcome.speedup(name, best), "x", target, "over the best peer that ran")
 
@@ -60,7 +73,7 @@ def _costs(bench: Bench, case: str, outcome: Outcome) -> Iterator[Figure]:
 def _figures(bench: Bench, case: str) -> Iterator[Figure]:
     workload = JOBS[case](bench)
     with workload.running():
-        if case == "trainer":
+        if case in trainer.CASES:
             yield from _speeds(case, trainer.measure(case, workload))
             return
         outcome = measure(case, workload, entries(case))
@@ -69,7 +82,7 @@ def _figures(bench: Bench, case: str) -> Iterator[Figure]:
 
 
 def job(bench: Bench) -> Iterable[Figure]:
-    """whole steps of seven jobs, with fused AdamW and the state update; compiled means each block, and a peer's loss"""
+    """whole steps of eight jobs, with fused AdamW and the state update; compiled means each block, and a peer's loss"""
     for case in JOBS:
         if any([bench.wants(case, name) for name in entries(case)]):
             with bench.surviving(case):
