@@ -28,38 +28,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help=_DTYPES_HELP)
 
 
-# Each function takes a state, the input, a stack of weights and a vector. With None as the state, it runs plain torch.
-def _linear(state: Any, x: Tensor, w: Tensor, v: Tensor) -> Tensor:
-    return F.linear(x, w[0], v) if state is None else fp8func.linear(x, w[0], state, bias=v)[0]
+# Each function takes a state, the input, a stack of weights and a vector, and gives its result and a new state.
+# With None as the state, it runs plain torch.
+def _linear(state: Any, x: Tensor, w: Tensor, v: Tensor) -> tuple[Tensor, Any]:
+    if state is None:
+        return F.linear(x, w[0], v), None
+    return fp8func.linear(x, w[0], state, bias=v)
 
 
-def _mlp(state: Any, x: Tensor, w: Tensor, v: Tensor) -> Tensor:
-    if state is not None:
-        return fp8func.mlp(x, (w[0], w[1]), w[2], (state,) * 3, activation="silu", norm_weight=v)[0]
-    x = F.rms_norm(x, v.shape, v, 1e-6)
-    return (F.silu(x @ w[0].T) * (x @ w[1].T)) @ w[2].T
+def _mlp(state: Any, x: Tensor, w: Tensor, v: Tensor) -> tuple[Tensor, Any]:
+    if state is None:
+        x = F.rms_norm(x, v.shape, v, 1e-6)
+        return (F.silu(x @ w[0].T) * (x @ w[1].T)) @ w[2].T, None
+    y, states = fp8func.mlp(x, (w[0], w[1]), w[2], (state,) * 3, activation="silu", norm_weight=v)
+    return y, states[0]
 
 
-def _loss(state: Any, x: Tensor, w: Tensor, v: Tensor) -> Tensor:
+def _loss(state: Any, x: Tensor, w: Tensor, v: Tensor) -> tuple[Tensor, Any]:
     target = torch.arange(len(x), device=x.device)
     if state is None:
-        return F.cross_entropy(F.linear(x, w[0], v), target)
-    return fp8func.linear_cross_entropy(x, w[0], target, state, bias=v)[0]
+        return F.cross_entropy(F.linear(x, w[0], v), target), None
+    return fp8func.linear_cross_entropy(x, w[0], target, state, bias=v)
 
 
-def _experts(state: Any, x: Tensor, w: Tensor, v: Tensor) -> Tensor:
+def _experts(state: Any, x: Tensor, w: Tensor, v: Tensor) -> tuple[Tensor, Any]:
     index, weights = torch.arange(len(x), device=x.device) % _EXPERTS, v[: len(x), None]
     gate_up, down = w[: 2 * _EXPERTS].view(_EXPERTS, -1, _WIDTH), w[2 * _EXPERTS :]
-    if state is not None:
-        return fp8func.swiglu_experts(x, index[:, None], weights, gate_up, down, (state, state))[0]
-    gate, up = (gate_up[index] @ x[..., None]).chunk(2, 1)
-    return weights * (down[index] @ (F.silu(gate) * up))[..., 0]
+    if state is None:
+        gate, up = (gate_up[index] @ x[..., None]).chunk(2, 1)
+        return weights * (down[index] @ (F.silu(gate) * up))[..., 0], None
+    y, states = fp8func.swiglu_experts(x, index[:, None], weights, gate_up, down, (state, state))
+    return y, states[0]
 
 
 FUNCTIONS = {"linear": _linear, "mlp": _mlp, "linear_cross_entropy": _loss, "swiglu_experts": _experts}
 
 
-def _results(function: Callable[..., Tensor], state: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _results(function: Callable[..., Any], state: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The output and the gradients."""
     generator = torch.Generator().manual_seed(0)
     shapes = {(_TOKENS, _WIDTH): 1.0, (3 * _EXPERTS, _WIDTH, _WIDTH): _WIDTH**-0.5, (_WIDTH,): 1.0}
@@ -67,8 +72,8 @@ def _results(function: Callable[..., Tensor], state: Any, device: torch.device, 
     grad = torch.randn(_TOKENS, _WIDTH, generator=generator).to(device, dtype)
 
     def loss(leaves: tuple[Tensor, ...], state: Any) -> tuple[Tensor, Any]:
-        y = function(state or None, *leaves)
-        return (y * grad).sum() if y.ndim else y, (state, y)
+        y, state = function(state or None, *leaves)
+        return (y * grad).sum() if y.ndim else y, (state or (), y)
 
     (_, (_, y)), grads = fp8func.value_and_grad(loss, has_aux=True)(leaves, state or ())
     return [each.double().cpu() for each in (y, *grads)]

@@ -46,8 +46,9 @@ def float8_layers_of(module: nn.Module) -> tuple[Any, ...]:
 class _Survey:
     def __init__(self, model: nn.Module) -> None:
         self.names = {module: name or "the model" for name, module in model.named_modules()}
-        self.was_fused = any("fp8_patch" in vars(module) for module in self.names)
         layers = [module for module in self.names if isinstance(module, Projection)]
+        is_prepared = any(getattr(layer, "fp8_clock", None) is not None for layer in layers)
+        self.was_fused = is_prepared or any("fp8_patch" in vars(module) for module in self.names)
         self.has_run = any(map(idle.last_run, layers))
         self.has_gaps = record.may_have_gaps(model)
         missing = [layer for layer in layers if not idle.last_run(layer)]
@@ -78,7 +79,7 @@ class _Survey:
             return "they have an activation or a norm of their own"
         if self.is_found(module):
             return "it was called apart from its group, or on another input"
-        return "fuse found nothing to join it with" if self.was_fused else "call fuse"
+        return "fuse found nothing to join it with" if self.was_fused else "call fuse, if you have not yet"
 
     def of_layer(self, module: nn.Module) -> Status:
         layer = float8_layers_of(module)[0]

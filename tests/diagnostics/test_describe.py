@@ -239,3 +239,10 @@ def test_a_compiled_checkpoint_is_not_recorded_and_other_models_still_are():
     model = llama()
     model.unused = fp8func.Linear(16, 16)
     assert "did not run" in rows(step(model))["unused"]["note"]
+
+
+def test_a_prepared_model_is_not_told_to_call_fuse():
+    layers = [torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Linear(64, 32)]
+    text = str(describe(fp8func.prepare(torch.nn.Sequential(*layers), min_width=32)))
+    assert "fuse found nothing to join it with" in text
+    assert "call fuse" not in text

@@ -170,6 +170,7 @@ def table(output):
     }
 
 
+@pytest.mark.filterwarnings("error:a layer ran with the state")
 def test_the_command_without_a_gpu(capsys):
     assert main(["check", "--device", "cpu"]) == 0
     output = capsys.readouterr().out
