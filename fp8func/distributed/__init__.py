@@ -13,7 +13,7 @@ __all__ = ["ColwiseParallel", "PrepareModuleInput", "RowwiseParallel", "float8_a
 
 
 def __getattr__(name: str) -> Any:
-    """The styles derive from torch's, which are slow to import."""
+    """Import the styles on first use, since torch's tensor parallelism is slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.styles"), name)

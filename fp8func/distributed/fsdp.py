@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,31 +14,38 @@ from fp8func.distributed.shard import measure, recipe_obstacle, statistics_from
 from fp8func.distributed.tensors import ShardedWeight
 from fp8func.nn.buffers import local
 from fp8func.nn.linear import Float8Layer, require_layers
+from fp8func.nn.update import is_capturing
 from fp8func.recipe import upgraded
 from fp8func.runtime.parallel import from_local
 from fp8func.state.stack import stack
 
 Model = TypeVar("Model", bound=nn.Module)
-# Which tensor-parallel piece of a weight this rank helps to hold, of how many, and the groups that split it so.
-# Each piece has its own scale.
-Piece = tuple[int, int, str]
+
+
+class Piece(NamedTuple):
+    """The part of a weight that tensor parallelism gave this rank, and that FSDP2 shards. Each has its own scale."""
+
+    position: int
+    total: int  # how many pieces the weight has
+    groups: str  # the names of the process groups that split the weight into them
 
 
 @dataclass(eq=False)
 class Gather:
-    """A layer's `fp8_gather`: how its weight is gathered. It is `nn.update.Passenger` to `update_model`."""
+    """A layer's `fp8_gather`: how its weight is gathered, and what `update_model` has precomputed for that."""
 
     key: str  # Recipe.key
     precompute: bool
-    # The whole weight's statistics as of the last `update_model`: as it is, and rounded to float16. Shards must share a
-    # scale, and the ranks' buffers may hold anything. It is None on all ranks or on none.
+    # The statistics that the ranks agreed on in the last `update_model`: first of the weight, and then of its float16
+    # copy. The layer's buffers cannot serve, since they may differ between ranks. It is None on all ranks or on none.
     agreed: tuple[Tensor, Tensor] | None = None
     ready: Any = None  # an event: FSDP2's gathers in the backward pass do not wait for the stream that made `agreed`
 
     @staticmethod
-    def board(layers: Sequence[Any], group: Any, predictions: dict[Any, Tensor]) -> list["Party"]:
-        """Measure these layers' shards. The parties come in the same order on every rank."""
-        name, members = compat.group_name(group), {}  # type: ignore[var-annotated]
+    def measure_shards(layers: Sequence[Any], group: Any, predictions: dict[Any, Tensor]) -> list["ShardGroup"]:
+        """These layers' shards, grouped and measured. The groups come in the same order on every rank."""
+        name = compat.group_name(group)
+        members: dict[Any, list[tuple[Any, Tensor]]] = {}
         for layer in layers:
             layer.fp8_gather.forget()
             weight = layer.weight
@@ -48,42 +55,54 @@ class Gather:
                 piece = _piece(weight.device_mesh, weight.placements, name)
                 kind = layer.fp8_gather.key, piece, shard.device, layer.fp8_device()
                 members.setdefault(kind, []).append((layer, shard.fp8_shard))
-        return [Party(own, piece, device, predictions) for (_, piece, _, device), own in members.items()]
+        return [ShardGroup(own, Piece(*piece), device, predictions) for (_, piece, _, device), own in members.items()]
 
     def forget(self) -> None:
+        """Make each gather agree on its scale with an all-reduce, until the next update."""
         self.agreed = self.ready = None
 
     def precomputed(self, is_half: bool) -> Tensor | None:
-        """The statistics for a `param_dtype` that is float16 or not, safe to read on the current stream."""
+        """The statistics for a `param_dtype` that is float16 or not, safe to read on the current stream.
+
+        A CUDA graph gets None: its replays would go on reading this step's tensors, which the next update frees.
+        """
+        if self.agreed is None or is_capturing():
+            return None
         if self.ready is not None and not self.ready.query():
             self.ready.wait()
-        return None if self.agreed is None else self.agreed[is_half]
+        return self.agreed[is_half]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy agrees anew; an event cannot be copied."""
+        """A copy starts with nothing precomputed, since an event cannot be copied."""
         return {"key": self.key, "precompute": self.precompute}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.key, self.precompute = upgraded(state["key"]), state["precompute"]
 
 
-class Party:
-    """Shards that are cast and split alike, and so can share operators. It is `nn.update.Party` to `update_model`."""
+class ShardGroup:
+    """Shards that are cast and split alike. Their amaxes travel in one tensor, and one cast finds all their scales.
+
+    `sent` has the shape (pieces, 1 or 2, layers): the amaxes, and a delayed recipe's predicted scales. A rank fills
+    only its own piece's row, so the maximum over all ranks keeps the pieces apart.
+    """
 
     def __init__(
         self, members: list[tuple[Any, Tensor]], piece: Piece, device: torch.device, predictions: dict[Any, Tensor]
     ) -> None:
         self.gathers = [layer.fp8_gather for layer, _ in members]
         self.key = self.gathers[0].key
-        self.slot, slots, _ = piece
+        self.position = piece.position
         amaxes = stack([measure(shard, self.key, shard.device != device) for _, shard in members]).to(device)
         predicted = [predictions[layer] for layer, _ in members if layer in predictions]
         own = torch.stack([amaxes, stack(predicted)])[None] if predicted else amaxes[None, None]
-        self.sent = own if slots == 1 else nn.functional.pad(own, (0, 0, 0, 0, self.slot, slots - self.slot - 1))
+        padding = 0, 0, 0, 0, piece.position, piece.total - piece.position - 1
+        self.sent = own if piece.total == 1 else nn.functional.pad(own, padding)
 
     def receive(self, reduced: Tensor) -> None:
-        amaxes, *predictions = reduced[self.slot].unbind()
-        # Rounding keeps order, so these are the amaxes of the rounded weights.
+        """Take the maximum of `sent` over the ranks, and give each layer's `Gather` its statistics."""
+        amaxes, *predictions = reduced[self.position].unbind()
+        # Rounding keeps order, so these are the amaxes of the weights' float16 copies.
         halves = amaxes.clamp(max=torch.finfo(torch.float16).max).half()
         predicted = predictions[0].repeat(2) if predictions else None
         rows = statistics_from(torch.cat([amaxes, halves]), predicted, self.key).unbind()
@@ -94,7 +113,8 @@ class Party:
 
 
 @torch.compiler.assume_constant_result
-def _piece(mesh: Any, placements: Any, group: str) -> Piece:
+def _piece(mesh: Any, placements: Any, group: str) -> tuple[int, int, str]:
+    """The fields of a weight's `Piece`, as a plain tuple that the compiler can take for a constant."""
     # FSDP2's axes come first: perhaps one that replicates, and then the one that shards.
     axis = next((i for i, placement in enumerate(placements) if not placement.is_replicate()), mesh.ndim - 1)
     if not _covers(group, mesh.get_group(axis).group_name):
@@ -102,19 +122,20 @@ def _piece(mesh: Any, placements: Any, group: str) -> Piece:
             "with precompute=True, update_model's group must include every rank that a weight is sharded over; "
             "pass the mesh that fully_shard got"
         )
-    slot = 0
+    position = 0
     for inner in range(axis + 1, mesh.ndim):
-        slot = slot * mesh.size(inner) + mesh.get_local_rank(inner)
+        position = position * mesh.size(inner) + mesh.get_local_rank(inner)
     groups = " ".join([mesh.get_group(inner).group_name for inner in range(axis + 1, mesh.ndim)])
-    return slot, math.prod(mesh.shape[axis + 1 :]), groups
+    return position, math.prod(mesh.shape[axis + 1 :]), groups
 
 
 def _covers(group: str, shards: str) -> bool:
+    """Whether the first of two named process groups has every rank of the second."""
     return group == shards or set(compat.group_ranks(shards)) <= set(compat.group_ranks(group))
 
 
 def _rewrapped(weight: Any, wrap: bool) -> Tensor:
-    """A tensor or DTensor, with or without the wrapper, in the same memory."""
+    """A tensor or DTensor in the same memory, whose local tensor is a `ShardedWeight` if `wrap`, and else plain."""
     weight = weight.detach()
     inner = local(weight)
     inner = inner.fp8_shard if isinstance(inner, ShardedWeight) else inner
@@ -140,6 +161,7 @@ def _after_save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: A
 
 
 def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    """New values make the precomputed scales stale. With `assign=True`, the new parameter needs the wrapper too."""
     for name, layer in _gathered(module).items():
         layer.fp8_gather.forget()
         if metadata.get("assign_to_params_buffers") and prefix + name in state_dict:
@@ -190,9 +212,9 @@ def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
     """Make FSDP2 gather the converted layers' weights as float8, and return the model.
 
     Call it after `convert`, and before `fully_shard` and building the optimizer. Each gather makes one small
-    all-reduce. With `precompute`, `update_model(model, group=mesh)` carries the weights' amaxes in its own, and
-    gathers make none; call it after any edit of the weights too. A warning names the layers that stay in high
-    precision.
+    all-reduce. With `precompute`, gathers make none, because `update_model(model, group=mesh)` adds the weights'
+    amaxes to its own all-reduce; call that after any other edit of the weights too. A warning names the layers that
+    stay in high precision.
 
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -210,14 +232,15 @@ def float8_all_gather(model: Model, *, precompute: bool = False) -> Model:
     for name, layer in layers.items():
         reason = _obstacle(layer, shared[name])
         skipped += f"\n  {name or 'the model'}: {reason}" if reason else ""
-        if isinstance(local(layer.weight), ShardedWeight) == bool(reason):
-            weight = nn.Parameter(_rewrapped(layer.weight, not reason), layer.weight.requires_grad)
+        wrap = reason is None
+        if isinstance(local(layer.weight), ShardedWeight) != wrap:
+            weight = nn.Parameter(_rewrapped(layer.weight, wrap), layer.weight.requires_grad)
             for owner, attribute in shared[name]:
                 setattr(owner, attribute, weight)
-        if not reason and "fp8_gather" not in vars(layer):
+        if wrap and layer.fp8_gather is None:
             layer.fp8_holder()[0].register_state_dict_post_hook(_after_save)
             layer.fp8_holder()[0].register_load_state_dict_pre_hook(_before_load)
-        layer.fp8_gather = None if reason else Gather(layer.recipe.key, precompute)
+        layer.fp8_gather = Gather(layer.recipe.key, precompute) if wrap else None
         layer.fp8_gather_obstacle = reason
     if skipped:
         warnings.warn(f"FSDP2 will gather these layers' weights in high precision:{skipped}", stacklevel=3)

@@ -40,9 +40,10 @@ class _Exchange(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
-    """The whole weight, whose gradient is averaged over the ranks, then its float8 data, scale and amax.
+    """Returns the whole weight, its float8 data, its scale and its amax. The weight's gradient is the ranks' mean.
 
-    Where there are data, the first result has one element of memory and serves only as the gradient's handle.
+    If the weight travels as float8, the first result has one element of memory, and serves only to take the gradient.
+    If it travels in high precision, the other three results are None.
     """
 
     @staticmethod

@@ -41,7 +41,7 @@ def _side_by_side(scale: Tensor, amax: Tensor) -> Tensor:
 
 
 def _statistics(key: str, matrices: Tensor, scales: Scales) -> Tensor:
-    """For each matrix, as its own cast would find them, with the rounding and the guard."""
+    """Each matrix's statistics, as a cast of it would find them: after rounding to bfloat16, and after the guard."""
     recipe = resolve(key)
     report = "amax" if recipe.weight.kind == "delayed" else ""
     cast = ops.cast(CastSpec(recipe.weight, report=report, emulate=recipe.emulate), Source(matrices), scales)
@@ -50,6 +50,7 @@ def _statistics(key: str, matrices: Tensor, scales: Scales) -> Tensor:
 
 
 def _proposal(options: tuple[str, torch.Size], shard: Tensor, scale: Tensor | None, known: Tensor | None) -> Tensor:
+    """The statistics that this shard would get if it were the whole weight."""
     tracing.pin(shard)
     return _statistics(options[0], as_tokens(shard), Scales(None, scale, known))
 
@@ -60,6 +61,7 @@ def _resized(data: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _bytes(options: tuple[str, int, torch.Size], shard: Tensor, statistics: Tensor | None) -> tuple[Tensor, Tensor]:
+    """What `cast_shard` returns. The options are the recipe's key, the rows to pad to, and the shard's shape."""
     key, rows, shape = options
     tracing.pin((shard, statistics))
     recipe = resolve(key)
@@ -72,7 +74,7 @@ def _bytes(options: tuple[str, int, torch.Size], shard: Tensor, statistics: Tens
     return data, cast.scale.reshape(1) if statistics is None else statistics
 
 
-# A model's shards have a few shapes, which take turns. With the shape among the options, each finds its plan at once.
+# The options include the shard's shape, so that a call need not try the plans of the model's other shapes first.
 _planned_amax = tracing.planned(_amax)
 _planned_proposal = tracing.planned(_proposal)
 _planned_bytes = tracing.planned(_bytes)
@@ -80,13 +82,13 @@ _planned_bytes = tracing.planned(_bytes)
 
 @torch.compiler.allow_in_graph
 def measure(shard: Tensor, key: str, offloaded: bool = False) -> Tensor:
-    """The amax of a shard's finite elements; 0 if it has none. One offloaded to the CPU is no cause for a warning."""
+    """The amax of a shard's finite elements; 0 if it has none. An `offloaded` shard gives no warning of emulation."""
     return (_planned_amax if compat.is_plain(shard) else _amax)((key, offloaded, shard.shape), shard)
 
 
 @torch.compiler.allow_in_graph
 def statistics_from(amaxes: Tensor, predictions: Tensor | None, key: str) -> Tensor:
-    """A row for each of several whole weights. A prediction of 0 is none."""
+    """Several whole weights' statistics, a row for each. A prediction of 0 means that a weight has none."""
     scales = Scales() if predictions is None else Scales(None, predictions, predictions > 0)
     return _statistics(key, amaxes[:, None, None], scales)  # a 1 x 1 matrix with a weight's amax gets its scale
 
@@ -104,7 +106,7 @@ def agree(shard: Tensor, key: str, scale: Tensor | None, initialized: Tensor | N
 
 
 def cast_shard(shard: Tensor, key: str, rows: int, statistics: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The shard's cast, padded to `rows`; and its statistics, which only a static weight does not have yet.
+    """The shard's cast, padded to `rows`, and the weight's statistics. Only a static weight comes with None for them.
 
     The data are uint8 because gloo refuses float8.
     """

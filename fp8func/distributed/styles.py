@@ -18,7 +18,7 @@ from fp8func.runtime.parallel import gathered_for
 
 
 def _gather_unless_float8(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A layer may be converted or reverted after it is split."""
+    """Gather as torch's style does, unless the layer is float8. It may be converted or reverted after it is split."""
     return args if isinstance(module, Float8Layer) else (args[0].redistribute(placements=[Replicate()]), *args[1:])
 
 
@@ -32,9 +32,9 @@ class ColwiseParallel(parallel.ColwiseParallel):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if not (isinstance(module, nn.Linear) and type(self.input_layouts[0]) is Shard):
             return super()._apply(module, device_mesh)
-        lazy: Any = copy.copy(self)
-        lazy.desired_input_layouts = self.input_layouts
-        module = super(ColwiseParallel, lazy)._apply(module, device_mesh)
+        without_gather: Any = copy.copy(self)
+        without_gather.desired_input_layouts = self.input_layouts
+        module = super(ColwiseParallel, without_gather)._apply(module, device_mesh)
         module.register_forward_pre_hook(_gather_unless_float8)
         return module
 
@@ -48,12 +48,16 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if isinstance(module, nn.Linear) and type(layout := self.output_layouts[0]) is Shard:
-            vars(module)["fp8_scatter_axis"] = layout.dim
+            # `revert` deletes the names that start with "fp8_". This one must last as long as the style's hooks do.
+            vars(module)["_fp8_scatter_axis"] = layout.dim
         return super()._apply(module, device_mesh)
 
 
 def _readers(module: nn.Module, place: int | str) -> tuple[str, ...]:
-    """The children that an argument goes to; none unless the source shows that nothing else sees its values."""
+    """The names of the children that read the argument at this position, or of this name.
+
+    It is empty unless the source of the module's forward method shows that nothing else sees the argument's values.
+    """
     forward = type(module).forward
     names = list(inspect.signature(forward).parameters)[1:]
     name = dict(enumerate(names)).get(place, place)  # type: ignore[arg-type]
@@ -65,6 +69,7 @@ def _readers(module: nn.Module, place: int | str) -> tuple[str, ...]:
 
 
 def _is_colwise(layer: Any) -> bool:
+    """Whether it is a float8 layer that runs no code but its own, and whose output features are split."""
     is_plain = isinstance(layer, Float8Layer) and type(layer).forward is Projection.forward
     is_plain = is_plain and "forward" not in layer.__dict__
     return is_plain and isinstance(layer.weight, DTensor) and layer.weight.placements[-1] == Shard(0)
@@ -75,7 +80,7 @@ def _for_readers(module: nn.Module, x: DTensor, readers: tuple[str, ...]) -> DTe
     layers = [getattr(module, name) for name in readers]
     if not (layers and all([_is_colwise(layer) for layer in layers])):
         if any([isinstance(each, Float8Layer) for each in module.modules()]):
-            sequence.refuse(f"more than colwise float8 layers may read the input of {type(module).__name__}")
+            sequence.refuse(f"something other than colwise float8 layers may read the input of {type(module).__name__}")
         return None
     return gathered_for(x, [layer.weight for layer in layers], layers[0].fp8_current_state(x.device))
 
@@ -84,6 +89,7 @@ def _gather_argument(
     mesh: DeviceMesh, layout: Shard, use_local_output: bool, place: Any, readers: tuple[str, ...],
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:  # fmt: skip
+    """A pre-hook that gathers the argument at `place`: as float8 if its readers allow, or else as torch does."""
     if isinstance(place, str) and place not in kwargs:
         return None
     x = kwargs[place] if isinstance(place, str) else args[place]
@@ -109,7 +115,8 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
         given = dict(enumerate(self.input_layouts or ())) | self.input_kwarg_layouts
         wanted = dict(enumerate(self.desired_input_layouts or ())) | self.desired_input_kwarg_layouts
         gathered = {at: each for at, each in given.items() if type(each) is Shard and wanted.get(at) == Replicate()}
-        rest: Any = copy.copy(self)  # torch passes on an argument that has no layout
+        # torch's style handles the other arguments. It leaves alone those that it has no layout for.
+        rest: Any = copy.copy(self)
         if self.input_layouts is not None:
             rest.input_layouts = tuple(None if at in gathered else each for at, each in enumerate(self.input_layouts))
         rest.input_kwarg_layouts = {at: each for at, each in self.input_kwarg_layouts.items() if at not in gathered}

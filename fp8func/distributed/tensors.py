@@ -21,7 +21,7 @@ _KEEP_WRAPPER = _ALIASES | {
     "aten::slice.Tensor", "aten::split.Tensor", "aten::clone", "aten::_to_copy", "aten::_pin_memory",
     "aten::new_zeros", "aten::empty_like", "aten::constant_pad_nd", "spmd_types::replicate_to_varying",
 }  # fmt: skip
-# These read no value. FSDP2 makes the gradient of an unused parameter with the first.
+# These operators read none of a tensor's values. FSDP2 makes the gradient of an unused parameter with the first.
 _BLANKS = frozenset({"aten::zeros_like", "aten::empty_like", "aten::new_zeros"})
 
 
@@ -62,8 +62,8 @@ class ShardedWeight(Tensor):
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
     ) -> tuple[tuple[Tensor], Any]:
         """This rank's float8 bytes: a pure function of the shard and the layer's state."""
-        # A module of experts has two weights, and FSDP2 tells them apart only by their shapes.
-        module = next((each for each in getattr(module, "fp8_stacks", ()) if each.weight.shape == outer_size), module)
+        if hasattr(module, "fp8_stacks"):
+            module = _stack_of(module, self)
         gather = getattr(module, "fp8_gather", None)
         if gather is None or gather.key != module.recipe.key:
             raise RuntimeError(
@@ -77,10 +77,10 @@ class ShardedWeight(Tensor):
             statistics = agree(shard, gather.key, *_prediction(module, shard.device), compat.group_name(mesh))
         rows = max(shard.shape[0], -(-outer_size[0] // mesh.size()))
         data, statistics = cast_shard(shard, gather.key, rows, statistics)
-        # One input only: on a single rank FSDP2 drops any others.
+        # The statistics travel as metadata, since on a single rank FSDP2 drops all inputs but the first.
         return (data,), (outer_size, module.recipe, statistics)
 
-    # FSDP2 asks for this at every gather, and working it out takes as long as the hook itself.
+    # FSDP2 asks for the hook's signature at every gather, and working it out takes as long as the hook itself.
     fsdp_pre_all_gather.__signature__ = inspect.signature(fsdp_pre_all_gather)  # type: ignore[attr-defined]
 
     def fsdp_post_all_gather(
@@ -88,19 +88,34 @@ class ShardedWeight(Tensor):
     ) -> tuple["GatheredWeight", tuple[()]] | None:
         """The gathered weight. Its data are a view of FSDP2's own buffer, which FSDP2 frees and refills."""
         shape, recipe, statistics = metadata
-        if getattr(out, "fp8_copied", None) is statistics:  # precomputed ones serve every gather of a step
+        if getattr(out, "fp8_copied", None) is statistics:  # an earlier gather of this step has copied them
             return None
         if not statistics.is_cpu:
-            # They may come from FSDP2's copy-in stream, which could reuse their memory before this one reads it.
+            # FSDP2's copy-in stream may have made them, and could reuse their memory before this stream reads it.
             statistics.record_stream(torch.get_device_module(statistics.device).current_stream())
         if out is None:
             data = outputs[0].view(-1)[: shape.numel()].view(shape).view(recipe.rules[1].dtype)
             return GatheredWeight(param_dtype, data, *scale_and_amax(statistics.clone())), ()
-        # Autograd has saved the scale and the amax, so write into the vector that holds both, behind its version.
+        # Autograd has saved the scale and the amax, which are views of one vector. Write the new values into that
+        # vector, through `.data` so that autograd's version check does not raise.
         weight = out.detach().to_local() if hasattr(out, "placements") else out
         weight.fp8_scale.data.as_strided(statistics.shape, (1,)).copy_(statistics)
         out.fp8_copied = statistics
         return None
+
+
+def _stack_of(experts: Any, shard: Tensor) -> Any:
+    """The layer whose weight this shard belongs to. FSDP2 names only the module of experts, which has several.
+
+    They are told apart by the shapes of their shards, since under CPU offloading the hook gets a copy.
+    """
+    found = [stack for stack in experts.fp8_stacks if local(stack.weight).shape == shard.shape]
+    if len(found) != 1:
+        raise RuntimeError(
+            f"a float8 gather cannot tell the weights of a {type(experts).__name__} apart, since {len(found)} of them "
+            f"have shards of shape {tuple(shard.shape)}; call float8_all_gather on the other submodules only"
+        )
+    return found[0]
 
 
 def _prediction(layer: Any, device: torch.device) -> tuple[Tensor | None, Tensor | None]:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fp8func.nn import torchtitan, wrappers
+from fp8func.nn.bases import CONV1D, LLAMA4_EXPERTS, find_base
 from fp8func.nn.experts import (
     STACKS,
     Float8Experts,
@@ -16,7 +17,6 @@ from fp8func.nn.experts import (
     Part,
     has_flags,
     is_experts,
-    llama4_base,
     weight_names,
 )
 from fp8func.nn.frozen_warnings import has_frozen_layer
@@ -27,13 +27,8 @@ from fp8func.nn.torchtitan import MATRICES, is_titan_experts
 from fp8func.nn.zero3 import whole_shape
 
 
-def conv1d_base(cls: type) -> type | None:
-    """transformers' Conv1D among a class's bases: a linear layer with its weight transposed."""
-    return next((c for c in cls.__mro__ if c.__name__ == "Conv1D" and c.__module__.startswith("transformers")), None)
-
-
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or conv1d_base(type(module)) is not None
+    return isinstance(module, nn.Linear) or find_base(type(module), CONV1D) is not None
 
 
 def is_grouped(module: nn.Module) -> bool:
@@ -78,7 +73,7 @@ def obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
         return "nn.MultiheadAttention reads its weight and never calls it"
     if reason := _forward_obstacle(module):
         return reason
-    if cls.forward is not (conv1d_base(cls) or nn.Linear).forward:  # type: ignore[attr-defined]
+    if cls.forward is not (find_base(cls, CONV1D) or nn.Linear).forward:
         return f"{cls.__name__} has a forward method of its own"
     if hasattr(module, "recipe"):
         return "it has an attribute named recipe, which a float8 layer needs for itself"
@@ -93,7 +88,7 @@ def _experts_obstacle(module: nn.Module) -> str | None:
     elif has_flags(module):
         is_known = hasattr(type(module).forward, "__wrapped__")  # as the one that transformers dispatches through is
     else:
-        is_known = type(module).forward is llama4_base(module).forward  # type: ignore[union-attr]
+        is_known = type(module).forward is find_base(type(module), LLAMA4_EXPERTS).forward
     if not is_known:
         return f"{type(module).__name__} has a forward method of its own"
     weights = [stored_weight(module, name) for name in stack_names(module).values()]

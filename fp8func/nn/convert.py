@@ -14,9 +14,9 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from fp8func import compat
 from fp8func.nn import torchtitan, wrappers
+from fp8func.nn.bases import CONV1D, find_base
 from fp8func.nn.candidates import (
     candidates,
-    conv1d_base,
     count_elements,
     is_grouped,
     is_linear,
@@ -63,7 +63,7 @@ def float8_class(original: type, kind: type) -> type:
         return Linear
     members = {
         "fp8_original": original,
-        "fp8_transposed": conv1d_base(original) is not None,
+        "fp8_transposed": find_base(original, CONV1D) is not None,
         "__reduce_ex__": lambda self, protocol: (_blank, (original, kind), self.__getstate__()),
         "__repr__": nn.Module.__repr__,
     }

@@ -11,7 +11,7 @@ _TRANSFORMERS = "transformers.distributed."
 
 
 def is_engine_wrapper(forward: Any) -> bool:
-    """Such a wrapper always calls the method that it has wrapped."""
+    """Whether it is torchtitan's or transformers' wrapper. Those always call the method that they have wrapped."""
     return getattr(forward, "__globals__", {}).get("__name__", "").startswith((_TORCHTITAN, _TRANSFORMERS))
 
 
@@ -36,6 +36,7 @@ def _calls_own_code(module: Any, inner: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _leaves_alone(forward: Any, with_output: bool) -> bool:
+    """Whether it is torchtitan's wrapper, and the module's sharding config makes it move no tensor between ranks."""
     if forward.__globals__.get("__name__") != _TORCHTITAN:
         return False
     cells = zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)
@@ -43,7 +44,9 @@ def _leaves_alone(forward: Any, with_output: bool) -> bool:
     if variables.keys() != {"self", "fn", "parallel_dims"}:  # as in torchtitan 0.3
         return False
     module, sizes = variables["self"], variables["parallel_dims"]
-    if sizes.spmd_backend != "spmd_types" or not _calls_own_code(module, variables["fn"]):  # the others make DTensors
+    if sizes.spmd_backend != "spmd_types":  # torchtitan's other backends turn the inputs into DTensors
+        return False
+    if not _calls_own_code(module, variables["fn"]):
         return False
     config = module._sharding_config
     sources = config.in_src_shardings or {}

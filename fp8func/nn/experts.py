@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fp8func import compat
 from fp8func.functional.experts import route_tokens
 from fp8func.functional.quantize import QuantizedWeight, as_weight
+from fp8func.nn.bases import LLAMA4_EXPERTS, find_base
 from fp8func.nn.buffers import real
 from fp8func.nn.frozen_holder import FrozenHolder, put_weight, replaced
 from fp8func.nn.frozen_weight import Layout
@@ -34,31 +35,37 @@ _ADAPTED = (
 
 
 class Form(NamedTuple):
-    """The flags with which transformers describes experts to its own grouped implementations."""
+    """How a module of experts is laid out and called. The first three are transformers' own flags."""
 
     has_gate: bool
     has_bias: bool
     is_transposed: bool
+    takes_copies: bool  # its one argument has a copy of every token for every expert, and it has no `_apply_gate`
 
 
-def llama4_base(module: Any) -> type | None:
-    """Llama 4's class of experts among a module's bases. It has no flags, and is called with the tokens' copies."""
-    bases = (base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
-    return next((base for base in bases if base.__name__ == "Llama4TextExperts"), None)
+_LLAMA4_FORM = Form(has_gate=True, has_bias=False, is_transposed=True, takes_copies=True)
+
+
+class _Fused(NamedTuple):
+    """What lies between the two stacks, as a `Call` describes it."""
+
+    activation: str  # empty if no stage can compute it
+    limit: float | None = None  # at which gpt-oss clamps the gate and up features
 
 
 def has_flags(module: Any) -> bool:
+    """Whether transformers describes these experts to its own grouped implementations. Llama 4's have no flags."""
     return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate", "down_proj"))
 
 
 def is_experts(module: Any) -> bool:
-    return has_flags(module) or llama4_base(module) is not None
+    return has_flags(module) or find_base(type(module), LLAMA4_EXPERTS) is not None
 
 
 def form_of(module: Any) -> Form:
     if has_flags(module):
-        return Form(module.has_gate, module.has_bias, module.is_transposed)
-    return Form(has_gate=True, has_bias=False, is_transposed=True)
+        return Form(module.has_gate, module.has_bias, module.is_transposed, takes_copies=False)
+    return _LLAMA4_FORM
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -66,29 +73,33 @@ def weight_names(module: Any) -> tuple[str, str]:
 
 
 def bias_of(module: Any, name: str) -> Tensor | None:
-    return getattr(module, name + "_bias") if form_of(module).has_bias else None
+    return getattr(module, name + "_bias") if getattr(module, "has_bias", False) else None
 
 
 def _has_clamped_gate(module: Any) -> bool:
-    """Whether the gate is that of transformers' gpt-oss, with the slope of `quick_gelu`."""
-    if not (has_flags(module) and module.has_gate):
-        return False
+    """Whether a module's `_apply_gate` is that of transformers' gpt-oss, with the slope of `quick_gelu`."""
     if type(module)._apply_gate.__module__ != "transformers.models.gpt_oss.modeling_gpt_oss":
         return False
     return module.alpha == 1.702 and isinstance(module.limit, int | float) and 0 < module.limit < math.inf
 
 
-def fused_activation(module: Any) -> str:
-    """The activation, if the experts are MLPs that one stage can run."""
+def _fused(module: Any, form: Form) -> _Fused:
     if getattr(module, "has_post_expert_norm", False) or "_apply_gate" in vars(module):
-        return ""
-    if _has_clamped_gate(module):
-        return "quick_gelu"
-    if has_flags(module) and module.has_gate and type(module)._apply_gate.__name__ != "_default_apply_gate":
-        return ""
-    if module.act_fn is torch.nn.functional.silu:
-        return "silu"
-    return _ACTIVATIONS.get(type(module.act_fn).__name__, "") if _is_bare(module.act_fn) else ""
+        return _Fused("")
+    if form.has_gate and not form.takes_copies:
+        if _has_clamped_gate(module):
+            return _Fused("quick_gelu", float(module.limit))
+        if type(module)._apply_gate.__name__ != "_default_apply_gate":
+            return _Fused("")
+    function = module.act_fn
+    if function is torch.nn.functional.silu:
+        return _Fused("silu")
+    return _Fused(_ACTIVATIONS.get(type(function).__name__, "") if _is_bare(function) else "")
+
+
+def fused_activation(module: Any) -> str:
+    """The activation's name if the experts are MLPs that one stage can run, and otherwise an empty string."""
+    return _fused(module, form_of(module)).activation
 
 
 def _is_bare(function: Any) -> bool:
@@ -96,7 +107,7 @@ def _is_bare(function: Any) -> bool:
 
 
 def in_order(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-    """The tokens; and the index and the weights, if it takes them. Models have their own names for them."""
+    """The module's arguments by position, since each model has its own names for the tokens, index and weights."""
     if not kwargs:
         return args
     original = getattr(module, "fp8_original", type(module)).forward
@@ -104,7 +115,7 @@ def in_order(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -
 
 
 def _equal_shares(x: Tensor, count: int, skips_zeros: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Llama 4's rows as tokens, with an index and weights. Each expert has as many, one expert after another.
+    """Llama 4's input as tokens, an index and weights. Its rows come in one equal run for each expert.
 
     That model copies every token for every expert, and multiplies the copies that it does not route by zero. With a
     gate, no bias and an activation that is 0 at 0, such a row's output and gradients are zero, so it needs no slot.
@@ -118,32 +129,32 @@ def _equal_shares(x: Tensor, count: int, skips_zeros: bool) -> tuple[Tensor, Ten
     return rows, index, torch.ones_like(index, dtype=x.dtype)
 
 
-def _activate(module: Any, inner: Tensor) -> Tensor:
-    """By the model's own code."""
-    if has_flags(module):
-        return module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-    gate, up = inner.chunk(2, -1)
-    return up * module.act_fn(gate)
+def _activate(module: Any, form: Form, inner: Tensor) -> Tensor:
+    """The second stack's input, computed from the first one's output by the model's own code."""
+    if form.takes_copies:
+        gate, up = inner.chunk(2, -1)
+        return up * module.act_fn(gate)
+    return module._apply_gate(inner) if form.has_gate else module.act_fn(inner)
 
 
 def run_experts(
     module: Any, stack: Tensor, run: Callable[[slice, Call], Sequence[Tensor]], *arguments: Tensor
 ) -> Tensor:
-    """What the module computes, given how to `run` a call whose layers are some of its two stacks."""
-    activation = fused_activation(module)
-    if has_flags(module):
-        x, index, weights = arguments
-    else:
+    """The module's output. `stack` is its first weight, and `run` runs a call with a slice of its two stacks."""
+    form = form_of(module)
+    activation, limit = _fused(module, form)
+    if form.takes_copies:
         (copies,) = arguments
         x, index, weights = _equal_shares(copies, stack.shape[0], skips_zeros=bool(activation))
+    else:
+        x, index, weights = arguments
     tokens, weights, route = route_tokens(x, index, weights, stack)
     if activation:
-        limit = float(module.limit) if _has_clamped_gate(module) else None
-        merged = form_of(module).has_gate
-        (y,) = run(slice(2), Call(tokens, (), weights, activation=activation, merged=merged, route=route, limit=limit))
+        call = Call(tokens, (), weights, activation=activation, merged=form.has_gate, route=route, limit=limit)
+        (y,) = run(slice(2), call)
     else:
         (inner,) = run(slice(1), Call(tokens, (), route=route))
-        (copies,) = run(slice(1, 2), Call(_activate(module, inner), (), route=route))
+        (copies,) = run(slice(1, 2), Call(_activate(module, form, inner), (), route=route))
         if getattr(module, "has_post_expert_norm", False):
             copies = module._apply_post_expert_norm(copies, index.flatten().clamp(0, stack.shape[0] - 1))
         y = weighted_sum(copies, weights, route)
@@ -151,7 +162,7 @@ def run_experts(
 
 
 class Part:
-    """What ties one of the two children to its module."""
+    """A child that holds the state for one weight of a module of experts, and finds that weight on the module."""
 
     fp8_owner: tuple[Any]  # in a tuple, so as not to be a submodule
     fp8_name: str
@@ -177,7 +188,9 @@ class Part:
 
 
 class Stack(Part, Float8Layer):
-    fp8_loading = False  # the checkpoint that is being loaded has this stack's weight
+    """The float8 layer for one trainable stack."""
+
+    fp8_loading = False  # whether the checkpoint that is being loaded has this stack's weight
 
     def __init__(self, owner: Any, name: str) -> None:
         super().__init__()
@@ -212,7 +225,10 @@ class Float8Experts(nn.Module):
         return run_experts(self, stacks[0].fp8_own().weight, run, *in_order(self, args, kwargs))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """A child sees only its own keys, and must know an unconverted checkpoint from one that leaves it out."""
+        """Tell each child whether the checkpoint has its weight, since torch shows a child only its own keys.
+
+        A weight without a state is the unconverted model's, so the state starts afresh. With neither, it is kept.
+        """
         for stack in self.fp8_stacks:
             stack.fp8_loading = any(prefix + name in state_dict for name in _stored_names(stack.fp8_name))
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -235,7 +251,7 @@ class FrozenExperts(FrozenHolder, Float8Experts):
         return self._modules.get("parametrizations", {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """From an earlier release's pickle, each stack has made its weight, before this module could take it."""
+        """In an earlier release's pickle each stack rebuilds its own weight. Move those weights to this module."""
         super().__setstate__(state)
         for stack in self.fp8_stacks:
             if "weight" in (made := compat.own_tensors(stack)[0]):

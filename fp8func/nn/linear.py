@@ -79,7 +79,7 @@ class StatefulLayer(Stateful, Projection):
 class Float8Layer(StatefulLayer):
     """What every trainable float8 layer adds to the class that it was converted from."""
 
-    fp8_scatter_axis: int | None = None  # along which `RowwiseParallel` shards the output
+    _fp8_scatter_axis: int | None = None  # along which `RowwiseParallel` shards the output
 
     def fp8_weight(self, weight: Tensor) -> Tensor | QuantizedWeight:
         """The weight as `linear` takes it."""
@@ -112,7 +112,7 @@ class Float8Layer(StatefulLayer):
         weight = self.weight
         if hasattr(weight, "placements"):
             state = functools.partial(self.fp8_current_state, x.device)
-            return parallel_linear(self.fp8_apply, state, x, weight, self.bias, self.fp8_scatter_axis)
+            return parallel_linear(self.fp8_apply, state, x, weight, self.bias, self._fp8_scatter_axis)
         return self.fp8_apply(Call(x, ()), weight, self.bias)
 
     def extra_repr(self) -> str:

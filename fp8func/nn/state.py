@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8func.nn.linear import Float8Layer, require_layers
-from fp8func.nn.update import Stacks, note_ended, passengers
+from fp8func.nn.update import Stacks, note_ended, precomputing_layers
 from fp8func.recipe import OPERANDS
 from fp8func.runtime import checks
 from fp8func.state.stack import ungroup
@@ -77,5 +77,5 @@ def set_state(model: nn.Module, state: Mapping[str, LinearState]) -> None:
         target.data.copy_(source)
     stacks.forget_pending()
     note_ended(layers.values())
-    for _, gather in passengers(layers.values()):
-        gather.forget()  # the ranks' scales may differ now, so gathers must agree on one again
+    for each in precomputing_layers(layers.values()):
+        each.fp8_gather.forget()  # the ranks' scales may differ now, so gathers must agree on one again

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fp8func import compat
 from fp8func.nn.linear import StatefulLayer
-from fp8func.nn.update import passengers, update_model
+from fp8func.nn.update import precomputing_layers, update_model
 
 # Passes after which a step ends where the gradients show no steps. It is odd, so as not to fall on the last pass of a
 # long first step, after which the user may yet want its metrics.
@@ -136,7 +136,7 @@ class Clock:
         try:
             update_model(self.model)
         except ValueError:
-            if passengers(_layers(self.model)):
+            if precomputing_layers(_layers(self.model)):
                 raise ValueError(_NEEDS_GROUP) from None
             raise
         self.wait, self.unended, self.has_ended_step = 0, 0, True

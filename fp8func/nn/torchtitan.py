@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8func import compat
+from fp8func.nn.bases import TORCHTITAN_EXPERTS, find_base
 from fp8func.nn.buffers import local
 from fp8func.nn.experts import Float8Experts, Stack
 from fp8func.nn.grouped import GroupedLinear
@@ -16,10 +17,10 @@ MATRICES = {"fp8_gate": "w1_EFD", "fp8_up": "w3_EFD", "fp8_down": "w2_EDF"}
 
 
 class Placeable(nn.Module):
-    """One of torchtitan's layers. Each rank keeps a whole state of its own, so there is nothing of it to place."""
+    """A base class for torchtitan's converted layers, which hides their float8 state while torchtitan shards them."""
 
     def _distribute_states(self, *args: Any) -> None:
-        """torchtitan refuses a buffer for which its model declares no placement."""
+        """torchtitan refuses a buffer with no declared placement. Ours need none: each rank keeps its own state."""
         buffers = compat.own_tensors(self)[1]
         hidden = {name: buffers.pop(name) for name in self.fp8_buffer_names()}  # type: ignore[operator]
         try:
@@ -32,18 +33,14 @@ def is_placeable(cls: type) -> bool:
     return hasattr(cls, "_distribute_states")
 
 
-def _experts_base(module: Any) -> Any:
-    names = ("torchtitan.models.common.moe", "GroupedExperts")
-    return next((cls for cls in type(module).__mro__ if (cls.__module__, cls.__name__) == names), None)
-
-
 def is_titan_experts(module: Any) -> bool:
-    return _experts_base(module) is not None and all(hasattr(module, name) for name in MATRICES.values())
+    is_derived = find_base(type(module), TORCHTITAN_EXPERTS) is not None
+    return is_derived and all(hasattr(module, name) for name in MATRICES.values())
 
 
 def has_own_code(module: nn.Module) -> bool:
     """Whether a subclass of torchtitan's experts computes in another way."""
-    own, base = type(module), _experts_base(module)
+    own, base = type(module), find_base(type(module), TORCHTITAN_EXPERTS)
     return any(getattr(own, name, None) is not getattr(base, name, None) for name in ("forward", "_grouped_mm"))
 
 
@@ -59,7 +56,7 @@ class Matrix(Stack, GroupedLinear):  # type: ignore[misc]
         self.groups, self.out_features, self.in_features = self.weight.shape
 
     def fp8_local(self, parameter: Any) -> Any:
-        """torchtitan may also split the hidden features, and then adds up the ranks' outputs itself."""
+        """This rank's piece, however it is split. If torchtitan splits the hidden features, it sums the outputs."""
         return local(parameter)
 
 
@@ -73,4 +70,5 @@ class TitanExperts(Float8Experts):
     def forward(self, x_RD: Tensor, num_tokens_per_expert_E: Tensor) -> Tensor:  # type: ignore[override]
         gate, up, down = self.fp8_stacks
         offsets = num_tokens_per_expert_E.cumsum(0, dtype=torch.int32)
-        return down(F.silu(gate(x_RD, offsets)) * up(x_RD, offsets), offsets)
+        hidden = F.silu(gate(x_RD, offsets)) * up(x_RD, offsets)
+        return down(hidden, offsets).to(x_RD.dtype)  # torchtitan's experts keep the input's dtype under autocast

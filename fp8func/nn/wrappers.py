@@ -15,6 +15,8 @@ _DEEPEST = 8  # references from the outermost wrapper to the method
 
 
 class _Reference(NamedTuple):
+    """A place where a wrapper keeps a value, and a function that puts another value there."""
+
     value: Any
     replace: Callable[[Any], None]
     is_callee: bool = True  # False for a function's attribute such as `__wrapped__`, which only describes it
@@ -25,7 +27,7 @@ def _items(mapping: dict[str, Any], is_callee: bool = True) -> list[_Reference]:
 
 
 def _members(values: tuple[Any, ...], store: Callable[[tuple[Any, ...]], None]) -> list[_Reference]:
-    """`store` takes the whole tuple after one member has changed."""
+    """The members of a tuple. Replacing one builds a new tuple, and hands that to `store`."""
     members = list(values)
 
     def replace(index: int, new: Any) -> None:
@@ -36,6 +38,7 @@ def _members(values: tuple[Any, ...], store: Callable[[tuple[Any, ...]], None]) 
 
 
 def _of_function(function: types.FunctionType, module: nn.Module) -> Iterator[_Reference]:
+    """A function's closure, its defaults, the module's attributes that its code names, and its own attributes."""
     for cell in function.__closure__ or ():
         try:
             yield _Reference(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
@@ -59,6 +62,7 @@ def _of_partial(partial: Any) -> Iterator[_Reference]:
 
 
 def _references(holder: Any, module: nn.Module) -> Iterator[_Reference]:
+    """The values that a wrapper holds directly. Modules and classes are not searched."""
     if isinstance(holder, types.FunctionType):
         yield from _of_function(holder, module)
     elif isinstance(holder, functools.partial):
@@ -71,7 +75,7 @@ def _references(holder: Any, module: nn.Module) -> Iterator[_Reference]:
 
 
 def _inner_methods(module: nn.Module, accepts: Callable[[Any], bool]) -> list[_Reference]:
-    """Where the module's wrappers hold a method of this very module, whose function `accepts` takes."""
+    """Each place where the module's wrappers hold one of its bound methods, if `accepts` takes its function."""
     if "forward" not in vars(module):
         return []
     found, seen = [], set()
@@ -80,7 +84,8 @@ def _inner_methods(module: nn.Module, accepts: Callable[[Any], bool]) -> list[_R
         following: list[_Reference] = []
         for reference in level:
             value = reference.value
-            if isinstance(value, types.MethodType) and value.__self__ is module and accepts(value.__func__):
+            # A proxy such as wrapt's passes `isinstance`, but it is a wrapper, and replacing it would drop its code.
+            if type(value) is types.MethodType and value.__self__ is module and accepts(value.__func__):
                 found.append(reference)
             elif callable(value) and (key := (id(value), reference.is_callee)) not in seen:
                 seen.add(key)
@@ -91,11 +96,11 @@ def _inner_methods(module: nn.Module, accepts: Callable[[Any], bool]) -> list[_R
 
 
 def holds(module: nn.Module, accepts: Callable[[Any], bool]) -> bool:
-    """Whether the module's own `forward` attribute is such a method, or a wrapper of one."""
+    """Whether the module's own `forward` attribute is, or wraps, a bound method whose function `accepts` takes."""
     return any(reference.is_callee for reference in _inner_methods(module, accepts))
 
 
 def rebind(module: nn.Module, accepts: Callable[[Any], bool], function: Callable[..., Any]) -> None:
-    """Put `function` in the place of each such method, as a method of the module."""
+    """Bind `function` to the module, and put it wherever a wrapper holds a method whose function `accepts` takes."""
     for reference in _inner_methods(module, accepts):
         reference.replace(types.MethodType(function, module))

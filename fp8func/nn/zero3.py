@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 class KeptWhole:
-    """A tensor whose memory ZeRO-3 cannot partition by setting `.data`, and which stays whole on every rank.
+    """A base class for frozen weights, which stay whole on every rank under ZeRO-3.
 
-    ZeRO-3 cannot be told to leave a parameter out. So whatever size it notes, it reads back that of one element, and
-    partitions and gathers only that.
+    ZeRO-3 partitions a parameter by setting its `.data`, and cannot be told to leave one out. It notes each parameter's
+    size in `ds_shape` and `ds_numel`. Here those always report one element, so ZeRO-3 partitions and gathers only that.
     """
 
     def is_from_zero3(self, data: Tensor) -> bool:
-        """Whether this new `.data` is that element, or the empty tensor that stands for it."""
+        """Whether a new `.data` is ZeRO-3's one gathered element, or the empty tensor that it sets between gathers."""
         return hasattr(self, "ds_id") and type(data) is Tensor and data.shape in ((0,), (1,))
 
     @property
@@ -38,16 +38,17 @@ class KeptWhole:
 
 
 def is_partitioned(tensor: object) -> bool:
-    """Also while it is gathered."""
+    """Whether ZeRO-3 manages this parameter's memory, even if it is gathered just now."""
     return hasattr(tensor, "ds_id") and not isinstance(tensor, KeptWhole)
 
 
 def whole_shape(tensor: Tensor) -> torch.Size:
+    """A tensor's shape before any partitioning."""
     return tensor.ds_shape if is_partitioned(tensor) else tensor.shape  # type: ignore[attr-defined]
 
 
 def gathered(parameter: Any) -> Tensor:
-    """A partitioned parameter's values. Every rank must ask. The parameter stays as it was."""
+    """A copy of a partitioned parameter's values, which leaves the parameter as it was. Every rank must call this."""
     import deepspeed
 
     status, part, group = parameter.ds_status.name, parameter.ds_tensor, parameter.ds_process_group

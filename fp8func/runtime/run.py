@@ -16,6 +16,7 @@ from fp8func.ops.casts.producers.activated import activate, split
 from fp8func.ops.casts.producers.softmax import capped
 from fp8func.runtime import checks, compiled, eager, general, literals, passes
 from fp8func.runtime.options import has_stage, options_for, stage_for
+from fp8func.runtime.parallel import refuse_dtensors
 from fp8func.stages.call import Call, Layer, Renewed
 from fp8func.stages.experts import weighted_sum
 from fp8func.stages.stage import Stage
@@ -47,6 +48,7 @@ def run(call: Call) -> Outcome:
     if isinstance(call.x, Tensor) and call.x.is_nested:
         return _run_nested(call)
     dtype, autocast = checks.call(call), checks.autocast_dtype(call.x) is not None
+    refuse_dtensors(call)
     if torch.compiler.is_compiling():
         return _run_traced(literals.untyped(call), dtype, autocast, compat.is_outermost())
     return _run_checked(call, dtype, autocast, False)

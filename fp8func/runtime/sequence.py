@@ -20,7 +20,7 @@ from fp8func.state.types import LinearState
 
 @torch.compiler.assume_constant_result
 def refuse(reason: str) -> bool:
-    """False, with a warning. The compiler runs this too, where it could not trace a warning."""
+    """Warn that a sequence cannot travel as float8, and return False. The compiler runs this while it traces."""
     warnings.warn(f"a sharded sequence is gathered in high precision, because {reason}", stacklevel=2)
     return False
 
@@ -52,9 +52,9 @@ def ranks_of(mesh: Any) -> Ranks:
 
 
 class _Gather(torch.autograd.Function):
-    """A matrix of all the tokens, and then its casts, its scale and this rank's amax.
+    """Returns a matrix of all the tokens, its cast, its transposed cast, its scale, and this rank's amax.
 
-    The matrix has one element of memory, and serves only as the gradient's handle.
+    The matrix has one element of memory. It serves only to take the gradient, which is reduce-scattered.
     """
 
     @staticmethod
@@ -82,7 +82,7 @@ class _Gather(torch.autograd.Function):
 
 
 def in_rank_order(tokens: Tensor, sequences: int, ranks: int) -> Tensor:
-    """A matrix of whole sequences, with each rank's pieces of them together. One sequence needs no copy."""
+    """Reorder the rows of whole sequences for a reduce-scatter: all of rank 0's pieces, then all of rank 1's."""
     return tokens.unflatten(0, (sequences, ranks, -1)).transpose(0, 1).flatten(0, 2)
 
 
@@ -94,23 +94,7 @@ def _gather(piece: Tensor, axis: int, group: str, size: int, key: str, columns: 
     return _Gather.apply(piece, axis, Ranks(group, size), spec, *prediction)
 
 
-class Gathered(NamedTuple):
-    """A DTensor's `fp8_gathered`, if it has been gathered for several layers."""
-
-    start: Call  # without its layers
-    kind: Hashable
-
-
-def _kind(recipe: Recipe) -> Hashable:
-    """Layers can share a cast if they agree in this."""
-    return recipe.rules[0], recipe.emulate
-
-
-def gather(x: Any, state: LinearState, trains: bool) -> Gathered:
-    """A DTensor that `can_send`, cast for a layer with this state. If a weight `trains`, it is transposed too."""
-    known = getattr(x, "fp8_gathered", None)
-    if known is not None and known.kind == _kind(state.recipe):
-        return known
+def _cast_and_gather(x: Any, state: LinearState, trains: bool) -> Call:
     piece, own = x.to_local(), state.input
     prediction = (None, None) if own is None else (own.scale, own.initialized)
     checks.floating("the input", piece)
@@ -121,4 +105,45 @@ def gather(x: Any, state: LinearState, trains: bool) -> Gathered:
         piece, x.placements[0].dim, group, size, state.recipe.key, columns, *prediction
     )
     cast = Operand(Float8(data, scale), None if data_t is None else Float8(data_t, scale), scale, seen)
-    return Gathered(Call(handle, (), cast=cast), _kind(state.recipe))
+    return Call(handle, (), cast=cast)
+
+
+class _Note(NamedTuple):
+    """A DTensor's `fp8_gathered`, if it has been gathered once for several layers."""
+
+    start: Call  # the call with the gathered cast, without its layers
+    fits: Hashable  # what `_circumstances` gave then
+
+
+# Dynamo cannot read a version, but it runs this on its fake tensors, and can read the result's size.
+@torch.compiler.allow_in_graph
+def _version_in_graph(x: Tensor) -> Tensor:
+    return torch.empty(0 if x.is_inference() else compat.versions([x])[0])
+
+
+def _circumstances(x: Tensor, recipe: Recipe) -> Hashable:
+    """A layer can use a gathered cast if it would cast alike, and no hook has written to the input since."""
+    version = _version_in_graph(x).shape[0] if torch.compiler.is_compiling() else compat.versions([x])[0]
+    return recipe.rules[0], recipe.emulate, version
+
+
+def with_gathered_cast(x: Any, state: LinearState, trains: bool) -> Any:
+    """An alias of `x` in which `gather` finds its result. The caller's own tensor keeps no note, and so no memory."""
+    if torch.compiler.is_compiling() or not x.is_inference():
+        noted = x.view_as(x)
+    else:
+        with torch.inference_mode(False):  # an inference tensor has no version
+            noted = x.clone()
+    noted.fp8_gathered = _Note(gather(x, state, trains), _circumstances(noted, state.recipe))
+    return noted
+
+
+def gather(x: Any, state: LinearState, trains: bool) -> Call:
+    """A call without layers, whose input is all the tokens of a DTensor that `can_send`, cast by this state.
+
+    If a weight `trains`, its gradient needs the transposed cast, so that is made too.
+    """
+    note = getattr(x, "fp8_gathered", None)
+    if note is not None and note.fits == _circumstances(x, state.recipe):
+        return note.start
+    return _cast_and_gather(x, state, trains)

@@ -24,7 +24,10 @@ def _gathered_layout(data: Tensor, tokens: int, ranks: Ranks, sequences: int) ->
 
 @tracing.step(_gathered_layout)
 def _gathered(data: Tensor, tokens: int, ranks: Ranks, sequences: int) -> Tensor:
-    """The first `tokens` rows of each rank's data, which are its pieces of so many `sequences`, as whole sequences."""
+    """All ranks' tokens, in the order of whole sequences, and padded for a GEMM.
+
+    A rank's data hold its piece of each of the `sequences`, in `tokens` rows. The rows after those are padding.
+    """
     whole = compat.all_gather_rows(data[:tokens].view(torch.uint8), ranks.group, ranks.size)  # gloo refuses float8
     whole = whole.unflatten(0, (ranks.size, sequences, -1)).transpose(0, 1).flatten(0, 2)
     return pad(whole, round_up(whole.shape[0], 16), whole.shape[1]).view(data.dtype)
@@ -54,7 +57,10 @@ def gathered_cast(call: CastCall, ranks: Ranks, sequences: int = 1) -> Operand:
 
 
 class Scattered(Linear):
-    """One layer, with no bias, whose output is summed over the ranks. Each keeps an equal run of the tokens."""
+    """One layer, with no bias, whose output is summed over the ranks. Each rank gets an equal run of the tokens.
+
+    The backward pass needs grad_output for all the tokens, and gathers it as float8.
+    """
 
     def forward(self, call: Call, picks: Tensor | None = None) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
         (y,), renewed, saved = super().forward(call)

@@ -2,8 +2,10 @@
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8func
 from fp8func.distributed import float8_all_gather
@@ -34,6 +36,27 @@ def experts_fsdp2(device, gather):
     assert_identical(*results)
     assert sent[0] == 2 * sent[1]
     assert sent[1] == (2 * 3 * 48 * 32 if dist.get_world_size() > 1 else 0)
+
+
+@case(2)
+def split_experts_under_fsdp2(device):
+    """transformers has split the stacks over ranks. Each stack must still be gathered with its own scale."""
+    from transformers.distributed.tensor_parallel import LocalParamsParallel
+
+    def output(gathers, axes):
+        experts = experts_of(converted(moe("mixtral", intermediate_size=32).to(device)))
+        for name, axis, factor in zip(("gate_up_proj", "down_proj"), axes, (1.0, 1000.0), strict=True):
+            piece = distribute_tensor(getattr(experts, name).detach() * factor, mesh["tp"], [Shard(axis)])
+            setattr(experts, name, nn.Parameter(piece))
+        LocalParamsParallel().install_forward(experts, mesh["tp"])
+        fully_shard(float8_all_gather(experts, precompute=True) if gathers else experts, mesh=mesh["dp"])
+        fp8func.update_model(experts, group=mesh)
+        return experts(*inputs)
+
+    mesh, inputs = mesh_of(device, "dp", "tp"), routed(device)
+    # By expert; and by hidden feature, where a piece of the first stack has the shape of the whole second one.
+    for axes in ((0, 0), (1, 2)):
+        assert_identical(output(True, axes), output(False, axes))
 
 
 def expert_parallel(x, index, weights, w_gate_up, w_down, state, group):

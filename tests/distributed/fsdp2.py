@@ -16,6 +16,7 @@ import fp8func
 from fp8func import Delayed, Recipe, Static, tracing
 from fp8func.distributed import float8_all_gather, fsdp
 from fp8func.distributed.tensors import GatheredWeight, ShardedWeight
+from fp8func.nn import update
 from fp8func.ops import support
 from fp8func.ops.casts import operators
 from tests.distributed.common import (
@@ -344,10 +345,23 @@ def a_sharded_step_runs_on_the_plans_that_it_has(device, mode):
         mock.patch.object(tracing.plans, "Trace", side_effect=AssertionError("a new plan")),
         mock.patch.object(operators.CastCall, "layouts", side_effect=AssertionError("a cast outside a plan")),
         mock.patch.object(operators.CastCall, "run", side_effect=AssertionError("a cast outside a plan")),
-        mock.patch.object(fsdp.Party, "receive", lambda *_: None),  # its one cast serves all the layers
+        mock.patch.object(fsdp.ShardGroup, "receive", lambda *_: None),  # its one cast serves all the layers
     ):
         loss_of(model(batch(device, 2))).backward()
         fp8func.update_model(model, group=mesh)
+
+
+@case(1, 2, gather={"captured": fsdp}, update={"captured": update})
+def a_cuda_graph_holds_no_precomputed_scale(device, captured):
+    """A replay runs no Python, so the gather must measure the weights as they are then. The capture is pretended."""
+    model = shard(bare(device)[:1], mesh := mesh_of(device), "precompute")
+    fp8func.update_model(model, group=mesh)
+    with mock.patch.object(captured, "is_capturing", lambda: True), mock.patch.object(update, "_captured", []):
+        fp8func.update_model(model, group=mesh)
+        model[0].weight.detach().mul_(64)
+        expected = whole(model[0].weight)
+        model[0].unshard()
+    assert error(model[0].weight.fp8_data.float() * model[0].weight.fp8_scale, expected) < 0.04
 
 
 @case(1, 2, float8={"mode": "float8"}, precompute={"mode": "precompute"})

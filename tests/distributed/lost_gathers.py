@@ -59,3 +59,19 @@ def a_lost_gather_warns_when_compiled(device):
     model[0].forward = torch.compile(model[0].forward, backend="aot_eager", fullgraph=True)
     with pytest.warns(UserWarning, match="lost its float8 gather"):
         shard(model, mesh_of(device))(batch(device, 0))
+
+
+@case(2)
+def a_layer_that_was_left_out_gets_its_gather_from_a_second_call(device):
+    """Its checkpoint then holds no wrapper, and loading one drops the scale that was precomputed for other weights."""
+    mesh, model = mesh_of(device), build(device, "rowwise", (64,))
+    with pytest.warns(UserWarning, match="in high precision"):
+        float8_all_gather(model)
+    shard(fp8func.convert(model, "dynamic"), mesh, "precompute")
+    fp8func.update_model(model, group=mesh)
+    reference = shard(build(device, "dynamic", (64,)), mesh)
+    with torch.no_grad():
+        reference[0].up.weight.mul_(100)
+    assert not any("Sharded" in repr(tensor) for tensor in model.state_dict().values())
+    model.load_state_dict(reference.state_dict())
+    assert_identical(model(batch(device, 0)), reference(batch(device, 0)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -265,3 +265,75 @@ def linear_takes_dtensors(device):
         with pytest.warns(UserWarning, match="no multiple of the number of ranks"):
             y = fp8func.linear(distribute_tensor(x[:, :7], mesh, [Shard(1)]), pieces[0], states[0])[0]
         assert error(whole(y), fp8func.linear(x[:, :7], params[0], states[0])[0]) < 0.01
+
+
+@case(2)
+def linear_takes_a_bias_of_any_placement(device):
+    """The reference is `linear` on whole tensors."""
+
+    def placed(tensor, placement):
+        if placement.is_partial():
+            return DTensor.from_local(tensor / mesh.size(), mesh, [placement]).requires_grad_()
+        return distribute_tensor(tensor, mesh, [placement]).requires_grad_()
+
+    def outcome(x, w, bias):
+        y = fp8func.linear(x, w, fp8func.init_state(device=device), bias=bias)[0]
+        y = y.full_tensor() if isinstance(y, DTensor) else y
+        return [y, *map(whole, torch.autograd.grad(y, (x, w, bias), g))]
+
+    mesh, g = mesh_of(device), batch(device, 1, 0)
+    tensors = batch(device, 0, 0), torch.randn(WIDTH, WIDTH, device=device), torch.randn(WIDTH, device=device)
+    expected = outcome(*[tensor.clone().requires_grad_() for tensor in tensors])
+    for placements in (
+        (Shard(1), Shard(0), Replicate()),
+        (Shard(1), Replicate(), Shard(0)),
+        (Replicate(), Replicate(), Partial()),
+        (Replicate(), Shard(1), Shard(0)),
+    ):
+        assert max(map(error, outcome(*map(placed, tensors, placements)), expected)) < 0.01
+
+
+@case(2)
+def a_dtensor_elsewhere_is_refused(device):
+    x, w = batch(device, 0, 0), torch.randn(WIDTH, WIDTH, device=device)
+    state = fp8func.init_state(device=device)
+    split_x, split_w, split_bias = (distribute_tensor(each, mesh_of(device), [Shard(0)]) for each in (x, w, w[0]))
+    with pytest.raises(TypeError, match="the input is a DTensor"):
+        fp8func.Linear(WIDTH, WIDTH, device=device)(split_x)
+    with pytest.raises(TypeError, match="a weight is a DTensor"):
+        fp8func.rms_norm_linear(x, None, split_w, state)
+    with pytest.raises(TypeError, match="a bias is a DTensor"):
+        fp8func.linear(x, w, state, bias=split_bias)
+
+
+@case(2)
+def sequences_travel_as_float8_after_revert_and_convert(device):
+    model = fp8func.convert(fp8func.revert(split(device, ours)))
+    x = batch(device, 0).requires_grad_()
+    with Traffic() as seen:
+        loss_of(model(x)).backward()
+    assert seen.bytes["all_gather_into_tensor"] == [x.numel()] * 4
+
+
+def with_doubling_hook(device, styles):
+    def double(_, args):
+        args[0].mul_(2)
+
+    block = split(device, styles)[0]
+    block.register_forward_pre_hook(double)
+    return block
+
+
+@case(2, no_grad={"mode": torch.no_grad}, inference={"mode": torch.inference_mode})
+def a_hook_may_write_to_a_gathered_sequence(device, mode):
+    blocks = [with_doubling_hook(device, styles) for styles in (ours, parallel)]
+    with mode():
+        assert_alike(*(block(batch(device, 0)) + 0 for block in blocks))
+
+
+@case(slow=(2,))
+def a_hook_may_write_to_a_gathered_sequence_when_compiled(device):
+    actual, expected = (with_doubling_hook(device, styles) for styles in (ours, parallel))
+    call = torch.compile(lambda x: actual(x + 0), backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        assert_alike(call(batch(device, 0)) + 0, expected(batch(device, 0)) + 0)

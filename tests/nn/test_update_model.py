@@ -243,7 +243,7 @@ def test_the_update_follows_changes_to_the_model():
 @pytest.mark.parametrize("change", ["convert", "drop"])
 def test_what_an_update_used_outlives_the_model_only_if_it_was_captured(monkeypatch, captured, change):
     monkeypatch.setattr(update, "_captured", [])
-    monkeypatch.setattr(update, "_is_capturing", lambda: captured)
+    monkeypatch.setattr(update, "is_capturing", lambda: captured)
     model = converted()
     fp8func.update_model(model)
     staging = update.stacks_of(model, [model[0], model[2]]).staging

@@ -90,6 +90,28 @@ def test_a_replacement_that_does_not_call_the_layers_own_method_is_refused():
     refused(lambda layer: nn.Linear(16, 32).forward)
 
 
+def test_a_proxy_that_passes_for_the_method_stays_in_effect():
+    class Proxy:
+        __slots__ = ("inner",)
+        __class__ = property(lambda self: type(self.inner))
+
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __call__(self, x):
+            return self.inner(x) * 2
+
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16)), torch.randn(4, 16)
+    expected = model[0](x) * 2
+    model[0].forward = Proxy(model[0].forward)
+    with pytest.warns(UserWarning, match="its forward method was replaced"):
+        fp8func.convert(model)
+    assert_identical(model[0](x), expected)
+
+
 @WRAPPERS
 @pytest.mark.parametrize("wraps_first", [True, False])
 def test_a_block_is_fused_inside_its_wrapper(wrap, wraps_first):
