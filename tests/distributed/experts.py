@@ -1,5 +1,7 @@
 """Experts under FSDP2, and spread over the ranks."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -38,17 +40,28 @@ def experts_fsdp2(device, gather):
     assert sent[1] == (2 * 3 * 48 * 32 if dist.get_world_size() > 1 else 0)
 
 
+def run_on_local_pieces(experts):
+    """As the wrappers of transformers' tensor and expert parallelism do."""
+    inner = experts.forward
+
+    def forward(*args):
+        pieces = {name: stack.to_local() for name, stack in experts.named_parameters()}
+        with mock.patch.dict(experts._parameters, pieces):
+            return inner(*args)
+
+    experts.forward = forward
+
+
 @case(2)
 def split_experts_under_fsdp2(device):
-    """transformers has split the stacks over ranks. Each stack must still be gathered with its own scale."""
-    from transformers.distributed.tensor_parallel import LocalParamsParallel
+    """The stacks are DTensors before FSDP2 shards them. Each must still be gathered with its own scale."""
 
     def output(gathers, axes):
         experts = experts_of(converted(moe("mixtral", intermediate_size=32).to(device)))
         for name, axis, factor in zip(("gate_up_proj", "down_proj"), axes, (1.0, 1000.0), strict=True):
             piece = distribute_tensor(getattr(experts, name).detach() * factor, mesh["tp"], [Shard(axis)])
             setattr(experts, name, nn.Parameter(piece))
-        LocalParamsParallel().install_forward(experts, mesh["tp"])
+        run_on_local_pieces(experts)
         fully_shard(float8_all_gather(experts, precompute=True) if gathers else experts, mesh=mesh["dp"])
         fp8func.update_model(experts, group=mesh)
         return experts(*inputs)
