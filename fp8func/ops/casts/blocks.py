@@ -1,7 +1,7 @@
 """Casts with a scale for each row or block.
 
-A tile that contains its blocks is read once. Rowwise scales for both layouts span more than any tile, so
-`measure_lines` reads the tensor first.
+A tile that contains its blocks is read once. Rowwise scales for both layouts need the amaxes of whole rows and whole
+columns, which no tile holds. So `measure_lines` reads the tensor first; a *line* is a row or a column.
 """
 
 from fp8func.ops.casts.column_sums import store_part
@@ -15,7 +15,10 @@ def measure_lines(
     padded_rows: Value, padded_columns: Value, eps: Value, cap: Value, tiles: Value,
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row's amax, then each column's, into zeros. Non-negative floats order as their bits do."""
+    """Write each row's amax and then each column's to `lines`, which must hold zeros.
+
+    The maximum is taken of the bits as integers, which are ordered as non-negative floats are.
+    """
     member, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     across = tl.cdiv(padded_columns, COLUMNS)
     r = tile // across * ROWS + tl.arange(0, ROWS)
@@ -32,7 +35,11 @@ def line_scales(
     value: Value, lines: Value, scales: Value, which: Value, count: Value, block: Value,
     LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Store the scales of a tile's rows, and return their reciprocals."""
+    """Store the scales of a tile's rows, and return their reciprocals.
+
+    `which` indexes those rows among the `count` rows of the matrix, and `block` is the tile's index along a row. The
+    amaxes are read from `lines` if it is given, and are otherwise measured in the tile.
+    """
     if lines is None:
         scale = scale_of(amax_of(value, 1), LARGEST, 1.0, POWER_OF_TWO)
         tl.store(scales + block.to(tl.int64) * count + which, scale, which < count)
@@ -45,10 +52,10 @@ def line_scales(
 
 @jit
 def _store_square_scale(scales: Value, scale: Value, line: Value, block: Value, blocks: Value) -> None:
-    """Each line of scales is padded with ones to a multiple of 4; its last block writes them."""
+    """Store one block's scale. The last block of a line also pads that line with ones to a multiple of 4."""
     pitch, ahead = (blocks + 3) // 4 * 4, tl.arange(0, 4)
-    mine = (ahead == 0) | ((block == blocks - 1) & (block + ahead < pitch))
-    tl.store(scales + line * pitch + block + ahead, tl.where(ahead == 0, scale, 1.0), mine)
+    is_written = (ahead == 0) | ((block == blocks - 1) & (block + ahead < pitch))
+    tl.store(scales + line * pitch + block + ahead, tl.where(ahead == 0, scale, 1.0), is_written)
 
 
 @jit
@@ -56,12 +63,13 @@ def _cast_mx(
     value: Value, data: Value, scales: Value, top: Value, left: Value, height: Value, width: Value,
     LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Cast a tile with a scale for each 32 values along its rows, and store those as `scaling.packed` has them."""
+    """Cast a tile with a scale for each 32 values along its rows. The scales get `scaling.packed`'s layout."""
     ROWS: tl.constexpr = value.shape[0]
     COLUMNS: tl.constexpr = value.shape[1]
     blocks = tl.reshape(value, (ROWS, COLUMNS // 32, 32))
     amax = amax_of(blocks, 2)
-    # `scale_of` without its division: the mantissas' difference carries into the exponent where the quotient rounds up.
+    # This is `scale_of` without a division. Subtracting the bits subtracts the exponents, and the constant adds the
+    # exponent's bias and rounds up to a power of two.
     excess = amax.to(tl.int32, bitcast=True) - tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True)
     bits = tl.maximum((excess + 0x3FFFFFFF) >> 23, 1) << 23
     inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)
@@ -81,7 +89,11 @@ def cast_blocks(
     PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    # With STRIPS, neighbouring programs share a tile through the cache: each casts one strip of one layout.
+    """Cast with 128x128 blocks if `SQUARE`, with MXFP8's blocks if `MX`, and otherwise with 1x128 blocks or by rows.
+
+    With `STRIPS`, each tile is cut into that many strips for each layout. Neighbouring programs cast one strip each,
+    and share the tile through the cache.
+    """
     SHARES: tl.constexpr = STRIPS * ((data is not None) + (data_t is not None)) if STRIPS else 1
     program, share = tl.program_id(0) // SHARES, tl.program_id(0) % SHARES
     member = (program // tiles).to(tl.int64)
@@ -122,12 +134,12 @@ def cast_blocks(
         strip = share % (ROWS // HEIGHT)
         if data is not None:  # noqa: SIM102 - the outer test is resolved when compiling
             if STRIPS == 0 or share < STRIPS:
-                some = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
-                plain = PRODUCE(source, byproduct, some, c, m, FORWARD, BACKWARD)[0]
+                strip_rows = i * ROWS + strip * HEIGHT + tl.arange(0, HEIGHT)
+                plain = PRODUCE(source, byproduct, strip_rows, c, m, FORWARD, BACKWARD)[0]
                 if parts is not None:
                     store_part(parts + (i * (ROWS // HEIGHT) + strip).to(tl.int64) * parts_stride, plain, c, columns)
-                inverse = line_scales(plain, lines, scale, some, padded_rows, j, LARGEST, POWER_OF_TWO)
-                store(data, to_float8(plain, inverse, data), some, c, padded_rows, padded_columns)
+                inverse = line_scales(plain, lines, scale, strip_rows, padded_rows, j, LARGEST, POWER_OF_TWO)
+                store(data, to_float8(plain, inverse, data), strip_rows, c, padded_rows, padded_columns)
         if data_t is not None:
             if lines is not None:
                 lines += padded_rows
@@ -136,6 +148,6 @@ def cast_blocks(
                 upright = PRODUCE(source, None, r, which, m, FORWARD, BACKWARD)[0]
                 if parts is not None and data is None:
                     store_part(parts + i.to(tl.int64) * parts_stride, upright, which, columns)
-                turned = tl.trans(upright)
-                inverses = line_scales(turned, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
-                store(data_t, to_float8(turned, inverses, data_t), which, r, padded_columns, padded_rows)
+                transposed = tl.trans(upright)
+                inverses = line_scales(transposed, lines, scale_t, which, padded_columns, i, LARGEST, POWER_OF_TWO)
+                store(data_t, to_float8(transposed, inverses, data_t), which, r, padded_columns, padded_rows)

@@ -20,7 +20,7 @@ from fp8func.tracing import dense
 
 Buffers = dict[str, Tensor]
 
-# tests/ops compares each of these with the reference byte for byte: see `tiles.store_both` for why.
+# After changing a tile, run the GPU tests, which compare bytes with the reference. `tiles.store_both` says why.
 TILES = {
     "both layouts": Tile(64, 128, 4),
     "rows": Tile(32, 256, 4),
@@ -34,19 +34,25 @@ TILES = {
     "1x128": Tile(128, 128, 4, 2),
     "128x128": Tile(128, 128, 8),
 }
-_JOINED = ("delayed", "given")  # the kinds that share launches. Each combination is one more kernel to compile.
-_TILES_PER_GUARD = 16  # a small cast's guard has fewer programs still, since it shares its launch with others
+_WHOLE_ROWS = Tile(0, 0, 0)  # `Grid` chooses the sizes from the matrix's width
+# Only these kinds of cast share launches, since each combination of casts is one more kernel to compile.
+_JOINED_KINDS = ("delayed", "given")
+_TILES_PER_GUARD = 16  # for each program of a delayed cast's guard
 
 
 class Grid:
-    """One part of a cast's matrix, cut into tiles, and the arguments that every cast kernel takes."""
+    """A cast's matrix cut into tiles, and the arguments that every cast kernel takes.
+
+    If the matrix has two parts side by side, as for gate and up, the tiles cover one part.
+    """
 
     def __init__(self, spec: CastSpec, source: Source, tile: Tile) -> None:
-        producer, multiple, x = PRODUCERS[spec.producer], alignment(spec.rule.block), source.x
+        producer, x = PRODUCERS[spec.producer], source.x
         rows, columns = source.shape[-2], int(x.shape[-1]) // producer.reads
-        self.members = math.prod(source.shape[:-2])
+        self.members = math.prod(source.shape[:-2])  # the number of matrices in a batch
+        multiple = alignment(spec.rule.block)
         self.height, self.width = round_up(rows, multiple), round_up(columns, multiple)
-        if not tile.columns:
+        if not tile.columns:  # each tile holds whole rows
             whole = power_of_two_from(self.width)
             tile = Tile(max(1, min(16, 8192 // whole)), whole, max(8, whole // 2048))
         self.tile = tile
@@ -63,11 +69,11 @@ class Grid:
         )  # fmt: skip
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        """With this many programs for each member of a batch."""
+        """Launch a kernel with `programs` programs for each matrix of a batch."""
         launch(kernel, self.members * programs, self.tile.warps, programs=programs, **self.arguments, **arguments)
 
     def parts_for(self, out: Buffers, strips: int = 1) -> Tensor | None:
-        """If the cast sums its columns, room for a part from each row of tiles, or from each strip of one."""
+        """Allocate the partial sums of the columns, if the cast sums them: one for each row of tiles or strips."""
         if "column_sums" not in out:
             return None
         return empty_parts(out["column_sums"], ceil_div(self.height, self.tile.rows) * strips)
@@ -81,22 +87,24 @@ def tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
     if spec.column_sums and spec.producer == "activated_grad":
         return Grid(spec, source, TILES["activated_grad with sums"])
     layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
-    # The activation's flat tile would make short rows of a transpose.
+    # An activation's own tile has few rows, so a transposed store of it would write only short runs of bytes.
     is_activation = spec.producer in ("activated", "merged", "flipped", "clamped")
-    own = None if spec.columns and is_activation else PRODUCERS[spec.producer].tile
-    return Grid(spec, source, own or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
+    producer_tile = None if spec.columns and is_activation else PRODUCERS[spec.producer].tile
+    return Grid(spec, source, producer_tile or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
 
 
 def _launch_or_join(spec: CastSpec, grid: Grid, kernel: Any, programs: int, writes: Any, **arguments: Any) -> None:
-    if spec.rule.kind not in _JOINED:
+    """Launch a tensorwise kernel, together with other casts if it can be. `writes` is a tree of its outputs."""
+    if spec.rule.kind not in _JOINED_KINDS:
         return grid.launch(kernel, programs, **arguments)
-    own = prepare(kernel, grid.members * programs, grid.tile.warps, programs=programs, **grid.arguments, **arguments)
+    all_programs = grid.members * programs
+    prepared = prepare(kernel, all_programs, grid.tile.warps, programs=programs, **grid.arguments, **arguments)
     written = [leaf for leaf in tracing.leaves(writes) if leaf is not None]
-    new = [leaf for leaf in written if leaf.ndim > 1] if kernel is tensorwise.first_pass else []
-    new_bytes = sum(leaf.numel() * leaf.element_size() for leaf in new)
+    new_matrices = [leaf for leaf in written if leaf.ndim > 1] if kernel is tensorwise.first_pass else []
+    new_bytes = sum(leaf.numel() * leaf.element_size() for leaf in new_matrices)
     # More warps would sum a column in another order.
     takes_more_warps = spec.producer == "plain" and not (spec.columns or spec.column_sums)
-    joining.launch_or_join(joining.Member(own, written, new_bytes, takes_more_warps))
+    joining.launch_or_join(joining.Member(prepared, written, new_bytes, takes_more_warps))
 
 
 def _guard_programs(spec: CastSpec, grid: Grid) -> int:
@@ -113,7 +121,7 @@ def _guard_programs(spec: CastSpec, grid: Grid) -> int:
 def launch_guard(
     spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes, out: Buffers, amaxes: Tensor, count: int
 ) -> None:
-    """The launch after a first pass that left `count` amaxes for each member."""
+    """Launch the guard, after a first pass that left `count` amaxes for each matrix of a batch."""
     grid, rule = tensorwise_grid(spec, source), spec.rule
     arguments = dict(
         history=scales.history, history_len=scales.length, predicted_scale=scales.scale, initialized=scales.initialized,
@@ -128,12 +136,13 @@ def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: 
     count = tracing.smaller(grid.tiles, 64 * grid.gpu.multi_processor_count) if kind == "dynamic" else grid.tiles
     is_measured = kind in ("delayed", "dynamic")
     amaxes = tracing.empty("amaxes", dense((grid.members * count,)), source.x) if is_measured else None
-    # A fresh state has no scale to try. Where registers are scarce, writing anyway is cheaper than a branch.
-    waits = kind == "delayed" and not spec.producer.endswith("_grad")
+    # A fresh state has no scale to try, so the first pass skips its stores. The producers of gradients are short of
+    # registers, and for them storing anyway is cheaper than the branch.
+    skips_fresh = kind == "delayed" and not spec.producer.endswith("_grad")
     parts = grid.parts_for(out)
     _launch_or_join(
         spec, grid, tensorwise.first_pass, count, (out, amaxes, parts), predicted_scale=scales.scale,
-        initialized=scales.initialized, amaxes=amaxes, static_amax=spec.rule.amax, KIND=kind, WAITS=waits,
+        initialized=scales.initialized, amaxes=amaxes, static_amax=spec.rule.amax, KIND=kind, SKIPS_FRESH=skips_fresh,
         **_parts_arguments(parts), **out,
     )  # fmt: skip
     if amaxes is not None:
@@ -141,15 +150,25 @@ def _launch_tensorwise(spec: CastSpec, source: Source, scales: Scales, earlier: 
     add_parts(parts, out.get("column_sums"))
 
 
-def _launch_blockwise(spec: CastSpec, source: Source, out: dict[str, Tensor]) -> None:
-    block, columns = spec.rule.block, int(source.x.shape[-1]) // PRODUCERS[spec.producer].reads
-    # A tile of whole rows has so few of them that the parts of its columns' sums would outweigh the matrix.
+def _zeroed_lines(count: int, like: Tensor) -> Tensor:
+    """A buffer in which a kernel collects the amaxes of rows and columns, as the bits of their floats."""
+    lines = tracing.empty("lines", dense((count,), torch.int32), like)
+    tracing.call(Tensor.zero_, lines)
+    return lines
+
+
+def _launch_blockwise(spec: CastSpec, source: Source, out: Buffers) -> None:
+    block = spec.rule.block
+    columns = int(source.x.shape[-1]) // PRODUCERS[spec.producer].reads
+    # A rowwise cast takes one pass if its tiles hold whole rows. Such a tile has so few rows that the partial sums of
+    # its columns would be larger than the matrix, so a cast that sums columns takes two passes.
     two_passes = block == ROW and (spec.columns or spec.column_sums or columns > LONGEST_ROW)
-    tile = TILES["{}x{}".format(*block)] if block != ROW else TILES["lines"] if two_passes else Tile(0, 0, 0)
-    grid, lines = Grid(spec, source, tile), None
+    rowwise_tile = TILES["lines"] if two_passes else _WHOLE_ROWS
+    tile = rowwise_tile if block == ROW else TILES["{}x{}".format(*block)]
+    grid = Grid(spec, source, tile)
+    lines = None
     if two_passes:
-        lines = tracing.empty("lines", dense((grid.members * (grid.height + grid.width),), torch.int32), source.x)
-        tracing.call(Tensor.zero_, lines)
+        lines = _zeroed_lines(grid.members * (grid.height + grid.width), source.x)
         grid.launch(blocks.measure_lines, grid.tiles, lines=lines)
     size, size_t = (math.prod(out[name].shape[-2:]) if name in out else 0 for name in ("scale", "scale_t"))
     parts = grid.parts_for(out, tile.strips if tile.strips and spec.rows else 1)
@@ -162,17 +181,23 @@ def _launch_blockwise(spec: CastSpec, source: Source, out: dict[str, Tensor]) ->
 
 
 def _launch_weighted(spec: CastSpec, source: Source, out: Buffers) -> None:
-    """A tile must be as wide as its producer's, since each gives one of a row's sums."""
-    is_rowwise, lines = spec.rule.block == ROW, None
+    """Launch the kernels of `weighted.py`.
+
+    Each tile writes one partial sum for each of its rows. So it must be as wide as the producer's own tile, from which
+    the size of that buffer is computed.
+    """
+    is_rowwise = spec.rule.block == ROW
     grid = Grid(spec, source, TILES["weighted lines"] if is_rowwise else required(PRODUCERS[spec.producer].tile))
+    lines = None
     if is_rowwise:
-        lines = tracing.empty("lines", dense((grid.height + 3 * grid.width,), torch.int32), source.x)
-        tracing.call(Tensor.zero_, lines)
+        lines = _zeroed_lines(grid.height + 3 * grid.width, source.x)
         grid.launch(weighted.measure_weighted, grid.tiles, lines=lines, **out)
-    strips, layouts = grid.tile.strips, 2 if spec.columns or spec.hidden else 1
-    unsummed = source._replace(sums=None)
-    programs = grid.tiles * (strips * layouts or 1)
-    grid.launch(weighted.cast_weighted, programs, unsummed=unsummed, lines=lines, STRIPS=strips, **out)
+    strips = grid.tile.strips
+    layouts = 2 if spec.columns or spec.hidden else 1
+    grid.launch(
+        weighted.cast_weighted, grid.tiles * (strips * layouts or 1), source_without_sums=source._replace(sums=None),
+        lines=lines, STRIPS=strips, **out,
+    )  # fmt: skip
 
 
 def _readable(spec: CastSpec, source: Source) -> Source:
@@ -184,11 +209,16 @@ def _readable(spec: CastSpec, source: Source) -> Source:
 
 
 def _as_launched(spec: CastSpec, source: Source, scales: Scales) -> CastSpec:
-    """The spec without what these tensors make needless."""
+    """The spec as the kernels get it.
+
+    A delayed cast without a state is a dynamic one, and values that are bfloat16 already need no rounding to it.
+    """
     rule = spec.rule
     if rule.kind == "delayed" and scales.scale is None:  # as for a frozen layer's grad_output
         rule = rule._replace(kind="dynamic")
-    return spec._replace(rule=rule._replace(via_bfloat16=rule.via_bfloat16 and source.x.dtype != torch.bfloat16))
+    if source.x.dtype == torch.bfloat16:
+        rule = rule._replace(via_bfloat16=False)
+    return spec._replace(rule=rule)
 
 
 def _is_transposed(x: Tensor) -> bool:
@@ -196,7 +226,10 @@ def _is_transposed(x: Tensor) -> bool:
 
 
 def _cast_transposed(spec: CastSpec, x: Tensor, scales: Scales, earlier: Amaxes) -> Buffers:
-    """A transposed matrix is its own other layout. The kernels cannot sum what are rows to them, so torch does."""
+    """Cast the transposed view of a matrix without copying it: cast the matrix, and swap the two layouts.
+
+    The view's columns are rows to the kernels, which cannot sum those. So torch sums them.
+    """
     out = cast(spec._replace(rows=spec.columns, columns=spec.rows, column_sums=""), Source(x.mT), scales, earlier)
     out = {{"data": "data_t", "data_t": "data"}.get(name, name): tensor for name, tensor in out.items()}
     if spec.column_sums:
@@ -205,15 +238,15 @@ def _cast_transposed(spec: CastSpec, x: Tensor, scales: Scales, earlier: Amaxes)
 
 
 @tracing.planned
-def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
-    """A cast's buffers, by their names."""
+def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> Buffers:
+    """Cast by kernels, and return the buffers by name."""
     if spec.producer == "plain" and spec.rule.block == TENSOR and _is_transposed(source.x):
         return _cast_transposed(spec, source.x, scales, earlier)
     source = _readable(spec, source)
     scales = Scales._make(leaf if leaf is None else leaf.contiguous() for leaf in scales)
     earlier = Amaxes._make(leaf if leaf is None else leaf.contiguous() for leaf in earlier)
     checks.check_cast(cast, spec, source, scales, earlier)
-    if spec.rule.block == TENSOR and spec.rule.kind in _JOINED and spec.report != "added":
+    if spec.rule.block == TENSOR and spec.rule.kind in _JOINED_KINDS and spec.report != "added":
         checks.check_cast(_cast_twice, spec, source, scales, earlier, what="joint cast")
     spec = _as_launched(spec, source, scales)
     out = allocate(buffers_for(spec, source.shape, scales.length), source.x)
@@ -228,8 +261,8 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
 
 
 @tracing.planned
-def _cast_twice(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dict[str, Tensor]:
-    """For the first-use check of a joint launch."""
+def _cast_twice(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> Buffers:
+    """Two casts that share their launches, so that the first-use check covers the joint kernel."""
     return [cast(spec, source, scales, earlier) for _ in range(2)][1]
 
 

@@ -68,8 +68,8 @@ def first_pass(
     source: Source, data: Value, data_t: Value, byproduct: Value, parts: Value, parts_stride: Value,
     predicted_scale: Value, initialized: Value, amaxes: Value, scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, padded_columns: Value, eps: Value, cap: Value,
-    tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, WAITS: tl.constexpr, LARGEST: tl.constexpr,
-    PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
+    tiles: Value, programs: Value, static_amax: Value, KIND: tl.constexpr, SKIPS_FRESH: tl.constexpr,
+    LARGEST: tl.constexpr, PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr, first_program: Value,
 ) -> None:  # fmt: skip
     follow(OVERLAP)
@@ -95,7 +95,7 @@ def first_pass(
             tl.store(scale + member, tried, program == 0)
         else:
             tried = tl.load(predicted_scale + member)
-        write = tl.load(initialized + member) if WAITS else True
+        write = tl.load(initialized + member) if SKIPS_FRESH else True
         amax = _cast_tile(
             source, data, data_t, byproduct, parts, parts_stride, m, program, reciprocal(tried), write,
             PRODUCE, FORWARD, BACKWARD, ROWS, COLUMNS,

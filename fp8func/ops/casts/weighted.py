@@ -1,7 +1,8 @@
-"""The gradient of experts' activation, cast with a scale for each row or each 1x128 block, and never stored before.
+"""The gradient of experts' activation, computed and cast in one pass, with a scale for each row or 1x128 block.
 
 `blocks.py` casts one matrix. Here one pass gives three: the gradients of gate and up, which lie side by side, and the
-weighted activation, whose transposed cast is the by-product. It also gives the sums for the weights' gradient.
+activation times its routing weights, whose transposed cast is the by-product. It also gives the sums for the routing
+weights' gradient.
 """
 
 from fp8func.ops.casts.blocks import line_scales
@@ -23,13 +24,14 @@ from fp8func.ops.values import Source
 
 
 @jit
-def _matrices(source: Source, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr) -> tuple:
+def _produce_tiles(source: Source, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr) -> tuple:
+    """One tile each of the gate's gradient, of up's gradient, and of the weighted activation."""
     gate, up = load(source.x, r, c, m, m.stride), load(source.x + m.columns, r, c, m, m.stride)
     return differentiate_tiles(source, gate, up, load(source.grad, r, c, m, m.columns), None, r, c, m, F, B)
 
 
 @jit
-def _record(lines: Value, amax: Value, which: Value, count: Value) -> None:
+def _record_amax(lines: Value, amax: Value, which: Value, count: Value) -> None:
     tl.atomic_max(lines + which, amax.to(tl.int32, bitcast=True), which < count, sem="relaxed")
 
 
@@ -39,16 +41,19 @@ def measure_weighted(
     rows: Value, columns: Value, stride: Value, padded_rows: Value,
     FORWARD: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Into zeros: the amax of each of the gradient's rows, then of its columns, then of the activation's columns."""
+    """Write amaxes to `lines`, which must hold zeros.
+
+    The amaxes of the gradient's rows come first, then those of its columns, then those of the activation's columns.
+    """
     m = Matrix(rows, columns, stride, padded_rows, columns, 0, 0.0, None)
     r, c = place(tl.program_id(0), m, ROWS, COLUMNS)
-    gate, up, hidden = _matrices(source, r, c, m, FORWARD, BACKWARD)
-    _record(lines, tl.maximum(amax_of(gate, 1), amax_of(up, 1)), r, rows)
+    gate, up, hidden = _produce_tiles(source, r, c, m, FORWARD, BACKWARD)
+    _record_amax(lines, tl.maximum(amax_of(gate, 1), amax_of(up, 1)), r, rows)
     if data_t is not None:
-        _record(lines + padded_rows, amax_of(gate, 0), c, columns)
-        _record(lines + padded_rows + columns, amax_of(up, 0), c, columns)
+        _record_amax(lines + padded_rows, amax_of(gate, 0), c, columns)
+        _record_amax(lines + padded_rows + columns, amax_of(up, 0), c, columns)
     if byproduct is not None:
-        _record(lines + padded_rows + 2 * columns, amax_of(hidden, 0), c, columns)
+        _record_amax(lines + padded_rows + 2 * columns, amax_of(hidden, 0), c, columns)
 
 
 @jit
@@ -56,7 +61,7 @@ def _cast_rows(
     values: Value, lines: Value, data: Value, scale: Value, r: Value, c: Value, j: Value, m: Matrix,
     LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Both gradients, from the tiles that are `j`th along their rows."""
+    """Cast a tile of each of the two gradients along its rows. The tiles are in column `j` of the grid of tiles."""
     across = tl.cdiv(m.columns, c.shape[0])
     for part in tl.static_range(2):
         if lines is None or part == 0:  # a whole row has one scale for both
@@ -72,18 +77,21 @@ def _cast_columns(
     value: Value, lines: Value, data_t: Value, scale_t: Value, r: Value, c: Value, i: Value, m: Matrix,
     PART: tl.constexpr, PARTS: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One of a matrix's `PARTS`, from the tile that is `i`th along its columns."""
-    turned, which = tl.trans(value), PART * m.columns + c
-    inverse = line_scales(turned, lines, scale_t, which, PARTS * m.columns, i, LARGEST, POWER_OF_TWO)
-    store(data_t, to_float8(turned, inverse, data_t), which, r, (PART + 1) * m.columns, m.padded_rows)
+    """Cast a tile along its columns, and store it transposed.
+
+    The matrix has `PARTS` parts side by side. The tile belongs to part `PART`, and is in row `i` of the grid of tiles.
+    """
+    transposed, which = tl.trans(value), PART * m.columns + c
+    inverse = line_scales(transposed, lines, scale_t, which, PARTS * m.columns, i, LARGEST, POWER_OF_TWO)
+    store(data_t, to_float8(transposed, inverse, data_t), which, r, (PART + 1) * m.columns, m.padded_rows)
 
 
 @jit
-def _cast_turned(
+def _cast_transposes(
     values: Value, lines: Value, data_t: Value, scale_t: Value, byproduct: Value, byproduct_scale: Value,
     r: Value, c: Value, i: Value, m: Matrix, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Whichever transposed casts are wanted."""
+    """Store the transposed casts of the gradients and of the activation, if they have buffers."""
     if data_t is not None:
         for part in tl.static_range(2):
             _cast_columns(values[part], lines, data_t, scale_t, r, c, i, m, part, 2, LARGEST, POWER_OF_TWO)
@@ -95,32 +103,34 @@ def _cast_turned(
 
 @jit(do_not_specialize=["rows", "tiles"])
 def cast_weighted(
-    source: Source, unsummed: Source, lines: Value,
+    source: Source, source_without_sums: Source, lines: Value,
     data: Value, scale: Value, data_t: Value, scale_t: Value, byproduct: Value, byproduct_scale: Value,
     rows: Value, columns: Value, stride: Value, padded_rows: Value, tiles: Value,
     LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Given `lines`, a program casts one tile in both layouts. Otherwise it casts one strip, as in `cast_blocks`.
+    """With the amaxes in `lines`, a program casts one tile in both layouts.
 
-    `unsummed` is `source` without its `sums`, so that each of those is written once.
+    Without them it casts one strip of a tile in one layout, as in `cast_blocks`. A producer writes `source.sums`
+    whenever it runs, so a pass that repeats a tile reads `source_without_sums`.
     """
-    TURNS: tl.constexpr = data_t is not None or byproduct is not None
-    SHARES: tl.constexpr = STRIPS * (1 + TURNS) if STRIPS else 1
-    tile, share = tiles - 1 - tl.program_id(0) // SHARES, tl.program_id(0) % SHARES
+    TRANSPOSES: tl.constexpr = data_t is not None or byproduct is not None
+    SHARES: tl.constexpr = STRIPS * (1 + TRANSPOSES) if STRIPS else 1  # how many programs share a tile
+    tile = tiles - 1 - tl.program_id(0) // SHARES  # backwards: `measure_weighted` left its last tiles in L2
+    share = tl.program_id(0) % SHARES
     m = Matrix(rows, columns, stride, padded_rows, columns, 0, 0.0, None)
     i, j = tile // tl.cdiv(columns, COLUMNS), tile % tl.cdiv(columns, COLUMNS)
     r, c = place(tile, m, ROWS, COLUMNS)
     if lines is not None:
-        values = _matrices(unsummed, r, c, m, FORWARD, BACKWARD)
+        values = _produce_tiles(source_without_sums, r, c, m, FORWARD, BACKWARD)
         _cast_rows(values, lines, data, scale, r, c, j, m, LARGEST, POWER_OF_TWO)
         lines += padded_rows
-        _cast_turned(values, lines, data_t, scale_t, byproduct, byproduct_scale, r, c, i, m, LARGEST, POWER_OF_TWO)
+        _cast_transposes(values, lines, data_t, scale_t, byproduct, byproduct_scale, r, c, i, m, LARGEST, POWER_OF_TWO)
     elif share < STRIPS:
-        some = i * ROWS + share * (ROWS // STRIPS) + tl.arange(0, ROWS // STRIPS)
-        flat = _matrices(source, some, c, m, FORWARD, BACKWARD)
-        _cast_rows(flat, None, data, scale, some, c, j, m, LARGEST, POWER_OF_TWO)
-    elif TURNS:
+        strip_rows = i * ROWS + share * (ROWS // STRIPS) + tl.arange(0, ROWS // STRIPS)
+        wide = _produce_tiles(source, strip_rows, c, m, FORWARD, BACKWARD)
+        _cast_rows(wide, None, data, scale, strip_rows, c, j, m, LARGEST, POWER_OF_TWO)
+    elif TRANSPOSES:
         which = j * COLUMNS + (share - STRIPS) * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
-        tall = _matrices(unsummed, r, which, m, FORWARD, BACKWARD)
-        _cast_turned(tall, None, data_t, scale_t, byproduct, byproduct_scale, r, which, i, m, LARGEST, POWER_OF_TWO)
+        tall = _produce_tiles(source_without_sums, r, which, m, FORWARD, BACKWARD)
+        _cast_transposes(tall, None, data_t, scale_t, byproduct, byproduct_scale, r, which, i, m, LARGEST, POWER_OF_TWO)
