@@ -1,7 +1,7 @@
 """Casts and GEMMs. This is the only package that knows which device it is on.
 
-Each operator takes symbols, and then adds its steps to their trace; or plain tensors, and runs at once; or any other
-tensors, and goes through torch's dispatcher.
+An operator works in three ways. Given symbols, it adds its steps to their trace. Given plain tensors, it runs at once.
+Given any other tensors, it goes through torch's dispatcher.
 """
 
 from fp8func.ops.casts.operators import CastCall, cast, cast_gated, transpose

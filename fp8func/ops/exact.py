@@ -23,7 +23,7 @@ def sum_tokens(source: Source, dtype: torch.dtype) -> Tensor:
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool, factor: float = 1.0) -> None:
-    """`total += factor * a @ b`, or `=` if it is `fresh`. The product is not rounded to the operands' dtype."""
+    """`total += factor * a @ b`, or `total = ...` if `fresh`. The product is not rounded to the operands' dtype."""
     if total.dtype != a.dtype and not (support.has_triton(total.device) and total.dtype == torch.float32):
         a, b = a.to(total.dtype), b.to(total.dtype)
     wider = {} if total.dtype == a.dtype else {"out_dtype": total.dtype}
@@ -34,10 +34,10 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, fresh: bool, factor: float
 def _scale(
     x: Value, factor: Value, out: Value, size: Value, IN_PLACE: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    by = tl.load(factor).to(tl.float32)
-    if by != 1 or not IN_PLACE:
+    multiplier = tl.load(factor).to(tl.float32)
+    if multiplier != 1 or not IN_PLACE:
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        value = tl.load(x + at, at < size).to(tl.float32) * by
+        value = tl.load(x + at, at < size).to(tl.float32) * multiplier
         if ADD:
             value += tl.load(out + at, at < size).to(tl.float32)
         tl.store(out + at, value.to(out.dtype.element_ty), at < size)
@@ -45,7 +45,7 @@ def _scale(
 
 @tracing.planned
 def scale_by_kernel(adds: bool, x: Tensor, factor: Tensor, out: Tensor | None) -> None:
-    """Without `out` it works in place, where a factor of 1 costs next to nothing."""
+    """Without `out`, `x` is scaled in place. The kernel then reads nothing if the factor is 1."""
     launch(
         _scale, ceil_div(x.numel(), 8192), 8, x=x, factor=factor, out=x if out is None else out, size=x.numel(),
         IN_PLACE=out is None, ADD=adds, BLOCK=8192,
@@ -53,7 +53,10 @@ def scale_by_kernel(adds: bool, x: Tensor, factor: Tensor, out: Tensor | None) -
 
 
 def scale_(x: Tensor, factor: Tensor, out: Tensor, adds: bool) -> Tensor:
-    """`out = x * factor`, or if it `adds`, `out +=` that; rounded once and without a float32 copy. `out` may be `x`."""
+    """`out = x * factor`, or `out += x * factor` if `adds`. It rounds once, and makes no float32 copy.
+
+    `out` may be `x`.
+    """
     is_dense = x.numel() > 0 and x.is_contiguous() and out.is_contiguous()
     if is_dense and support.has_triton(x.device) and out.dtype != torch.float64:
         scale_by_kernel(adds, x, factor, None if out is x else out)

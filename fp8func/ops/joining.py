@@ -1,8 +1,8 @@
-"""Small launches of one kernel that do not depend on each other, as one launch.
+"""Merge small launches of one kernel into one launch, if they do not depend on each other.
 
-A launch moves up to the earliest one that it can join, so a stage's weights and input are cast together. Each keeps
-its own arguments, and writes the bytes that it would write alone. The kernel's last parameter must be `first_program`:
-where its own programs start in the joint launch.
+A launch moves up to the earliest one that it can join, so a stage's weights and input are cast together. Each keeps its
+own arguments, and writes the bytes that it would write alone. The kernel's last parameter must be `first_program`,
+which tells it where its own programs start in the joint launch.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +12,12 @@ from fp8func.ops.launch import Launch, Pointer
 from fp8func.ops.tiles import Value, jit, tl
 from fp8func.tracing import Step, Storage, Symbol
 
-# That one joint launch may allocate. A launch that moves up needs its memory earlier, and a large one gains nothing.
+# The most that one joint launch may allocate. A launch that moves up needs its memory earlier, and a large launch
+# gains nothing from joining.
 MOST_BYTES = 2**26
 _MOST_MEMBERS = 8  # each adds to the time that Triton takes to compile
-_ANY_NUMBER = 3  # Triton specializes on 1 and on multiples of 16, for every integer in a tuple
+# Inside a tuple, Triton specializes every integer that is 1 or a multiple of 16. This example is neither.
+_ANY_NUMBER = 3
 
 
 @jit
@@ -30,8 +32,8 @@ def _joint(kernels: Value, programs: Value, arguments: Value) -> None:
 class Member(NamedTuple):
     launch: Launch
     writes: list[Symbol]
-    new_bytes: Any  # in the matrices that no earlier step has used
-    takes_more_warps: bool  # it is as right and as quick with more than it asks for
+    new_bytes: Any  # the size of the matrices that are allocated for this launch
+    takes_more_warps: bool  # more warps than it asks for change neither its result nor its speed
 
     @property
     def warps(self) -> int:
@@ -39,7 +41,7 @@ class Member(NamedTuple):
 
 
 def _nested_example(parameter: Any, example: Any) -> Any:
-    """What makes Triton treat a tuple's element as it would treat this parameter."""
+    """An example for which Triton treats an element of a tuple as it would treat this parameter."""
     if example is None or callable(example):
         return example
     if parameter.is_constexpr:
@@ -87,11 +89,14 @@ def _storages(tree: Any) -> set[Storage]:
 
 
 def _must_follow(member: Member, step: Step | _Joint) -> bool:
-    """Whether either writes what the other uses. Any step but a joint one may write any buffer that it is given."""
+    """Whether the member or the step writes what the other uses.
+
+    Only a joint step declares what it writes. Any other may write any buffer that it is given.
+    """
     uses, writes = _storages(member.launch.values), _storages(member.writes)
     if isinstance(step, _Joint):
         return any(uses & _storages(each.writes) or writes & _storages(each.launch.values) for each in step.members)
-    # Of a plan's arguments, steps write only gradients, which no member reads without writing them.
+    # The only arguments of a plan that steps write are gradients. A member that reads a gradient also writes it.
     shared = uses & _storages((step.arguments, step.results))
     return any(storage.origin != "argument" or storage in writes for storage in shared)
 

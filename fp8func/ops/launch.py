@@ -15,7 +15,7 @@ from fp8func.tracing import Size, Step, Symbol
 
 
 class Pointer:
-    """What Triton compiles for, in place of a tensor."""
+    """Stands for a tensor while Triton compiles a kernel. Triton reads only the dtype and the address's alignment."""
 
     def __init__(self, dtype: torch.dtype, is_aligned: bool) -> None:
         self.dtype, self.is_aligned = dtype, is_aligned
@@ -26,7 +26,7 @@ class Pointer:
 
 class Launcher(NamedTuple):
     function: Any
-    handles: tuple[Any, ...]  # its arguments between the stream and the kernel's own
+    handles: tuple[Any, ...]  # the function's arguments after the stream, and before those of the kernel
     select: Callable[[list[Any]], list[Any]]  # from all the kernel's arguments, those that the function takes
 
 
@@ -35,13 +35,13 @@ def is_aligned(tensor: Any) -> bool:
 
 
 def aligned(tensor: Any) -> Any:
-    """The tensor as kernels take it, contiguous and on a boundary of 16 bytes; or None."""
+    """The tensor as kernels take it: contiguous, and on a boundary of 16 bytes. None stays None."""
     usual = tensor is None or (tensor.is_contiguous() and is_aligned(tensor))
     return tensor if usual else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _example(parameter: Any, value: Any) -> Any:
-    """What Triton is to specialize on. Each test here becomes a condition of the plan."""
+    """The value for which Triton is to compile a parameter. Each test of a symbol becomes a condition of the plan."""
     is_specialized = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
     if isinstance(value, Symbol):
         return Pointer(value.dtype, not is_specialized or is_aligned(value))
@@ -49,7 +49,7 @@ def _example(parameter: Any, value: Any) -> Any:
         return value
     if parameter.is_constexpr or (is_specialized and value == 1):
         return int(value)
-    if is_specialized:
+    if is_specialized:  # Triton makes these two tests, so the plan must record them
         bool(value % 16)
         bool(value < 2**31)
     return value.value
@@ -67,7 +67,7 @@ class Launch(NamedTuple):
     kernel: Any
     programs: Any
     values: list[Any]  # for each of the kernel's parameters
-    examples: list[Any]  # the same, as Triton is to see them
+    examples: list[Any]  # for each parameter, what Triton compiles for
     options: dict[str, Any]
 
     def symbols(self) -> list[Symbol]:
@@ -83,7 +83,10 @@ class Launch(NamedTuple):
 
 
 def prepare(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -> Launch:
-    """The kernel takes its arguments by name, and None for any other."""
+    """Match arguments to a kernel's parameters by name. Missing ones are None, and unknown ones are ignored.
+
+    Two more names are options of the compiler: `stages` and `FUSE_MULTIPLY_ADD`.
+    """
     values = [arguments.get(parameter.name) for parameter in kernel.params]
     first, *others = (leaf for leaf in tracing.leaves(values) if isinstance(leaf, Symbol))
     if strays := [symbol.device for symbol in others if symbol.device != first.device]:
@@ -93,13 +96,15 @@ def prepare(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) 
         for value, parameter in zip(values, kernel.params, strict=True)
     ]
     # In a cast, fused multiply-adds could round differently from one pass over a tile to the next.
-    fuses, overlaps = arguments.get("FUSE_MULTIPLY_ADD", False), "OVERLAP" in kernel.arg_names and arguments["OVERLAP"]
+    fuses = arguments.get("FUSE_MULTIPLY_ADD", False)
+    overlaps = "OVERLAP" in kernel.arg_names and arguments["OVERLAP"]
     options = {"num_warps": warps, "enable_fp_fusion": fuses, "launch_pdl": overlaps}
-    options |= {"num_stages": arguments["stages"]} if "stages" in arguments else {}
+    if "stages" in arguments:
+        options["num_stages"] = arguments["stages"]
     return Launch(kernel, programs_in_all, values, examples, options)
 
 
 def launch(kernel: Any, programs_in_all: Any, warps: int, /, **arguments: Any) -> None:
-    """Add a launch to the trace of these symbols."""
+    """Add a launch to the trace that the symbols among the arguments belong to."""
     prepared = prepare(kernel, programs_in_all, warps, **arguments)
     prepared.symbols()[0].trace.steps.append(prepared.step())

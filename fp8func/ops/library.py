@@ -1,6 +1,6 @@
 """How our operators are registered with torch, so that transforms and the compiler see each of them whole.
 
-None has a derivative: they run only inside an autograd.Function's forward.
+They have no derivatives, since they run only inside an autograd.Function.
 """
 
 import ast
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from fp8func.compat import patches
+from fp8func.ops.spec import dtype_name
 from fp8func.state.stack import batch_first
 
 _library = torch.library.Library("fp8func", "FRAGMENT")
@@ -20,7 +21,11 @@ _library = torch.library.Library("fp8func", "FRAGMENT")
 def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], axis: int | None = 0, unbatched: str = ""
 ) -> Any:
-    """An operator whose tensors may all have the same leading axes, which gives it a vmap rule."""
+    """Register an operator, with its real and its fake implementation.
+
+    The operator must accept the same extra leading axes on all its tensors, which gives it a vmap rule. `axis` is the
+    batch axis of its result. If `unbatched` is given, vmap raises an error with that message instead.
+    """
     name = schema.partition("(")[0]
     _library.define(schema)
     _library.impl(name, real, "CompositeExplicitAutograd")
@@ -41,11 +46,14 @@ def define(
 def _literal(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_literal, value))
-    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    return dtype_name(value) if isinstance(value, torch.dtype) else value
 
 
 def as_text(spec: tuple[Any, ...]) -> str:
-    """A spec as an operator's argument, with its dtypes by name. Inductor's C++ wrapper escapes no double quote."""
+    """A spec as a string, which an operator can take.
+
+    Double quotes become backticks, because Inductor's C++ wrapper does not escape them.
+    """
     return repr(_literal(spec)).replace('"', "`")
 
 
@@ -59,7 +67,7 @@ GEMM_OPS: list[Any] = []
 def define_gemm(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], flops: Callable[..., int], unbatched: str = ""
 ) -> Any:
-    """An operator that is worth saving rather than computing again. With `unbatched`, that is vmap's error."""
+    """`define` for an operator with FLOPs to count, whose result the compiler should save and not recompute."""
     operator = define(schema, real, fake, unbatched=unbatched)
     register_flop_formula(operator.overloadpacket)(flops)
     patches.mark_compute_intensive(operator.overloadpacket)
@@ -71,17 +79,18 @@ def _raise(cause: Tensor, message: str) -> Tensor:
     raise RuntimeError(message)
 
 
-# Raises when it runs, not when it is traced: the compiler traces derivatives that nobody then asks for.
+# This raises when it runs, and not when it is traced, since the compiler traces derivatives that may never be used.
 refuse = define(
     "refuse(Tensor cause, str message) -> Tensor", _raise, lambda cause, message: cause.new_empty(cause.shape)
 )
 
-# 1, but the compiler cannot know that before `cause` exists.
+# This gives 1. The compiler cannot see that, so whatever is multiplied by the result must wait for `cause`.
 one_after = define(
     "one_after(Tensor cause) -> Tensor", lambda cause: cause.new_ones(()), lambda cause: cause.new_empty(()), None
 )
 
-# An exported graph has no Function. This ties a result to its inputs, so that no gradient is lost in silence.
+# An exported graph has no autograd.Function, so its gradients would be lost in silence. This operator ties a result
+# to its inputs, and raises in the backward pass.
 forward_only = define(
     "forward_only(Tensor y, Tensor[] inputs) -> Tensor", lambda y, _: y.clone(), lambda y, _: torch.empty_like(y)
 )

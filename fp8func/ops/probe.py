@@ -38,5 +38,5 @@ def decode(probes: Tensor) -> Tensor:
 
 
 def encode_all(like: Tensor, *amaxes: Tensor | None) -> Tensor:
-    """A module's probes `[..., len(amaxes), BUCKETS]`, with nothing reported for a None."""
+    """The gradient of a module's probes, `[..., len(amaxes), BUCKETS]`. An amax that is None reports nothing."""
     return encode(torch.stack([torch.zeros_like(like) if amax is None else amax for amax in amaxes], -1))

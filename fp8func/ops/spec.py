@@ -10,7 +10,7 @@ from fp8func.ops.probe import BUCKETS
 from fp8func.recipe import MX, ROW, TENSOR, Block, Rule
 from fp8func.tracing import Buffer, dense
 
-LONGEST_ROW = 32768  # that one tile of a kernel can hold
+LONGEST_ROW = 32768  # the most values that a kernel's tile can hold in one row
 
 
 class CastSpec(NamedTuple):
@@ -19,16 +19,16 @@ class CastSpec(NamedTuple):
     rule: Rule
     rows: bool = False
     columns: bool = False
-    # How the amax leaves: in a new "state", as a bare "amax", as a "probe", or in a module's three "probes";
-    # or it is "added" to the gradient that those probes have so far.
+    # How the amax is returned: not at all (""), in a new "state", as a scalar "amax", as the gradient of one "probe",
+    # or as that of a module's three "probes". With "added" it is added in place to the gradient of those probes.
     report: str = ""
     emulate: bool = False
     producer: str = "plain"  # what is computed from the source on the way; see `casts.producers`
     activation: str = ""
-    eps: float = 0.0
-    cap: float | None = None  # of logits, or of a clamped activation's gate and up
-    hidden: str = ""  # the format in which an activation's gradient also casts the activation again
-    column_sums: str = ""  # the dtype in which the cast also sums each column of the matrix, for a bias's gradient
+    eps: float = 0.0  # a norm's epsilon, or label smoothing's share for each class
+    cap: float | None = None  # the soft cap of logits, or the limit of a clamped activation's gate and up
+    hidden: str = ""  # if set, the cast of an activation's gradient also casts the activation, to this format
+    column_sums: str = ""  # if set, the cast also sums each column into this dtype, for a bias's gradient
 
 
 class GemmSpec(NamedTuple):
@@ -39,12 +39,17 @@ class GemmSpec(NamedTuple):
     dtype: str
     fast_accum: bool
     emulate: bool
-    autocast: bool = False  # so a float32 result may pass through bfloat16, as it would in `F.linear`
-    b_format: str = "e4m3"  # for data that come as bytes
+    autocast: bool = False  # if set, a float32 result may be rounded to bfloat16, as it would be in `F.linear`
+    b_format: str = "e4m3"  # the format of `b`, if its data are given as uint8
 
     @property
     def out_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """A dtype as a spec holds it, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def ceil_div(size: int, divisor: int) -> int:
@@ -73,7 +78,7 @@ def _scales(batch: tuple[int, ...], rows: int, columns: int, block: Block) -> Bu
 
 
 def layout(shape: tuple[int, ...], history_len: int, spec: CastSpec) -> dict[str, Buffer]:
-    """The buffers for the cast of a matrix of `shape`, less its producer's, by the names that kernels give them."""
+    """The buffers for the cast of a matrix of `shape`, by the kernels' names for them. A producer may add more."""
     rule, batch = spec.rule, tuple(shape[:-2])
     rows, columns = (round_up(size, alignment(rule.block)) for size in shape[-2:])
     buffers: dict[str, Buffer] = {}
@@ -107,5 +112,5 @@ def pad(data: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def power_of_two_from(size: int) -> int:
-    """The smallest that is not below `size`."""
+    """The smallest power of two that is not below `size`."""
     return 1 << (int(size) - 1).bit_length()

@@ -1,6 +1,6 @@
-"""The end of a step for operands in buffers, in place: two launches, where torch's operators take fifty.
+"""End a step in place, for states that live in modules' buffers. It takes two launches; torch's operators take fifty.
 
-One program takes one operand, whose tensors it finds in a row of addresses.
+Each program updates one operand, whose tensors it finds in one row of a table of addresses.
 """
 
 import torch
@@ -15,7 +15,7 @@ from fp8func.recipe import Rule
 
 @jit
 def _operand(table: Value) -> tuple:
-    """Its history, its scale, its flag, and its probe's cotangent as bits."""
+    """Pointers to this program's history, scale, `initialized` flag, and probe's gradient, the last as integers."""
     row = table + 4 * tl.program_id(0)
     return (
         tl.load(row).to(tl.pointer_type(tl.float32)),
@@ -27,6 +27,7 @@ def _operand(table: Value) -> tuple:
 
 @jit
 def _sound(amax: Value) -> Value:
+    """`scaling.sound_amaxes`: 0 for whatever cannot be an amax."""
     return tl.where((amax > 0) & (amax < float("inf")), amax, 0.0)
 
 
@@ -34,7 +35,7 @@ def _sound(amax: Value) -> Value:
 def _record(
     table: Value, amaxes: Value, LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr
 ) -> None:
-    """`probe.decode`, then `scaling.record`. It clears the probe, and gives the step's amax."""
+    """`probe.decode`, then `scaling.record`. It clears the probe's gradient, and writes the step's amax."""
     history, scale, initialized, probe = _operand(table)
     buckets = tl.arange(0, 1024)
     bits, current, predicted, known = tl.load(probe + buckets), tl.load(history), tl.load(scale), tl.load(initialized)
@@ -56,7 +57,7 @@ def _advance(
     table: Value, amaxes: Value, length: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`state.update.advance`."""
+    """`state.update.advance` in place: shift the history, and predict the next scale."""
     history, scale, initialized, _ = _operand(table)
     amax, parts = tl.load(amaxes + tl.program_id(0)), tl.cdiv(length, 256)
     if amax > 0:
@@ -77,7 +78,7 @@ def _foresee(
     table: Value, amaxes: Value, scales: Value, length: Value,
     LARGEST: tl.constexpr, HEADROOM: tl.constexpr, POWER_OF_TWO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """What the state would predict after `_advance`."""
+    """Write the scale that the state would predict after `_advance`."""
     history, scale, initialized, _ = _operand(table)
     amax = tl.load(amaxes + tl.program_id(0))
     largest = amax
@@ -112,7 +113,7 @@ def _launch_foresee(rule: Rule, table: Tensor, amaxes: Tensor, length: int) -> T
 
 
 def has_kernels(like: Tensor) -> bool:
-    """Whether `InPlace` can serve tensors on this one's device, right now."""
+    """Whether `InPlace` can update tensors on this tensor's device, which must be the current one."""
     return like.is_cuda and support.has_triton(like.device) and like.get_device() == compat.current_device()
 
 
@@ -122,10 +123,10 @@ def is_capturing() -> bool:
 
 
 class InPlace:
-    """Operands that share a rule and a device. Their tensors must be contiguous, and stay where they are."""
+    """Updates operands that share a rule and a device. Their tensors must be contiguous, and must not move."""
 
     def __init__(self, rule: Rule, leaves: list[list[Tensor]], probes: list[Tensor]) -> None:
-        """For each operand: its history, scale and flag, and its probe's cotangent."""
+        """`leaves` has three lists: the histories, the scales and the flags. `probes` has the probes' gradients."""
         rows = [[tensor.data_ptr() for tensor in own] for own in zip(*leaves, probes, strict=True)]
         table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=probes[0].is_cuda)
         self.table = table.to(probes[0].device, non_blocking=True)

@@ -6,7 +6,9 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from fp8func import tracing
 from fp8func.recipe import GEMMS, OPERANDS, Block, Recipe, as_recipe, family
 
 
@@ -20,10 +22,12 @@ class Hardware(NamedTuple):
 
 
 class Cell(NamedTuple):
+    """Some GPUs that have a GEMM, and the CUDA that it needs."""
+
     first: tuple[int, int]  # the range of compute capabilities
     last: tuple[int, int]
     cuda: tuple[int, int]  # the oldest CUDA release
-    cutlass: bool = False  # torch's own kernel, not cuBLAS; see `gemm._rowwise`
+    cutlass: bool = False  # torch runs its own kernel, not cuBLAS; see `_rowwise` in `gemm/scaled.py`
 
 
 # AMD is absent because MI300 computes in the fnuz formats, which hold other values.
@@ -45,7 +49,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _triton_release() -> tuple[int, ...]:
-    """Empty without Triton. Its distributions have several names, so only the module can tell."""
+    """Triton's version, or () without Triton. Its distributions have several names, so the module is asked."""
     try:
         return _release(importlib.import_module("triton").__version__)
     except ImportError:
@@ -84,8 +88,13 @@ def is_untested(device: torch.device) -> bool:
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
-    """Whether kernels that need no float8 hardware run there."""
+    """Whether the device runs those of our kernels that need no float8 hardware."""
     return hardware(device).triton and hardware(device).capability >= (8, 0)
+
+
+def can_launch(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether such a kernel can take these tensors. They must be symbols or plain, and the first must not be empty."""
+    return tracing.is_direct(first, *others) and has_triton(first.device) and first.numel() > 0
 
 
 @functools.cache

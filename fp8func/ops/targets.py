@@ -1,4 +1,4 @@
-"""A loss's small passes over its targets. In torch each is five to ten operators, which a short batch feels."""
+"""A loss's small passes over its targets. Each is one kernel, where torch's operators would take five to ten."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,10 @@ from fp8func.ops.spec import ceil_div
 from fp8func.ops.tiles import Value, jit, tl
 from fp8func.tracing import Buffer, dense
 
-_SAMPLE = 1024  # tokens from which a mean is estimated; any row would give the same softmax
+# A mean is estimated from about this many tokens. It need not be exact: subtracting any row leaves the same softmax.
+_SAMPLE = 1024
 _MEAN_COLUMNS = 32  # for each program
 _OUT_OF_RANGE = "a target is out of range: each must be a row of the weight, or ignore_index"
-
-
-def _has_kernel(emulate: bool, first: Tensor, *others: Tensor | None) -> bool:
-    return not emulate and tracing.is_direct(first, *others) and support.has_triton(first.device) and first.numel() > 0
 
 
 @jit(do_not_specialize=["tokens", "ignore_index"])
@@ -48,8 +45,8 @@ def _count_by_reference(ignore_index: int, target: Tensor) -> tuple[Tensor, ...]
 
 
 def count(target: Tensor, ignore_index: int, emulate: bool) -> tuple[Tensor, ...]:
-    """How many targets are not ignored, but at least 1; and the reciprocal of that."""
-    has_kernel = target.dtype == torch.int64 and _has_kernel(emulate, target)
+    """The number of targets that are not ignored, but at least 1; and the reciprocal of that number."""
+    has_kernel = target.dtype == torch.int64 and not emulate and support.can_launch(target)
     return (count_by_kernel if has_kernel else _count_by_reference)(ignore_index, target)
 
 
@@ -60,17 +57,18 @@ def _read_targets(
     target: Value, weight: Value, index: Value, counted: Value, shares: Value, is_valid: Value,
     tokens: Value, classes: Value, ignore_index: Value, weight_stride: Value,
 ) -> None:  # fmt: skip
-    strays = tl.zeros((4096,), tl.int32)
+    out_of_range = tl.zeros((4096,), tl.int32)
     for start in range(0, tokens, 4096):
         at = start + tl.arange(0, 4096)
         given = tl.load(target + at, at < tokens)
-        counts, nearest = (at < tokens) & (given != ignore_index), tl.minimum(tl.maximum(given, 0), classes - 1)
-        strays += (counts & (nearest != given)).to(tl.int32)
+        counts = (at < tokens) & (given != ignore_index)
+        nearest = tl.minimum(tl.maximum(given, 0), classes - 1)
+        out_of_range += (counts & (nearest != given)).to(tl.int32)
         share = counts.to(tl.float32) if weight is None else tl.load(weight + at * weight_stride, counts, 0.0)
         tl.store(index + at, nearest, at < tokens)
         tl.store(counted + at, counts, at < tokens)
         tl.store(shares + at, share, at < tokens)
-    tl.store(is_valid, tl.sum(strays) == 0)
+    tl.store(is_valid, tl.sum(out_of_range) == 0)
 
 
 def _read_layouts(target: Tensor) -> tuple[Buffer, ...]:
@@ -98,8 +96,12 @@ def _read_by_reference(ignore_index: int, target: Tensor, weight: Tensor | None,
 
 
 def read(target: Tensor, weight: Tensor | None, classes: int, ignore_index: int, emulate: bool) -> tuple[Tensor, ...]:
-    """For each target: itself, as int32 and in range; whether it is counted; and its `weight`, or 0 if it is not."""
-    has_kernel = target.dtype == torch.int64 and _has_kernel(emulate, target, weight)
+    """Check the targets, and return three vectors.
+
+    They hold each target as an int32 clamped to the classes, whether it is counted, and its `weight`. An ignored
+    target's weight is 0, and without `weight` that of the others is 1.
+    """
+    has_kernel = target.dtype == torch.int64 and not emulate and support.can_launch(target, weight)
     return (read_by_kernel if has_kernel else _read_by_reference)(ignore_index, target, weight, classes)
 
 
@@ -141,6 +143,6 @@ def _mean_by_reference(_: None, matrix: Tensor, index: Tensor | None, counted: T
 
 
 def mean_row(matrix: Tensor, index: Tensor | None, counted: Tensor, emulate: bool) -> Tensor:
-    """Over a sample of the counted tokens. Each has its own row of the matrix, or else the one that `index` names."""
-    has_kernel = _has_kernel(emulate, matrix, index, counted) and matrix.is_contiguous()
+    """The mean row of a sample of the counted tokens. Token `t` has row `t` of the matrix, or row `index[t]`."""
+    has_kernel = not emulate and support.can_launch(matrix, index, counted) and matrix.is_contiguous()
     return (mean_by_kernel if has_kernel else _mean_by_reference)(None, matrix, index, counted)

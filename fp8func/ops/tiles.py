@@ -1,4 +1,8 @@
-"""What kernels and producers share in Triton: the rules of `fp8func.scaling`, bit for bit, and a tile's memory."""
+"""Triton functions that the kernels share: the rules of `fp8func.scaling`, bit for bit, and loads and stores.
+
+In all kernels, `r` and `c` are the indices of a tile's rows and columns, and `m` is the `Matrix`. A *member* is one
+matrix of a batch.
+"""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +22,7 @@ Value: TypeAlias = tl.tensor
 
 
 class Tile(NamedTuple):
-    """How a launch cuts a matrix. Without columns, a tile holds whole rows."""
+    """How a launch cuts a matrix into tiles. If `columns` is 0, each tile holds whole rows."""
 
     rows: int
     columns: int
@@ -27,21 +31,21 @@ class Tile(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Inside a kernel, the matrix that it casts."""
+    """The sizes of the matrix that a kernel casts, and the numbers that its producer needs."""
 
     rows: Value
     columns: Value
     stride: Value
     padded_rows: Value
     padded_columns: Value
-    start: Value  # of this member of a batch, in the source
+    start: Value  # the offset of this member in the source
     eps: Value
     cap: Value
 
 
 @jit
 def follow(OVERLAP: tl.constexpr) -> None:
-    """On Hopper a kernel may launch while the one before it drains. It must then wait before it reads."""
+    """Wait for the kernel before this one. On Hopper a kernel may start while that one is still running."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -49,19 +53,20 @@ def follow(OVERLAP: tl.constexpr) -> None:
 
 @jit
 def place(tile: Value, m: Matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
-    """A tile's rows and columns."""
+    """The indices of a tile's rows and columns. Tiles are numbered row by row."""
     across = tl.cdiv(m.padded_columns, COLUMNS)
     return tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @jit
 def finite_or_nan(x: Value) -> Value:
-    """Infinities as NaN, which `tl.max` ignores and the float8 conversion keeps. A select costs registers."""
+    """Turn infinities into NaN, which `tl.max` ignores and a cast keeps. `tl.where` would take more registers."""
     return tl.fma(x, 0.0, x)
 
 
 @jit
 def prediction(scale: Value, initialized: Value) -> Value:
+    """The scale that a state predicts, or 0 if it has none between 2**-126 and 2**126."""
     bits = scale.to(tl.int32, bitcast=True)
     return tl.where((initialized != 0) & (bits >= 0x00800000) & (bits <= 0x7E800000), scale, 0.0)
 
@@ -73,7 +78,7 @@ def amax_of(x: Value, axis: tl.constexpr = None) -> Value:
 
 @jit
 def clamped(scale: Value) -> Value:
-    """Between 2**-126 and 2**126."""
+    """A non-negative scale, clamped to the range from 2**-126 to 2**126."""
     bits = tl.minimum(tl.maximum(scale.to(tl.int32, bitcast=True), 0x00800000), 0x7E800000)
     return bits.to(tl.float32, bitcast=True)
 
@@ -103,7 +108,7 @@ def to_float8(x: Value, inverse: Value, data: Value) -> Value:
 
 @jit
 def rounded(value: Value, like: Value) -> Value:
-    """As if stored where `like` points, which the unfused operators would do."""
+    """Round to the dtype that `like` points to, as unfused operators do when they store a result."""
     return value.to(like.dtype.element_ty).to(tl.float32)
 
 

@@ -1,6 +1,6 @@
-"""Where the GPU tests have not run, each kind of cast and GEMM first proves itself on a small case.
+"""On a GPU where the tests have not run, each kind of cast and GEMM is checked on a small case before its first use.
 
-A kind is a spec and its tensors' dtypes. Its case is made up from those, runs through the very function that was
+A kind is a spec and its tensors' dtypes. The case is made from those. It runs through the same function that was
 called, and is compared with the reference on the CPU.
 """
 
@@ -14,14 +14,16 @@ from torch import Tensor
 
 from fp8func import compat, tracing
 from fp8func.ops import support
+from fp8func.ops.spec import ceil_div
 from fp8func.recipe import TENSOR, Block, family
 from fp8func.state.types import tree
 
-# Neither is a whole number of tiles. A depth of three blocks of 128 shows blockwise scales in a wrong layout.
+# The sizes of a case. Neither is a whole number of tiles. The columns span three blocks of 128, which is enough to
+# expose blockwise scales in a wrong layout.
 ROWS, COLUMNS = 144, 272
 
-Case = Callable[[torch.device], tuple[list[Tensor], list[Tensor]]]  # what a device gives, and what it should
-outcomes: dict[Any, str | None] = {}  # by kind: what is wrong with it
+Case = Callable[[torch.device], tuple[list[Tensor], list[Tensor]]]  # gives a device's results, and the expected ones
+outcomes: dict[Any, str | None] = {}  # for each kind that was checked, its error message or None
 postponed: dict[Any, Callable[[], None]] = {}  # the checks that wait for the end of a graph capture
 _forced = False
 
@@ -42,8 +44,8 @@ def everywhere() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _aside(device: torch.device) -> Iterator[None]:
-    """Whatever the caller has switched on must neither change a check nor see it."""
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Switch off the caller's modes, autocast and sync warnings, which must neither change a check nor see it."""
     with contextlib.ExitStack() as stack, compat.without_dispatch_modes(), torch.no_grad(), torch.device("cpu"):
         for kind in {device.type, "cpu"}:
             stack.enter_context(torch.autocast(kind, enabled=False))
@@ -54,8 +56,9 @@ def _aside(device: torch.device) -> Iterator[None]:
 
 
 def _fault(case: Case, device: torch.device, tolerance: float) -> str | None:
+    """Run a case, and return what is wrong with it, or None."""
     try:
-        with _aside(device):
+        with _isolated(device):
             pairs = [(got.cpu().double(), wanted.double()) for got, wanted in zip(*case(device), strict=True)]
             errors = [(got - wanted).norm() / wanted.norm().clamp(min=1e-300) for got, wanted in pairs]
             worst = float(torch.stack(errors).max())
@@ -83,7 +86,7 @@ def once(kind: Any, case: Case, tolerance: float, what: str, block: Block, dtype
 
     def check() -> None:
         if key not in outcomes:
-            outcomes[key] = None  # the case itself comes here again
+            outcomes[key] = None  # the case calls `once` for this kind again, which must then do nothing
             try:
                 fault = _fault(case, device, tolerance)
             except BaseException:
@@ -103,7 +106,7 @@ def once(kind: Any, case: Case, tolerance: float, what: str, block: Block, dtype
         check()
     else:
         postponed[key] = check
-        if isinstance(like, tracing.Symbol):  # the next call must come here again
+        if isinstance(like, tracing.Symbol):  # a cached plan would skip the check in later calls
             like.trace.is_reusable = False
         warnings.warn(
             "fp8func cannot check its kernels on this untested GPU, torch or Triton during a graph capture; "
@@ -125,7 +128,8 @@ def moved(values: Any, device: torch.device) -> Any:
 
 
 def sample(*shape: int, seed: int = 0) -> Tensor:
-    """Magnitudes differ between rows and between blocks, since scales in a wrong layout raise no error."""
-    draw = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float32}
-    values, sizes = torch.randn(shape, **draw), torch.rand(*shape[:-1], -(-shape[-1] // 32), **draw)  # type: ignore[call-overload]
+    """Random values whose magnitudes differ between rows and blocks, so that misplaced scales change the result."""
+    draw: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float32}
+    values = torch.randn(shape, **draw)
+    sizes = torch.rand(*shape[:-1], ceil_div(shape[-1], 32), **draw)
     return values * (4**sizes / 2).repeat_interleave(32, -1)[..., : shape[-1]]

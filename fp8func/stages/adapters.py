@@ -50,13 +50,15 @@ def backward(
     grad_outputs: dict[int, Tensor],
     grad_input: Tensor | None,
 ) -> tuple[Tensor | None, tuple[AdapterGrads, ...]]:
-    """`grad_input` with the adapters' terms, and their own gradients. `grad_outputs` are by layer."""
+    """`grad_input` plus the adapters' terms, and the adapters' gradients. `grad_outputs` is keyed by layer."""
     matrix, grads = functools.cache(matrix), [AdapterGrads()] * len(saved)
     for i, grad_output in grad_outputs.items():
         if (own := saved[i]) is None:
             continue
-        (a, b, scaling), dtype, wanted = own.adapter, own.hidden.dtype, options.layers[i]
-        grad_output, grad_a, grad_b = grad_output.to(dtype), None, None
+        a, b, scaling = own.adapter
+        dtype, wanted = own.hidden.dtype, options.layers[i]
+        grad_output = grad_output.to(dtype)
+        grad_a = grad_b = None
         if wanted.grad_b:
             grad_b = low_rank.over_tokens(grad_output, own.hidden, scaling, b.dtype, transposed=False)
         if wanted.grad_a or grad_input is not None:

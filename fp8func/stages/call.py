@@ -14,7 +14,7 @@ def as_tokens(x: Tensor) -> Tensor:
 
 
 class Predictions(NamedTuple):
-    """A `LinearState` as the casts read it. grad_output's has no history: its amax leaves through the probe."""
+    """A `LinearState` as the casts read it. grad_output needs no history, since a probe reports its amax."""
 
     input_history: Tensor | None = None
     input_scale: Tensor | None = None
@@ -50,22 +50,22 @@ class Trainable(NamedTuple):
 
 
 class WeightShape(NamedTuple):
-    """Stands for a weight that is cast already, where nothing takes its gradient."""
+    """Stands for a weight that is cast already and needs no gradient."""
 
     shape: tuple[int, ...]
 
 
 class Layer(NamedTuple):
-    """One weight's share of a call."""
+    """One layer of a call: its tensors, its state and its options."""
 
-    weight: Tensor  # only the gradient's handle, if it is cast already
+    weight: Tensor  # if there is a `cast`, this only receives the gradient
     bias: Tensor | None
     probe: Tensor | None
     state: Predictions
     cast: Operand | None  # the weight, if it is cast already
     recipe: str  # Recipe.key
-    module: bool  # all amaxes leave through the probe, and the state is not renewed
-    recast: bool  # hold the weight for the backward pass, not a cast of it that FSDP could not free
+    module: bool  # as in a module, the probe reports all three amaxes, and no new state is returned
+    recast: bool  # the backward pass casts the weight again, since FSDP could not free a held cast
 
 
 class Adapter(NamedTuple):
@@ -92,8 +92,8 @@ class Loss(NamedTuple):
     mean: bool  # the sum is divided by the number of targets that are not ignored
     smoothing: float
     cap: float | None
-    classes: int | None = None  # only so many of a padded weight's rows count
-    z_loss: float = 0.0  # times the square of each counted token's log-sum-exp
+    classes: int | None = None  # only the first `classes` rows of a padded weight count
+    z_loss: float = 0.0  # the factor of each counted token's squared log-sum-exp, which is added to its loss
     is_known: bool = False  # the caller has each token's loss already, so the forward pass may give zeros
 
 
@@ -105,7 +105,9 @@ class Ranks(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Perhaps a norm, and then layers. With an activation, the last layer reads the others: `activation(first)`, or
+    """An optional norm, and then layers that read its result.
+
+    With an activation, the call is an MLP. The last layer then reads the others' outputs, as `activation(first)` or
     `activation(first) * second`.
 
     `norm` is "layer" for a LayerNorm, with an optional `gain` and `shift`; or "rms" for an RMSNorm, with an optional
@@ -113,8 +115,8 @@ class Call(NamedTuple):
 
     With a `loss`, the output is the cross-entropy of the one layer's logits and `target`, as a column.
 
-    With a `route`, each weight is a stack, and `x` has a row for each token or for each copy. So has the output: for
-    each copy from one layer; and for each token from an MLP, where `gain` holds the weights of a sum over its copies.
+    With a `route`, each weight is a stack, and `x` has a row for each token or for each copy of a token. A single layer
+    gives a row for each copy. An MLP gives a row for each token, which is the sum over its copies, weighted by `gain`.
     """
 
     x: Tensor
@@ -128,22 +130,22 @@ class Call(NamedTuple):
     route: Route | None = None
     norm: str = ""
     shift: Tensor | None = None
-    cast: Operand | None = None  # a plain input, if it is cast already. `x` is then only the gradient's handle.
-    scatter: Ranks | None = None  # those over which one plain layer's output is reduce-scattered
+    cast: Operand | None = None  # a plain input, if it is cast already. `x` then only receives the gradient.
+    scatter: Ranks | None = None  # the ranks over which one plain layer's output is reduce-scattered
     logits: Tensor | None = None  # the one layer's output, if it is known already. A loss then need not compute it.
-    adapters: Adapters = ()  # not with a loss or a route
-    gate_last: bool = False  # in the merged layer's output; not with a route
-    limit: float | None = None  # the merged layer's output is gpt-oss's: see `producers.clamped`. Only with a route.
+    adapters: Adapters = ()  # a call with a loss or a route has none
+    gate_last: bool = False  # the merged layer gives up first, and then the gate. Experts cannot have this.
+    limit: float | None = None  # the limit of gpt-oss's clamped activation, for experts only; see `producers.clamped`
 
     @property
     def producer(self) -> str:
-        """What computes the matrix that the first layers read."""
+        """The name of the producer that computes the matrix which the first layers read."""
         if self.norm:
             return f"{self.norm}_norm"
         return "plain" if self.gain is None or self.route is not None else "rms_norm"
 
     def source(self, picks: Tensor | None = None) -> Source:
-        """What the producer computes that from."""
+        """The tensors from which the producer computes that matrix."""
         return Source(self.x, self.gain, picks=picks, shift=self.shift)
 
 
@@ -158,7 +160,7 @@ class Gradients(NamedTuple):
     x: Tensor | None
     gain: Tensor | None
     layers: list[Trainable]
-    scale: Tensor | None = None  # the one that grad_output got, for second derivatives
+    scale: Tensor | None = None  # the scale of grad_output's cast, which second derivatives need
     shift: Tensor | None = None
     adapters: tuple[AdapterGrads, ...] = ()
 
@@ -173,7 +175,7 @@ class LayerOptions(NamedTuple):
     grad_bias: bool
     probed: bool
     adapted: bool
-    grad_a: bool  # for its adapter's matrices
+    grad_a: bool  # whether the adapter's matrix `a` needs a gradient
     grad_b: bool
 
     @property
@@ -188,7 +190,7 @@ class Options(NamedTuple):
     x_dtype: torch.dtype
     dtype: torch.dtype  # of the outputs
     autocast: bool
-    grad_input: bool  # for the input, or a norm's gain or shift
+    grad_input: bool  # whether the input, or a norm's gain or shift, needs a gradient
     producer: str
     eps: float
     activation: str
@@ -198,7 +200,7 @@ class Options(NamedTuple):
     partitioned: bool  # the compiler will split this graph into a forward and a backward one
     exact: bool  # hold the operands themselves, for derivatives that `higher_order` computes
     loss: Loss | None
-    routing: str  # with a route, whether `x` has a row for each of the "copies", or each token's is "shared"
+    routing: str  # "copies" if `x` has a row for each copy, "shared" if it has one for each token, "" without a route
     precast: bool = False  # whether the input is cast already
     scatter: Ranks | None = None
 

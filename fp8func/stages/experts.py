@@ -1,4 +1,4 @@
-"""The stage for experts: an ordinary stage over grouped operators, between the tokens and their slots."""
+"""The stage for experts. It runs `Linear` or `MLP` with grouped operators, on tokens sorted into their slots."""
 
 import math
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from fp8func.stages.stage import Grads, Operators, Stage
 class SavedExperts(NamedTuple):
     inner: Any
     route: Route
-    weights: Tensor | None  # of the copies
-    bias: Tensor | None  # the last layer's, which those weights multiply too
+    weights: Tensor | None  # the routing weight of each copy
+    bias: Tensor | None  # the last layer's bias. The routing weights multiply it too, so their gradient needs it.
 
 
 @tracing.step(lambda copies: tracing.dense(copies.shape, copies.dtype))
@@ -35,7 +35,7 @@ def _filled_slots(copies: Tensor) -> Tensor:
 
 
 def _sum_groups(route: Route, weights: Tensor | None, source: Source, dtype: torch.dtype) -> Tensor:
-    """A bias's gradient. Picked rows are the last layer's grad_output, and count by their slots' `weights`."""
+    """A bias's gradient. The last layer's grad_output comes as picked rows, which `weights` multiply."""
     if source.picks is None:
         return sum_rows(source.x, _filled_slots(route.copies), route.ends, None, dtype)
     return sum_rows(source.x, source.picks, route.ends, weights, dtype)
@@ -56,12 +56,15 @@ def weighted_sum(copies: Tensor, weights: Tensor, route: Route) -> Tensor:
     return (copies.unflatten(0, route.slots.shape) * factors).sum(1).to(copies.dtype)
 
 
-def _weighted(hidden: Operand, weights: Tensor, route: Route, least: float) -> tuple[Operand, Tensor]:
-    """An activation's cast, to be made again with each row times part of its weight; and the other parts.
+def _split_routing_weights(hidden: Operand, weights: Tensor, route: Route, least: float) -> tuple[Operand, Tensor]:
+    """Split the routing weights between the activation and grad_output, for the last layer's backward GEMMs.
 
-    If the weights entered grad_output whole, it could not be cast once for each token. If they entered the
-    activation whole, their spread would use up e4m3's range. So grad_output takes a power of two, down to `least`,
-    which rounds nothing. The weights' own gradient is the activation times its cotangent, so no output is held.
+    If the weights entered grad_output whole, it could not be cast once for each token. If they entered the activation
+    whole, their spread would use up e4m3's range. So grad_output takes a power of two, no smaller than `least`, which
+    causes no rounding, and the activation takes the rest.
+
+    It returns the activation, to be cast again with its part, and grad_output's factors. The routing weights' own
+    gradient is the activation times its cotangent, so the experts' outputs need not be held.
     """
     rest, factors, scale = split_weights(weights, route, hidden.scale, least)
     return hidden._replace(source=required(hidden.source)._replace(weight=rest), scale=scale), factors
@@ -92,7 +95,7 @@ class Experts(Stage[SavedExperts]):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.recipe = resolve(options.layers[-1].recipe)
-        # How much of grad_output's range, and of its product's, the weights may take.
+        # The routing weights' smallest factor. It uses up range in grad_output's cast, and in the GEMM's result.
         if (self.recipe.grad_output.block, self.recipe.grad_output.format) == (TENSOR, "e4m3"):
             self.least_factor = 1.0
         else:
@@ -115,12 +118,12 @@ class Experts(Stage[SavedExperts]):
 
     def products(self, grads: Grads, saved: SavedExperts, totals: Sequence[Trainable]) -> Gradients:
         inner, route, weights, bias = saved
-        picks = route.picks(weights is not None)
-        totals = [Trainable(probe=total.probe) for total in totals]  # the grouped GEMM cannot add
+        picks = route.picks(shared=weights is not None)  # an MLP's grad_output has one row for each token
+        totals = [Trainable(probe=total.probe) for total in totals]  # the grouped GEMM cannot add to a gradient
         if weights is None:
             grad_x, sums, layers, *_ = self._inner(route).products(grads, inner, totals, picks)
         else:
-            hidden, factors = _weighted(inner.down.x, weights, route, self.least_factor)
+            hidden, factors = _split_routing_weights(inner.down.x, weights, route, self.least_factor)
             inner = inner._replace(down=inner.down._replace(x=hidden))
             rest = required(required(hidden.source).weight)
             whole = _whole_weights(rest, factors) if self.options.layers[-1].grad_bias else None

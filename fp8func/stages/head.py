@@ -1,4 +1,4 @@
-"""The stage for a head and its cross-entropy. `chunks.py` has the mathematics, which is one operator."""
+"""The stage for a head and its cross-entropy. The mathematics is one operator, which `chunks.py` implements."""
 
 import functools
 from collections.abc import Sequence
@@ -9,10 +9,13 @@ from torch import Tensor
 
 from fp8func import compat, ops, scaling, tracing
 from fp8func.ops import Amaxes, CastSpec, Float8, Scales, Source, exact, library, required, targets
+from fp8func.ops.spec import dtype_name
 from fp8func.recipe import TENSOR, Block, Rule, resolve
 from fp8func.stages.call import Call, Gradients, Layer, Options, Renewed, Trainable
-from fp8func.stages.chunks import HeadResult, HeadSpec, blank_result, run_chunks
+from fp8func.stages.chunk_loss import HeadResult
+from fp8func.stages.chunks import blank_result, run_chunks
 from fp8func.stages.operands import record
+from fp8func.stages.sliced_head import HeadSpec
 from fp8func.stages.stage import Grads, Stage
 from fp8func.tracing import dense
 
@@ -45,7 +48,11 @@ _cross_entropy = library.define_gemm(
 
 
 class SavedHead(NamedTuple):
-    """A sum's gradients are known but for a factor. Those of each token's loss are computed from the call again."""
+    """Either the result or the call.
+
+    For a sum or a mean, the forward pass computes the gradients, and the backward pass only multiplies them by the
+    cotangent. With a loss for each token, the backward pass runs the call again.
+    """
 
     result: HeadResult | None
     call: Call | None
@@ -53,7 +60,10 @@ class SavedHead(NamedTuple):
 
 @tracing.step(lambda grad, factor, dtype: dense(grad.shape, dtype))
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """On a GPU, torch would round a factor without axes to the gradient's dtype first."""
+    """`grad * factor`, in place if nothing else will read `grad`.
+
+    The factor is given an axis, or on a GPU torch would round it to the gradient's dtype first.
+    """
     if not compat.is_plain(grad, factor):
         return (grad * factor[None]).to(dtype)
     is_spent = grad.dtype == dtype and not compat.keeps_graph()
@@ -85,7 +95,7 @@ def _times(amax: Tensor, factor: Tensor) -> Tensor:
 
 
 def _for_backward(call: Call) -> Call:
-    """Without the probe and the histories, which the backward pass does not read."""
+    """The call without the probe and the histories, which the backward pass does not read."""
     layer = call.layers[0]
     return call._replace(layers=(layer._replace(probe=None, state=layer.state.without_histories()),))
 
@@ -95,19 +105,23 @@ class Head(Stage[SavedHead]):
         super().__init__(options)
         self.layer, self.loss = options.layers[0], required(options.loss)
         self.recipe = resolve(self.layer.recipe)
+        # A weight that is cast already is read from its cast, unless a GEMM needs it in high precision.
         self.dequantizes = self.layer.precast and not {"output", "grad_input"} & set(self.recipe.high_precision)
-        dtype = torch.float32 if options.dtype == torch.float64 else options.dtype
-        self.forward_spec = HeadSpec(
-            self.layer.recipe, str(dtype).removeprefix("torch."), options.autocast, self.loss.ignore_index,
-            self.loss.smoothing, self.loss.cap, self.loss.classes, self.dequantizes, False, False, False,
-            self.loss.z_loss,
-        )  # fmt: skip
-        wanted = {
-            "grad_input": options.grad_input,
-            "grad_weight": self.layer.grad_weight,
-            "grad_bias": self.layer.grad_bias,
-        }
-        self.spec = self.forward_spec._replace(**wanted)  # type: ignore[arg-type]
+        self.spec = HeadSpec(
+            recipe=self.layer.recipe,
+            dtype=dtype_name(torch.float32 if options.dtype == torch.float64 else options.dtype),
+            autocast=options.autocast,
+            ignore_index=self.loss.ignore_index,
+            smoothing=self.loss.smoothing,
+            cap=self.loss.cap,
+            classes=self.loss.classes,
+            quantized=self.dequantizes,
+            grad_input=options.grad_input,
+            grad_weight=self.layer.grad_weight,
+            grad_bias=self.layer.grad_bias,
+            z_loss=self.loss.z_loss,
+        )
+        self.forward_spec = self.spec._replace(grad_input=False, grad_weight=False, grad_bias=False)
 
     def _weight(self, layer: Layer) -> Tensor:
         if layer.cast is None or not self.dequantizes:
@@ -119,7 +133,7 @@ class Head(Stage[SavedHead]):
         layer = call.layers[0]
         state = layer.state
         tensors = (call.x, self._weight(layer), call.logits, layer.bias, required(call.target), cotangent)
-        # The state knows the centred weight only if forward passes cast it.
+        # The state can predict the centred weight's scale only if that weight is cast in forward passes.
         known = self.loss.summed or "output" not in self.recipe.high_precision
         w_scales = state.weight if known and self.dequantizes == self.layer.precast else Scales()
         x_scales, w_scales = state.input._replace(history=None), w_scales._replace(history=None)
@@ -128,8 +142,9 @@ class Head(Stage[SavedHead]):
         return HeadResult(*_cross_entropy(library.as_text(spec), *tensors, *x_scales[1:], *w_scales[1:]))
 
     def _renewed(self, call: Call, result: HeadResult) -> Renewed:
-        """An operand that only the backward pass will cast is measured now, while the state can still take it."""
-        recipe, layer, x, w = self.recipe, call.layers[0], result.amaxes[0], result.amaxes[1]
+        """The new state. The backward pass returns none, so an operand that only it casts is measured here."""
+        recipe, layer = self.recipe, call.layers[0]
+        x, w = result.amaxes[0], result.amaxes[1]  # `record` takes an amax or a whole matrix
         if not (self.loss.summed and self.layer.grad_weight) and "grad_weight" not in recipe.high_precision:
             x = call.x
         if not self.loss.summed and "output" in recipe.high_precision and "grad_input" not in recipe.high_precision:
@@ -140,7 +155,7 @@ class Head(Stage[SavedHead]):
     def forward(self, call: Call) -> tuple[list[Tensor], list[Renewed], SavedHead]:
         if self.loss.is_known and self.layer.module:
             return [_zero_losses(call.x)], [Renewed(None, None)], SavedHead(None, _for_backward(call))
-        # A mean's cotangent is nearly always 1, and the gradients are then final as they are.
+        # A mean's divisor goes into the gradients now. Its cotangent is nearly always 1, so they then need no scaling.
         summed = self.loss.summed
         divisor = share = None
         if self.loss.mean:

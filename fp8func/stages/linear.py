@@ -35,7 +35,7 @@ from fp8func.stages.stage import PLAIN, Grads, Operators, Stage
 class SavedLayer(NamedTuple):
     w: Operand
     grad_output: Scales
-    outputs: int  # features
+    outputs: int  # the number of output features
     inputs: int
 
 
@@ -45,7 +45,7 @@ class SavedLinear(NamedTuple):
     adapters: tuple[lora.SavedAdapter | None, ...] = ()
 
 
-ByLayer = dict[int, Operand]  # the casts of grad_output, for the layers that have one
+ByLayer = dict[int, Operand]  # the casts of grad_output by layer. A layer whose output was not used has none.
 
 
 def cast_weights(works: Sequence[LayerWork], layers: Sequence[Layer]) -> list[Operand]:
@@ -55,7 +55,7 @@ def cast_weights(works: Sequence[LayerWork], layers: Sequence[Layer]) -> list[Op
 
 
 class Linear(Stage[SavedLinear]):
-    """A prologue, one cast of its result, and the layers that read that. Their outputs need not all be used."""
+    """A prologue, one cast of its result, and the layers that read the cast. Some outputs may get no gradient."""
 
     def __init__(self, options: Options, operators: Operators = PLAIN) -> None:
         super().__init__(options)
@@ -75,6 +75,7 @@ class Linear(Stage[SavedLinear]):
         adapters: Adapters,
         cast: Operand | None = None,
     ) -> tuple[list[Tensor], list[Renewed], SavedLinear]:
+        """The forward pass with weights that are cast already. `cast` is the input's cast, if that exists too."""
         x = self.input.cast(source, layers[0].state.input) if cast is None else cast._replace(source=source)
         renewed, saved = [], []
         for work, layer, w in zip(self.layers, layers, weights, strict=True):
@@ -99,7 +100,7 @@ class Linear(Stage[SavedLinear]):
         return run_products(self.operators, [work.output for work in self.layers], products)
 
     def _renewed_input(self, x: Operand, layer: Layer) -> Scales | None:
-        """Where the cast is not one layer's own, each records the amax in its own state."""
+        """A layer's new state for its input. If layers share the cast, each records the amax separately."""
         if self.options.layers[0].module or x.seen is None:
             return x.renewed
         return record(x.seen, self.input.spec.rule, layer.state.input, self.input.spec.emulate)
@@ -136,7 +137,7 @@ class Linear(Stage[SavedLinear]):
         return sum(2 * tokens * each.outputs * each.inputs * gemms[i] for i, each in enumerate(saved.layers))
 
     def gradient_call(self, i: int, spec: CastSpec, source: Source, saved: SavedLinear, total: Trainable) -> CastCall:
-        """The cast of a layer's grad_output also reports what the forward pass measured."""
+        """The cast of layer `i`'s grad_output. It also reports the amaxes that the forward pass measured."""
         layer = saved.layers[i]
         return cast_call(spec, source, layer.grad_output, Amaxes(saved.x.seen, layer.w.seen, total.probe))
 
@@ -174,7 +175,7 @@ class Linear(Stage[SavedLinear]):
     def _grad_weights(
         self, casts: ByLayer, tokens: int, saved: SavedLinear, totals: Sequence[Trainable]
     ) -> dict[int, Tensor]:
-        """By layer, but for those that were added to their totals."""
+        """The weights' gradients by layer, without those that were added to their totals."""
         trained = [i for i in casts if self.layers[i].options.grad_weight]
         if not trained:
             return {}
@@ -191,7 +192,7 @@ class Linear(Stage[SavedLinear]):
         return {i: grad for i, grad in zip(trained, grads, strict=True) if totals[i].weight is None}
 
     def _amaxes(self, i: int, g: Operand, saved: SavedLinear) -> Tensor | None:
-        """The probe's gradient. A module's forward pass has amaxes to report even if grad_output's cast has none."""
+        """The probe's gradient. A module must report its forward amaxes even if grad_output's cast reports none."""
         work, x_amax, w_amax = self.layers[i], saved.x.seen, saved.layers[i].w.seen
         is_reported = work.recipe.grad_output.kind == "delayed" and g.scale is not None
         if is_reported or not (work.options.probed and work.options.module) or (x_amax is None and w_amax is None):

@@ -22,7 +22,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = NO_AMAXES) -> CastCall:
-    """Only a delayed cast has an amax to report. It adds that to the probes' gradient, if it is given one."""
+    """A cast's arguments. Only a delayed cast reports its amax, by adding to `earlier.probes` if it has them."""
     report = spec.report if spec.rule.kind == "delayed" else ""
     if report == "probes" and earlier.probes is not None:
         return CastCall(spec._replace(report="added"), source, scales, earlier)
@@ -30,7 +30,7 @@ def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = 
 
 
 def run_cast(operators: Operators, call: CastCall, after: Tensor | None = None) -> Operand:
-    """An operand that no float8 GEMM reads is not cast."""
+    """Run a cast, unless no float8 GEMM reads the operand."""
     return operators.cast(*call, after) if call.spec.rows or call.spec.columns else Operand(source=call.source)
 
 
@@ -54,7 +54,10 @@ def sum_products(operators: Operators, specs: Sequence[Any], products: Sequence[
 
 
 def record(seen: Tensor, rule: Rule, scales: Scales, emulate: bool) -> Scales | None:
-    """A state after it has seen a matrix that is not cast, or an amax. That takes two launches, and torch twenty."""
+    """The state after it has seen an amax, or a matrix that is not cast.
+
+    This is a cast that writes no data. It takes two launches, where torch's operators take twenty.
+    """
     if scales.history is None:
         return None
     source = Source(seen if seen.ndim else seen.reshape(1, 1))
@@ -78,7 +81,7 @@ class ForwardOperand:
         self.options = options
         self.operators = operators
         self.needs_columns = needs_columns  # for a float8 GEMM of the backward pass
-        self.needs_source = needs_source  # for one in high precision, or for a prologue's gradient
+        self.needs_source = needs_source  # for a GEMM in high precision, or for a prologue's gradient
         self.precast = precast
         self.again = PRODUCERS[spec.producer].again
 
@@ -86,7 +89,7 @@ class ForwardOperand:
         spec = self.spec
         if not (self.again and spec.rule.block[1]):
             return run_cast(self.operators, cast_call(spec, source, scales))
-        # A tile of blocks holds no whole row, so the prologue's by-product takes a pass of its own.
+        # A norm's moments need whole rows, which a tile of blocks does not hold. So a separate pass measures them.
         measure = spec._replace(rule=Rule("dynamic", spec.rule.format), rows=False, report="")
         source = source._replace(moments=self.operators.cast(measure, source).byproduct)
         return run_cast(self.operators, cast_call(spec._replace(producer=self.again), source, scales))
@@ -108,14 +111,14 @@ class ForwardOperand:
         return Operand(rows, columns, cast.scale, cast.seen, source=source)
 
     def columns(self, saved: Operand, grad: Operand) -> Float8:
-        """The transposed cast. One that is made again waits for `grad`, so the compiler leaves it in this pass."""
+        """The transposed cast. If it is made again, it waits for `grad`, which keeps it in the backward pass."""
         after = required(grad.rows or grad.columns).scale if self.options.partitioned else None
         if (call := self._second_cast(saved)) is not None:
             return required(run_cast(self.operators, call, after).columns)
         return saved.columns or ops.transpose(required(saved.rows), self.spec.emulate, after)
 
     def _second_cast(self, saved: Operand) -> CastCall | None:
-        """The cast that gives the transpose, unless that was saved or comes from the saved rows' own bytes."""
+        """The cast that gives the transpose; or None if that was saved, or can be copied from the saved rows."""
         rule = self.spec.rule
         if saved.columns is not None or (saved.rows is not None and rule.block == TENSOR):
             return None
@@ -126,7 +129,10 @@ class ForwardOperand:
         return cast_call(spec, source, Scales(None, saved.scale))
 
     def with_fusable_columns(self, saved: Operand) -> Operand:
-        """A plain input's second cast, in torch's operators. The compiler fuses it with what recomputes the input."""
+        """Add a plain input's second cast, made by torch's operators.
+
+        The compiler can fuse those with the code that recomputes the input.
+        """
         is_plain = self.spec.producer == "plain" and self.spec.rule.block == TENSOR and not self.options.routing
         is_held = saved.columns is not None or self.precast
         if is_held or not (is_plain and self.needs_columns and self.options.partitioned):
@@ -173,11 +179,12 @@ class LayerWork:
 
 
 def shared_input(options: Options, layers: list[LayerWork], operators: Operators) -> ForwardOperand:
-    """The input of these layers, which scale it alike."""
+    """The input of layers that all scale it in the same way."""
     recipe, is_cast = layers[0].recipe, layers[0].output is not None
     needs_columns = any(layer.grad_weight is not None for layer in layers)
-    # A prologue's result is computed again in the backward pass. So is any other input that the compiler can recompute:
-    # its second cast then fuses with that, and neither is held. Tokens are smaller than a cast of all their copies.
+    # In three cases the transposed cast is made in the backward pass, and not held. A prologue's source is held anyway.
+    # The compiler can fuse the cast with its recomputation of the input, and then holds neither. And the tokens of
+    # experts take less memory than a cast of all their copies.
     has_prologue = options.producer != "plain"
     fuses = options.partitioned and recipe.input.block == TENSOR and not options.routing
     is_cast_again = is_cast and (has_prologue or fuses or options.routing == "shared")
@@ -206,5 +213,5 @@ def _transposed_cast(x: Tensor, scale: Tensor, rule: Rule) -> Float8:
         # Arithmetic on the bits forces the rounding; this one changes only the sign of a negative zero.
         bits = x.view(torch.int16)
         x = torch.where(bits == -0x8000, 0, bits).view(x.dtype)
-    data = scaling.to_float8(x, scale, rule).view(torch.uint8)  # it may be held, and `scan` cannot stack float8
+    data = scaling.to_float8(x, scale, rule).view(torch.uint8)  # as bytes, because `scan` cannot stack float8
     return Float8(pad(data.mT, round_up(x.shape[1], 16), round_up(x.shape[0], 16)).contiguous(), scale)

@@ -15,7 +15,7 @@ Grads = Sequence[Tensor | None]
 
 
 class Operators(NamedTuple):
-    """Those in which experts differ from a plain layer."""
+    """The operators that experts replace with grouped ones."""
 
     cast: Callable[..., Operand] = ops.cast
     matmul: Callable[..., Tensor] = ops.matmul
@@ -27,9 +27,9 @@ PLAIN = Operators()
 
 
 class Stage(Generic[Saved]):
-    """Both passes of a call, on matrices of tokens. `Saved` is a tree of tuples: what the backward pass needs.
+    """Both passes of a call, on matrices of tokens. `Saved` is a tree of tuples, with what the backward pass needs.
 
-    Its tensors may be symbols, so it does nothing with them but call operators and take views.
+    A stage's tensors may be symbols, so it may only pass them to operators and take views of them.
     """
 
     def __init__(self, options: Options) -> None:
@@ -40,15 +40,15 @@ class Stage(Generic[Saved]):
         raise NotImplementedError
 
     def backward(self, grads: Grads, saved: Saved, totals: Sequence[Trainable] | None = None) -> Gradients:
-        """`totals` are gradients so far, to which a stage may add in place. It then returns None for those.
+        """The backward pass has three parts. The compiler can fuse the first and the last with other code.
 
-        The first and the last of these three parts are the ones that the compiler can fuse with other code.
+        `totals` are gradients so far, to which a stage may add in place. It then returns None for those gradients.
         """
         saved = self.recast_input(saved)
         return self.through_prologue(self.products(grads, saved, totals or no_totals(self.options)), saved)
 
     def recast_input(self, saved: Saved) -> Saved:
-        """Add the input's transposed cast, if that is left to the compiler."""
+        """Add the input's transposed cast to `saved`, if torch's operators make it so that it can be fused."""
         return saved
 
     def products(self, grads: Grads, saved: Saved, totals: Sequence[Trainable]) -> Gradients:
@@ -56,10 +56,11 @@ class Stage(Generic[Saved]):
         raise NotImplementedError
 
     def through_prologue(self, gradients: Gradients, saved: Saved) -> Gradients:
+        """Turn the gradient of the prologue's result into those of the input, the gain and the shift."""
         return gradients
 
     def backward_flops(self, tokens: int, saved: Saved) -> int:
-        """Those of `products`, given a shape in place of each tensor."""
+        """The FLOPs of `products`. In `saved`, each tensor has been replaced by its shape."""
         raise NotImplementedError
 
 

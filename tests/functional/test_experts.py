@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fp8func
 from fp8func import Dynamic, Recipe
 from fp8func.recipe import GEMMS
-from fp8func.stages import mlp
+from fp8func.stages import activation
 from tests import oracles
 from tests.functional.layer import MIXED, PRESETS, integers
 from tests.helpers import assert_identical, error
@@ -148,7 +148,7 @@ def test_experts_in_every_recipe(device, name):
 @pytest.mark.parametrize("name", ["rowwise", "blockwise"])
 @pytest.mark.parametrize("trained", [(0, 1, 2, 3), (0,), (0, 2), (1, 3)], ids=str)
 def test_scales_for_rows_and_blocks_need_no_stored_gradient_of_the_activation(device, name, trained, monkeypatch):
-    monkeypatch.setattr(mlp, "produce_with_sums", None)
+    monkeypatch.setattr(activation, "produce_with_sums", None)
     leaves, index, g = layer(device, torch.bfloat16, hidden=256)
     expected = differentiate(lambda *own: looped_experts(*own, index), g, *(leaf.double() for leaf in leaves))
     wanted = [leaves[i].requires_grad_() for i in trained]

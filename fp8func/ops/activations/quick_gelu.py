@@ -8,7 +8,7 @@ from fp8func.ops.tiles import Value, jit, tl  # noqa: F401 - Triton's interprete
 
 
 def _widened(x: Tensor) -> Tensor:
-    """The result is rounded once, as that of torch's own activations is."""
+    """Compute in at least float32, so that the result is rounded only once, as in torch's own activations."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -1,4 +1,4 @@
-"""Queries, keys and values, as (batch, heads, length, width)."""
+"""What the kernels share about queries, keys and values, whose shape is (batch, heads, length, width)."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,11 @@ from fp8func.ops.tiles import Value, jit, tl
 from fp8func.tracing import Buffer
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-ELEMENTS = 1024  # in a tile
+ELEMENTS = 1024  # the number in one tile
 
 
 def suits_kernels(x: Tensor) -> bool:
-    if not isinstance(x, tracing.Symbol):  # such as a tensor without memory
+    if not isinstance(x, tracing.Symbol):  # the tracer makes no symbol of a tensor without memory, for example
         return False
     return x.ndim == 4 and x.dtype in _DTYPES and support.has_triton(x.device) and x.shape[3] <= ELEMENTS
 
@@ -24,7 +24,7 @@ def is_by_token(x: Tensor) -> bool:
 
 
 def layout(shape: tuple[int, ...], dtype: torch.dtype, by_token: bool) -> Buffer:
-    """Contiguous, unless it is by token."""
+    """A layout with each token's heads side by side if `by_token`, and otherwise a contiguous one."""
     _, heads, length, width = shape
     if by_token:
         return Buffer(shape, (length * heads * width, width, heads * width, 1), dtype)
@@ -40,4 +40,5 @@ def rows_of(tile: Value, length: Value, HEADS: tl.constexpr, ROWS: tl.constexpr)
 
 @jit
 def places(strides: Value, batch: Value, head: Value, position: Value, c: Value) -> Value:
+    """The offsets of a tile's elements in a tensor with these strides."""
     return (batch * strides[0] + head * strides[1] + position * strides[2])[:, None] + c[None, :] * strides[3]

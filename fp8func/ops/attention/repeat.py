@@ -1,4 +1,4 @@
-"""Give each query its own head of keys and values, and all three one dtype, in one launch."""
+"""Repeat the heads of keys and values to match the queries', and convert all three to one dtype, in one launch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from fp8func.ops.launch import launch
 from fp8func.ops.spec import ceil_div, power_of_two_from
 from fp8func.ops.tiles import Value, jit, tl
 
-_ELEMENTS = 4 * heads.ELEMENTS  # in a tile
+_ELEMENTS = 4 * heads.ELEMENTS  # the number in one tile
 
 
 class Target(NamedTuple):
-    """What is to be made of one tensor."""
+    """The number of heads, the dtype and the layout that one tensor is to get."""
 
     heads: int
     dtype: torch.dtype
@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
 
 def reference(x: Tensor, target: Target) -> Tensor:
-    """With more heads than `x`, each is repeated. With fewer, neighbours are added up, as their gradients must be."""
+    """Repeat each head to get more heads. To get fewer, add up neighbouring heads, which is the backward pass."""
     if target.heads >= x.shape[1]:
         return x.repeat_interleave(target.heads // x.shape[1], 1).to(target.dtype)
     return x.unflatten(1, (target.heads, -1)).sum(2, dtype=torch.float32).to(target.dtype)
@@ -36,7 +36,7 @@ def _regroup(
     x: Value, x_strides: Value, out: Value, out_strides: Value, batches: Value, length: Value,
     X_HEADS: tl.constexpr, OUT_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All but the sizes are tuples, with an entry for each tensor."""
+    """The pointers, the strides and the numbers of heads are tuples, with an entry for each tensor."""
     tile, c = tl.program_id(0), tl.arange(0, COLUMNS)
     for i in tl.static_range(len(x)):
         tiles = tl.cdiv(batches * length * OUT_HEADS[i], ROWS)
@@ -62,7 +62,7 @@ def _suits(x: Tensor, first: Tensor, target: Target) -> bool:
 
 @tracing.planned
 def _by_kernel(targets: tuple[Target, ...], given: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Target, ...]] | None:
-    """The new tensors, and the targets that lead back to the given ones; or None, if the kernel does not take them."""
+    """The new tensors, and the targets for their gradients; or None, if the kernel does not take the tensors."""
     if not all(_suits(x, given[0], target) for x, target in zip(given, targets, strict=True)):
         return None
     batches, length, width = given[0].shape[0], given[0].shape[2], int(given[0].shape[3])
@@ -80,7 +80,7 @@ def _by_kernel(targets: tuple[Target, ...], given: Sequence[Tensor]) -> tuple[li
 
 
 class _Attach(torch.autograd.Function):
-    """Ties the new tensors, which are computed already, to the given ones."""
+    """Connects the new tensors, which are computed already, to the given ones in autograd's graph."""
 
     @staticmethod
     def forward(ctx: Any, outcome: tuple[list[Tensor], tuple[Target, ...]], *given: Tensor) -> tuple[Tensor, ...]:
@@ -103,6 +103,6 @@ _attach = compat.eager_apply(_Attach)
 
 
 def repeat_heads(given: tuple[Tensor, ...], targets: tuple[Target, ...]) -> tuple[Tensor, ...] | None:
-    """`reference` of each; or None, if the kernel does not take such tensors."""
+    """`reference` of each tensor and its target; or None, if the kernel does not take such tensors."""
     outcome = _by_kernel(targets, given)
     return None if outcome is None else _attach(outcome, *given)

@@ -74,9 +74,9 @@ def _suits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if not heads.suits_kernels(x) or cos.ndim != 3:
         return False
     batches, _, length, width = x.shape
-    tables = cos.shape == sin.shape and cos.shape[1:] == (length, width) and cos.shape[0] in (1, batches)
-    alike = cos.dtype == sin.dtype and cos.dtype in (x.dtype, torch.float32) and x.device == cos.device == sin.device
-    return tables and alike and width % 2 == 0
+    shapes_fit = cos.shape == sin.shape and cos.shape[1:] == (length, width) and cos.shape[0] in (1, batches)
+    dtypes_fit = cos.dtype == sin.dtype and cos.dtype in (x.dtype, torch.float32)
+    return shapes_fit and dtypes_fit and x.device == cos.device == sin.device and width % 2 == 0
 
 
 def _launch_rotation(given: Pair, layouts: list[Buffer], cos: Tensor, sin: Tensor, backward: bool) -> Pair:
@@ -97,7 +97,7 @@ def _launch_rotation(given: Pair, layouts: list[Buffer], cos: Tensor, sin: Tenso
 
 
 class _Inputs(NamedTuple):
-    """What the gradients must look like."""
+    """The dtypes and layouts of the queries and keys, which their gradients get too."""
 
     dtypes: tuple[torch.dtype, torch.dtype]
     by_token: tuple[bool, bool]
@@ -116,23 +116,24 @@ def _forward(_: None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[P
 
 @tracing.planned
 def _backward(inputs: _Inputs, grads: Pair, cos: Tensor, sin: Tensor) -> Pair:
-    """Each gradient gets its input's layout, in which the layer before reads it without a copy."""
+    """Each gradient gets its input's layout, so that the preceding layer reads it without a copy."""
     layouts = [heads.layout(grads[i].shape, inputs.dtypes[i], inputs.by_token[i]) for i in range(2)]
     return _launch_rotation(grads, layouts, cos, sin, True)
 
 
 class _Attach(torch.autograd.Function):
-    """Ties rotated tensors, which are computed already, to the queries and keys."""
+    """Connects the rotated tensors, which are computed already, to the queries and keys in autograd's graph."""
 
     @staticmethod
     def forward(ctx: Any, outcome: tuple[Pair, _Inputs], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
         rotated, ctx.inputs = outcome
         ctx.set_materialize_grads(False)
-        ctx.tables = (cos, sin) if compat.has_saved_tensor_hooks() else None  # all layers share them: nothing to free
+        # The tables bypass a checkpoint's or an offloader's hooks. All layers share them, so those could free nothing.
+        ctx.tables = (cos, sin) if compat.has_saved_tensor_hooks() else None
         if ctx.tables is None:
             ctx.save_for_backward(cos, sin)
         if q.requires_grad != k.requires_grad:
-            ctx.mark_non_differentiable(rotated[q.requires_grad])
+            ctx.mark_non_differentiable(rotated[1 if q.requires_grad else 0])
         return rotated
 
     @staticmethod
@@ -141,9 +142,9 @@ class _Attach(torch.autograd.Function):
         has_both = grads[0] is not None and grads[1] is not None
         if has_both and not torch.is_grad_enabled() and compat.is_direct(*grads):
             return None, *_backward(ctx.inputs, grads, cos, sin), None, None
-        back = -sin.roll(sin.shape[-1] // 2, -1)
+        backward_sin = -sin.roll(sin.shape[-1] // 2, -1)
         q_grad, k_grad = (
-            None if grad is None else reference(grad, cos, back).to(dtype)
+            None if grad is None else reference(grad, cos, backward_sin).to(dtype)
             for grad, dtype in zip(grads, ctx.inputs.dtypes, strict=True)
         )
         return None, q_grad, k_grad, None, None
@@ -153,6 +154,6 @@ _attach = compat.eager_apply(_Attach)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair | None:
-    """`reference` of both; or None, if the kernel does not take such tensors."""
+    """`reference` of the queries and of the keys; or None, if the kernel does not take such tensors."""
     outcome = _forward(None, q, k, cos, sin)
     return None if outcome is None else _attach(outcome, q, k, cos, sin)

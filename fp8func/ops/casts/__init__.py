@@ -1,1 +1,1 @@
-"""Casts to float8. `operators.py` is the way in, and chooses between the kernels and `reference.py`."""
+"""Casts to float8. Stages call `operators.py`, which chooses between the kernels and `reference.py`."""

@@ -22,6 +22,7 @@ _TOLERANCE = 0.04
 
 
 def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, ...]) -> tuple[Source, Scales, Amaxes]:
+    """Sample arguments for a cast. `dtypes` has an entry for each of their fields, which is None if it is absent."""
     producer, one = PRODUCERS[spec.producer], torch.ones(batch)
     # Parts that lie side by side must be whole blocks.
     columns = round_up(COLUMNS, alignment(spec.rule.block)) if producer.writes > 1 else COLUMNS
@@ -35,12 +36,15 @@ def _cast_arguments(spec: CastSpec, batch: tuple[int, ...], dtypes: tuple[Any, .
         shift=verify.sample(COLUMNS, seed=3),
     )  # fmt: skip
     scale = scaling.scale_of(scaling.block_amax(x, TENSOR), spec.rule)
-    every: Any = (*source, *Scales(torch.zeros(*batch, 4), scale, one), *Amaxes(one, 3 * one, torch.zeros(3, BUCKETS)))
+    scales = Scales(torch.zeros(*batch, 4), scale, one)
+    earlier = Amaxes(one, 3 * one, torch.zeros(3, BUCKETS))
+    every: Any = (*source, *scales, *earlier)
     given: Any = iter([None if dtype is None else each.to(dtype) for each, dtype in zip(every, dtypes, strict=True)])
     return tuple(cls(*[next(given) for _ in cls._fields]) for cls in (Source, Scales, Amaxes))  # type: ignore[return-value]
 
 
 def _cast_values(spec: CastSpec, buffers: dict[str, Tensor]) -> list[Tensor]:
+    """A cast's buffers as values to compare. Rowwise and blockwise data are dequantized, and probes are summed."""
     buffers = dict(sorted(verify.moved(buffers, torch.device("cpu")).items()))
     for name, scale in (("data", "scale"), ("data_t", "scale_t"), ("byproduct", "byproduct_scale")):
         if spec.rule.block != TENSOR and scale in buffers:

@@ -27,7 +27,7 @@ def _add_parts(
 
 
 def add_parts(parts: Tensor | None, sums: Tensor | None) -> None:
-    """Write `parts.sum(0)` to `sums`, if any are wanted. Both are symbols."""
+    """Write `parts.sum(0)` to `sums`, which must both be symbols. It does nothing if `parts` is None."""
     if parts is None:
         return
     count, columns = parts.shape
@@ -44,5 +44,5 @@ def store_part(part: Value, value: Value, c: Value, columns: Value) -> None:
 
 
 def empty_parts(sums: Tensor | None, count: int) -> Tensor | None:
-    """Room for the parts of these sums, if any are wanted. In each part, a batch's members lie side by side."""
+    """Allocate `count` parts for `sums`, unless that is None. In each part, a batch's members lie side by side."""
     return None if sums is None else tracing.empty("parts", tracing.dense((count, sums.numel())), sums)

@@ -1,6 +1,6 @@
-"""The gradients of an MLP's gate and of its up layer, cast in one pass over the three tensors that they come from.
+"""The gradients of an MLP's gate and up layers, cast in one pass over gate, up and the activation's cotangent.
 
-Each has its own state and its usual guard, and gets the bytes that a cast of its own would give it.
+Each gradient has its own state and its own guard, and gets the bytes that a separate cast would give it.
 """
 
 from torch import Tensor
@@ -50,7 +50,8 @@ def cast_gated(specs: tuple[CastSpec, CastSpec], gate: Arguments, up: Arguments)
     source = Source._make(map(aligned, gate[0]))
     sources = source, Source(source.x, up=source.grad)
     grid = Grid(specs[0], source, _TILE)
-    gate_out, up_out = outs = [allocate(buffers_for(spec, source.shape, 0), source.x) for spec in specs]
+    outs = [allocate(buffers_for(spec, source.shape, 0), source.x) for spec in specs]
+    gate_out, up_out = outs
     amaxes = [tracing.empty("amaxes", tracing.dense((grid.tiles,)), source.x) for _ in specs]
     parts = [grid.parts_for(out) for out in outs]
     grid.launch(

@@ -18,9 +18,9 @@ def _padded(stack: Tensor, height: int) -> Tensor:
 def cast_stack(
     spec: CastSpec, source: Source, scales: Scales = NO_SCALES, earlier: Amaxes = NO_AMAXES, after: Tensor | None = None
 ) -> Operand:
-    """A tensorwise cast gives all the matrices one scale, by taking them for one tall matrix."""
+    """Cast a stack of matrices. A tensorwise cast treats them as one tall matrix, so they share one scale."""
     stack = source.x
-    if stack.stride(1) == 1 and stack.stride(2) != 1:  # a transposed stack is its own other layout
+    if stack.stride(1) == 1 and stack.stride(2) != 1:  # for a transposed view, cast its base and swap the layouts
         cast = cast_stack(spec._replace(rows=spec.columns, columns=spec.rows), Source(stack.mT), scales, earlier, after)
         return cast._replace(rows=cast.columns, columns=cast.rows, source=source)
     if spec.rule.block != TENSOR:
@@ -44,15 +44,16 @@ def cast(
     earlier: Amaxes = NO_AMAXES,
     after: Tensor | None = None,
 ) -> Operand:
+    """`operators.cast` for experts. If the source has `picks`, its rows are gathered into the route's slots."""
     if source.picks is None:
         return (cast_stack if source.x.ndim == 3 else operators.cast)(spec, source, scales, earlier, after)
     if spec.rule.block != TENSOR or not route.is_shared(source.x):
         return operators.cast(spec._replace(producer="gathered"), source, scales, earlier, after)
-    # A token is cast once. Its bytes then go to its slots through a cast whose scale is 1.
+    # Each token is cast once. A second cast, whose scale is 1, then copies its bytes to its slots.
     once = operators.cast(spec._replace(rows=True, columns=False), Source(source.x), scales, earlier, after)
     data, scale = required(once.rows)
-    same = Rule("static", spec.rule.format, amax=spec.rule.largest)
-    copying = CastSpec(same, spec.rows, spec.columns, emulate=spec.emulate, producer="gathered")
+    unit_scale = Rule("static", spec.rule.format, amax=spec.rule.largest)
+    copying = CastSpec(unit_scale, spec.rows, spec.columns, emulate=spec.emulate, producer="gathered")
     rows, columns, *_ = operators.cast(copying, source._replace(x=data))
     return once._replace(
         rows=rows and Float8(rows.data, scale), columns=columns and Float8(columns.data, scale), source=source

@@ -88,8 +88,9 @@ def tensorwise_grid(spec: CastSpec, source: Source) -> Grid:
         return Grid(spec, source, TILES["activated_grad with sums"])
     layouts = "both layouts" if spec.rows and spec.columns else "columns" if spec.columns else "rows"
     # An activation's own tile has few rows, so a transposed store of it would write only short runs of bytes.
-    is_activation = spec.producer in ("activated", "merged", "flipped", "clamped")
-    producer_tile = None if spec.columns and is_activation else PRODUCERS[spec.producer].tile
+    producer = PRODUCERS[spec.producer]
+    is_activation = producer.gradients is not None
+    producer_tile = None if spec.columns and is_activation else producer.tile
     return Grid(spec, source, producer_tile or TILES["dynamic" if spec.rule.kind == "dynamic" else layouts])
 
 

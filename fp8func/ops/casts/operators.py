@@ -43,7 +43,7 @@ def _spec(text: str) -> CastSpec:
 
 
 class CastCall(NamedTuple):
-    """One cast's arguments. A registered operator takes them flat, and gives its buffers sorted by name."""
+    """One cast's arguments. A registered operator takes them as a flat list, and returns buffers sorted by name."""
 
     spec: CastSpec
     source: Source
@@ -73,11 +73,14 @@ class CastCall(NamedTuple):
             return launches.cast(*self)
         if isinstance(self.source.x, Tensor):
             return reference.cast(*self)
-        tracing.call(_fill_by_reference, *self, out := self.blank())
+        out = self.blank()
+        tracing.call(_fill_by_reference, *self, out)
         return out
 
     def operand(self, made: Buffers) -> Operand:
+        """The cast's result, from its buffers."""
         rule = self.spec.rule
+        # A tensorwise cast has one scale for both layouts.
         shared = self.scales.scale if rule.kind == "given" else made["scale"] if rule.block == TENSOR else None
         rows, columns = (
             Float8(made[data], made[scale] if shared is None else shared) if data in made else None
@@ -140,7 +143,7 @@ _cast_gated = library.define(
 
 
 def cast_gated(gate: CastCall, up: CastCall) -> list[Operand]:
-    """The delayed casts of a gate's gradient and of up's, each in both layouts, in one pass where that can be."""
+    """The delayed casts of the gradients of gate and up, each in both layouts. They share one pass if they can."""
     if gate.is_direct() and up.is_direct():
         made = _run_gated(gate, up)
     else:

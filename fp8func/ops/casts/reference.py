@@ -14,7 +14,8 @@ from fp8func.recipe import MX, TENSOR, Rule
 
 def _cast_blocks(x: Tensor, rule: Rule, out: Float8) -> None:
     x = F.pad(x, (0, out.data.shape[-1] - x.shape[-1], 0, out.data.shape[-2] - x.shape[-2]))
-    scales = scaling.scale_of(amax := scaling.block_amax(x, rule.block), rule)
+    amax = scaling.block_amax(x, rule.block)
+    scales = scaling.scale_of(amax, rule)
     out.data.copy_(scaling.to_float8(x, scaling.spread(scales, rule.block, x.shape), rule))
     if rule.block == MX:  # a block of zeros has the exponent 0, as padding has in other libraries
         out.scale.copy_(scaling.packed(scales * (amax > 0)))
@@ -57,7 +58,7 @@ def cast(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes) -> dic
     elif byproduct is not None:
         values["byproduct"] = byproduct
     if sums := PRODUCERS[spec.producer].sums:
-        values["sums"] = sums[0](source, spec)
+        values["sums"] = sums.reference(source, spec)
     if spec.column_sums:
         values["column_sums"] = x.sum(-2, dtype=out["column_sums"].dtype)
     if spec.rule.block == TENSOR:

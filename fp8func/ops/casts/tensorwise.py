@@ -1,8 +1,8 @@
-"""Casts with one scale: a first pass that measures and, if it has a scale, casts; then the guard.
+"""Casts with one scale. A first pass measures the amax, and casts if it has a scale. The guard checks that scale.
 
-Each program of the first pass writes its own amax, and each of the guard's reduces them all. That needs no
-atomics and no zeroed buffer, so a delayed cast is two launches, the state's update included. Only the
-first pass writes by-products and sums columns.
+Each program of the first pass writes its own amax, and each program of the guard reduces them all. That needs no
+atomics and no zeroed buffer, so a delayed cast is two launches, the state's update included. Only the first pass writes
+by-products and sums columns.
 """
 
 from fp8func.ops.casts.column_sums import store_part
@@ -28,8 +28,11 @@ from fp8func.ops.values import Source
 
 
 @jit
-def _whose(programs: Value, first_program: Value) -> tuple:
-    """This program's member of a batch, and its place among that member's. Other casts may come first in the launch."""
+def _member_and_program(programs: Value, first_program: Value) -> tuple:
+    """Which member of a batch this program works on, and its index among that member's programs.
+
+    In a joint launch, the programs before `first_program` belong to other casts.
+    """
     index = tl.program_id(0) if first_program is None else tl.program_id(0) - first_program
     return (index // programs).to(tl.int64), index % programs
 
@@ -43,11 +46,11 @@ def _cast_tile(
     """Produce one tile, cast it if `write`, sum its columns if there are `parts`, and return its amax."""
     r, c = place(tile, m, ROWS, COLUMNS)
     values = PRODUCE(source, byproduct, r, c, m, FORWARD, BACKWARD)
-    if parts is not None:  # after the stores, this would take more registers
+    if parts is not None:  # this comes before the stores, where it takes fewer registers
         part = parts + (tile // tl.cdiv(m.padded_columns, COLUMNS)).to(tl.int64) * parts_stride
         for i in tl.static_range(len(values)):
             store_part(part + i * m.columns, values[i], c, m.columns)
-    if len(values) == 2:  # side by side, and as rows only
+    if len(values) == 2:  # two parts side by side, which are never cast transposed
         if write:
             targets, mask = data + offsets(r, c, 2 * m.columns), inside(r, c, m.padded_rows, m.columns)
             tl.store(targets, to_float8(values[0], inverse, data), mask)
@@ -73,7 +76,7 @@ def first_pass(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr, first_program: Value,
 ) -> None:  # fmt: skip
     follow(OVERLAP)
-    member, program = _whose(programs, first_program)
+    member, program = _member_and_program(programs, first_program)
     m = Matrix(rows, columns, stride, padded_rows, padded_columns, member * rows * stride, eps, cap)
     if data is not None:
         data += member * padded_rows * padded_columns
@@ -120,6 +123,7 @@ def _add_to_probe(probe: Value, amax: Value) -> None:
 
 @jit
 def _report(seen: Value, member: Value, amax: Value, input_amax: Value, weight_amax: Value, HOW: tl.constexpr) -> None:
+    """Write the amax to `seen`, in the way that `CastSpec.report` names."""
     if HOW == "amax":
         tl.store(seen + member, amax)
     if HOW == "probe":
@@ -139,6 +143,7 @@ def _report(seen: Value, member: Value, amax: Value, input_amax: Value, weight_a
 
 @jit
 def _renew_history(history: Value, next_history: Value, length: Value, amax: Value) -> None:
+    """Copy a history. Slot 0 takes `amax`, unless it holds a larger finite value."""
     for start in range(0, length, 256):
         slots = start + tl.arange(0, 256)
         old = tl.load(history + slots, slots < length)
@@ -160,9 +165,12 @@ def guard(
     REPORT: tl.constexpr, PRODUCE: tl.constexpr, FORWARD: tl.constexpr, BACKWARD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr, first_program: Value,
 ) -> None:  # fmt: skip
-    """Settle the scale, and cast with it unless the first pass already did. A SLACK of None trusts it blindly."""
+    """Choose the final scale, and cast with it unless the first pass did so already.
+
+    If SLACK is None, a state's prediction is used without being checked against the amax.
+    """
     follow(OVERLAP)
-    member, program = _whose(programs, first_program)
+    member, program = _member_and_program(programs, first_program)
     if predicted_scale is not None:
         predicted, known = tl.load(predicted_scale + member), tl.load(initialized + member)
     found = tl.zeros((4096,), tl.float32)

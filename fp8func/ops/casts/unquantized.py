@@ -1,6 +1,6 @@
-"""Passes over a matrix that cast nothing: a softmax's sums, and a producer's values as they are.
+"""Passes over a matrix that cast nothing: a softmax's sums, and a producer's values in high precision.
 
-Neither is a registered operator: `softmax_sums` takes only symbols or plain tensors.
+Neither is a registered operator, and `softmax_sums` takes only symbols or plain tensors.
 """
 
 import torch
@@ -26,11 +26,9 @@ def _softmax_sums(
     row = rows - 1 - tl.program_id(0)  # backwards: the GEMM left its last rows in L2
     x, target = source.x + row.to(tl.int64) * stride, tl.load(source.target + row)
     lanes: tl.constexpr = BLOCK // 16
-    top, mass, total = (
-        tl.full((lanes,), -3e38, tl.float32),
-        tl.zeros((lanes,), tl.float32),
-        tl.zeros((lanes,), tl.float32),
-    )
+    top = tl.full((lanes,), -3e38, tl.float32)  # the largest logit so far
+    mass = tl.zeros((lanes,), tl.float32)  # the sum of exp(logit - top)
+    total = tl.zeros((lanes,), tl.float32)  # the sum of the logits
     for start in range(0, columns, BLOCK):
         c = start + tl.arange(0, lanes)[:, None] * 16 + tl.arange(0, 16)[None, :]
         logits = capped_tile(tl.load(x + c, c < columns, 0.0).to(tl.float32), cap)
@@ -63,7 +61,8 @@ def _produce(
 def _grid(spec: CastSpec, source: Source) -> Grid:
     unpadded = spec._replace(rule=spec.rule._replace(block=TENSOR))
     producer = PRODUCERS[spec.producer]
-    tile = required(producer.tile) if producer.sums else TILES["unquantized"]  # each tile gives one of a row's sums
+    # A producer's buffer of sums has one column for each column of its own tiles, so those must be used.
+    tile = required(producer.tile) if producer.sums else TILES["unquantized"]
     return Grid(unpadded, Source._make(map(aligned, source)), tile)
 
 
@@ -76,7 +75,11 @@ def sums_by_kernel(spec: CastSpec, source: Source) -> Tensor:
 
 
 def softmax_sums(spec: CastSpec, source: Source) -> Tensor:
-    """For each row of capped logits: their log-sum-exp, the target's or 0 if it is not among them, and their sum."""
+    """Three numbers for each row of capped logits, as a tensor of shape (3, rows).
+
+    They are the log-sum-exp, the target's logit, and the sum of the logits. The second is 0 if the target is not among
+    these classes.
+    """
     if not spec.emulate and support.has_triton(source.x.device):
         return sums_by_kernel(spec, source)
     return _sums_by_reference(spec, source)
@@ -104,8 +107,7 @@ def produce_by_kernel(spec: CastSpec, source: Source, dtype: torch.dtype) -> Ten
 
 
 def _has_kernel(spec: CastSpec, source: Source) -> bool:
-    x = source.x
-    return bool(not spec.emulate and tracing.is_direct(*source) and support.has_triton(x.device) and x.numel())
+    return not spec.emulate and support.can_launch(*source)
 
 
 def produce(spec: CastSpec, source: Source, dtype: torch.dtype) -> Tensor:
@@ -121,12 +123,12 @@ def _produce_by_reference(spec: CastSpec, source: Source, dtype: torch.dtype) ->
 
 
 def _row_sums_layout(spec: CastSpec, source: Source) -> tracing.Buffer:
-    return required(PRODUCERS[spec.producer].sums)[1](source.x.shape)
+    return required(PRODUCERS[spec.producer].sums).layout(source.x.shape)
 
 
 @tracing.step(_row_sums_layout)
 def _row_sums_by_reference(spec: CastSpec, source: Source) -> Tensor:
-    return required(PRODUCERS[spec.producer].sums)[0](source, spec)
+    return required(PRODUCERS[spec.producer].sums).reference(source, spec)
 
 
 @tracing.planned
@@ -136,7 +138,7 @@ def produce_with_sums_by_kernel(spec: CastSpec, source: Source, dtype: torch.dty
 
 
 def produce_with_sums(spec: CastSpec, source: Source, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The same for a producer that also has sums along rows, and those."""
+    """`produce` for a producer that also sums along rows. It returns the matrix and those sums."""
     if _has_kernel(spec, source):
         return produce_with_sums_by_kernel(spec, source, dtype)
     return _produce_by_reference(spec, source, dtype), _row_sums_by_reference(spec, source)

@@ -1,1 +1,1 @@
-"""Products of float8 matrices. `operators.py` is the way in, and `grouped.py` is that for experts."""
+"""Products of float8 matrices. Stages call `operators.py`, or `grouped.py` for experts."""

@@ -39,6 +39,7 @@ def batched_matmul(a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype
     """`a @ b.mT + bias` for row-major members with tensorwise or rowwise scales."""
     (members, rows, depth), columns = a.data.shape, b.data.shape[1]
     out = a.data.new_empty((members, rows, columns), dtype=dtype)
+    # Each operand's scales have a stride between members and one between rows, which is 0 if they are tensorwise.
     scale_strides = [stride for each in (a, b) for stride in (*each.scale.stride(), 0)[:2]]
     with torch.cuda.device_of(out):
         _matmul[(members * ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE),)](

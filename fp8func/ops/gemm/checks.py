@@ -18,7 +18,7 @@ _TOLERANCE = 0.01  # a relative error
 
 
 def _operand(block: Block, dtypes: tuple[Any, ...], *shape: int, shared: bool = False) -> Float8:
-    """Of these dtypes. With `shared`, the matrices of a tensorwise stack have one scale."""
+    """A sample operand whose data and scale have `dtypes`. With `shared`, a tensorwise stack has only one scale."""
     values = verify.sample(*shape, seed=shape[-2])
     if dtypes[1] is None:
         return Float8(values.to(dtypes[0]), None)  # type: ignore[arg-type]
@@ -55,20 +55,15 @@ def check_matmul(
 def check_grouped_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None) -> None:
     if not verify.is_due(a.data.device):
         return
-    by_depth, dtypes, slots = b.data.ndim == 2, verify.dtypes_of(*a, *b, bias), 4 * GROUP_ROWS
+    by_depth = b.data.ndim == 2  # the groups divide the contracted axis, as for the weights' gradient
+    dtypes, slots = verify.dtypes_of(*a, *b, bias), 4 * GROUP_ROWS
 
     def arguments() -> Any:
         groups, ends = torch.tensor([0, 0, 0, 2]).int(), torch.tensor([3, 3, 4]).int() * GROUP_ROWS
         extent = Extent(ROWS, 256, slots) if by_depth else Extent(slots, 256, COLUMNS)
         left = _operand(spec.a_block, dtypes[:2], extent.rows, extent.depth)
         right = _operand(spec.b_block, dtypes[2:4], *(() if by_depth else (3,)), 256, extent.depth, shared=True)
-        return (
-            left,
-            right,
-            extent,
-            None if dtypes[4] is None else (8 * verify.sample(3, 256)).to(dtypes[4]),
-            groups,
-            ends,
-        )
+        added = None if dtypes[4] is None else (8 * verify.sample(3, 256)).to(dtypes[4])
+        return left, right, extent, added, groups, ends
 
     _check_gemm("experts' GEMM", run, spec, (by_depth, dtypes), arguments, a.data)

@@ -40,7 +40,7 @@ class _Heuristic(ctypes.Structure):
 
 @functools.cache
 def _library() -> Any:
-    """None where torch has loaded no shared cuBLASLt of this name, as on Windows or in a static build."""
+    """The cuBLASLt that torch has loaded; or None if there is no such shared library, as on Windows."""
     name = f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}"
     try:
         return ctypes.CDLL(name, getattr(os, "RTLD_NOLOAD", 0))
@@ -74,12 +74,15 @@ def _setting(descriptor: c_void_p, attribute: int, value: Any) -> tuple[Any, ...
 
 
 def _workspace_limit(rows: int, columns: int, depth: int) -> int:
-    """With enough tiles, a workspace holds only a counter. Zeroing that is a launch, which a short GEMM feels."""
+    """The most workspace that an algorithm may use.
+
+    A GEMM with many tiles uses a workspace only for a counter. Zeroing that costs a launch, so a short one gets none.
+    """
     return 0 if rows * columns >= 2**22 and rows * columns * depth <= 2**37 else _WORKSPACE_BYTES
 
 
 class _Kind(NamedTuple):
-    """All about a GEMM but its sizes and addresses."""
+    """Everything about a GEMM except its sizes and addresses."""
 
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of a, b and the output
     biased: bool
@@ -159,7 +162,7 @@ def _launch(
     kind: _Kind, rows: int, columns: int, depth: int,
     a: int, a_scale: int, b: int, b_scale: int, bias: int | None, out: int, adds: bool, stream: int, tile: int = _TILE,
 ) -> None:  # fmt: skip
-    """One GEMM, on these addresses. Every line of this counts in a small layer's time."""
+    """Run one GEMM on these addresses. This runs for every GEMM, so each line adds to a small layer's time."""
     whole_rows = rows if rows < tile else (rows + tile - 1) // tile * tile
     whole_depth = depth if depth < tile else (depth + tile - 1) // tile * tile
     gemm = _gemm_for(kind, whole_rows, columns, whole_depth)
@@ -178,7 +181,7 @@ def _launch(
             gemm.workspace.value = workspace.data_ptr()
         status = set_attribute(*gemm.set_a_scale) or set_attribute(*gemm.set_b_scale)
         status = status or gemm.library.cublasLtMatmul(*gemm.arguments)
-    if status == _NOT_SUPPORTED and tile > 1:  # the shared algorithm needs whole tiles
+    if status == _NOT_SUPPORTED and tile > 1:  # the shared algorithm refused these sizes, so search for their own
         _launch(kind, rows, columns, depth, a, a_scale, b, b_scale, bias, out, adds, stream, 1)
     elif status:
         _check(status)
@@ -190,7 +193,10 @@ def _is_readable(tensor: Any, device: torch.device) -> bool:
 
 
 def takes(a: Float8, b: Float8, bias: Tensor | None, out: Tensor) -> bool:
-    """cuBLASLt sees only addresses, so it would read a scale of another dtype, or on the CPU, without a word."""
+    """Whether `multiply` can run this GEMM.
+
+    cuBLASLt sees only addresses, so it would not notice a scale that has another dtype or lies on the CPU.
+    """
     if _library() is None or out.dtype not in _TYPES or a.data.ndim != 2 or b.data.ndim != 2:
         return False
     if not all(x.data.dtype in NAMES and x.scale.dtype == torch.float32 and x.scale.numel() == 1 for x in (a, b)):
@@ -206,7 +212,7 @@ def takes(a: Float8, b: Float8, bias: Tensor | None, out: Tensor) -> bool:
 
 @tracing.planned
 def multiply(fast_accum: bool, a: Float8, b: Float8, bias: Tensor | None, out: Tensor, adds: bool) -> None:
-    """Write the first rows of `a @ b.T + bias` to `out`, or add them. The operands must be ones that it `takes`."""
+    """Write as many rows of `a @ b.T + bias` as `out` has, or add them to it. `takes` must accept the operands."""
     kind = _Kind((a.data.dtype, b.data.dtype, out.dtype), bias is not None, fast_accum, out.get_device())
     addresses = [None if tensor is None else tensor.data_ptr() for tensor in (*a, *b, bias, out)]
     tracing.call(_launch, kind, *out.shape, a.data.shape[1], *addresses, adds, tracing.stream_for(out), name="gemm")

@@ -1,7 +1,7 @@
 """High-precision products in which one of the three sizes is an adapter's rank.
 
-They are bound by memory, and small. cuBLAS would cost the host a search for each new token count, and torch a copy of
-each float32 matrix in 16 bits. This kernel rounds its second operand as it reads it.
+They are small, and bound by memory. With cuBLAS, the host would search for an algorithm at each new token count, and
+torch would copy each float32 matrix to 16 bits. This kernel rounds its second operand as it reads it.
 """
 
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from fp8func.ops.launch import launch
 from fp8func.ops.spec import ceil_div, power_of_two_from
 from fp8func.ops.tiles import Value, follow, inside, jit, tl
 
-_LARGEST_RANK = 128  # beyond it the arithmetic counts, at which cuBLAS is better
+_LARGEST_RANK = 128  # higher ranks are bound by arithmetic, at which cuBLAS is quicker
 
 
 class Tiling(NamedTuple):
-    """The size that is the rank is 0 here."""
+    """A tile's sizes. The one along the rank is 0 here, and is chosen from the rank at the launch."""
 
     rows: int
     columns: int
@@ -32,7 +32,7 @@ TILINGS = {"down": Tiling(32, 0, 256, 4, 4), "up": Tiling(64, 128, 0, 4, 1), "ov
 
 
 class _Kind(NamedTuple):
-    name: str  # of its tiling
+    name: str  # its key in `TILINGS`
     factor: float
     adds: bool
 
@@ -48,7 +48,7 @@ def _low_rank(
     tokens: Value, rows: Value, columns: Value, depth: Value,
     ADDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Either `rows` or `depth` is None, and is then `tokens`."""
+    """`factor * a @ b`. One of `rows` and `depth` is None, which means that this size is `tokens`."""
     follow(OVERLAP)
     height, length = tokens if rows is None else rows, tokens if depth is None else depth
     across = tl.cdiv(columns, COLUMNS)
@@ -73,7 +73,8 @@ def _low_rank(
 def multiply_by_kernel(kind: _Kind, a: Tensor, b: Tensor, out: Tensor) -> None:
     tiling, over_tokens = TILINGS[kind.name], kind.name == "over tokens"
     (rows, depth), columns = a.shape, int(b.shape[1])
-    side = min(64, max(16, power_of_two_from(columns if tiling.depth else depth)))  # of a tile, along the rank
+    rank = columns if tiling.depth else depth
+    side = min(64, max(16, power_of_two_from(rank)))  # the tile's size along the rank
     width = tiling.columns or side
     # A deep tile of a higher rank would not fit in shared memory.
     step = max(64, tiling.depth * 16 // side) if tiling.depth else side
@@ -89,10 +90,10 @@ def multiply_by_kernel(kind: _Kind, a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _multiply_(kind: _Kind, a: Tensor, b: Tensor, out: Tensor, rank: int) -> None:
-    """On symbols or plain tensors."""
+    """Write or add `kind.factor * a @ b` to `out`. The tensors must be symbols or plain."""
     if a.dtype.itemsize == 2 and support.has_triton(a.device) and rank <= _LARGEST_RANK and a.numel() > 0:
         multiply_by_kernel(kind, a, b, out)
-    elif out.dtype.itemsize < a.dtype.itemsize:  # the operands must not be rounded to it
+    elif out.dtype.itemsize < a.dtype.itemsize:  # `add_product_` would round the operands to the output's dtype
         wide = _product(kind._replace(adds=False), a, b, a.dtype)
         tracing.call(Tensor.add_ if kind.adds else Tensor.copy_, out, wide)
     else:
@@ -110,12 +111,12 @@ def _product(kind: _Kind, a: Tensor, b: Tensor, dtype: torch.dtype, transposed: 
 
 
 def down(matrix: Tensor, weights: Tensor, factor: float) -> Tensor:
-    """`factor * matrix @ weights`, in the matrix's dtype. `weights` has a column for each of the rank."""
+    """`factor * matrix @ weights`, in the matrix's dtype. `weights` has as many columns as the rank."""
     return _product(_Kind("down", factor, False), matrix, weights, matrix.dtype)
 
 
 def add_up(total: Tensor, hidden: Tensor, weights: Tensor, factor: float) -> Tensor:
-    """`total + factor * hidden @ weights`. A symbol or a plain `total` is overwritten."""
+    """`total + factor * hidden @ weights`. If `total` is a symbol or a plain tensor, it is overwritten."""
     kind = _Kind("up", factor, True)
     if not tracing.is_direct(total, hidden, weights):
         return (total + _product(kind._replace(adds=False), hidden, weights, hidden.dtype)).to(total.dtype)

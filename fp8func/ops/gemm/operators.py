@@ -26,7 +26,10 @@ def _as_float8(spec: GemmSpec, b: Float8) -> Float8:
 def multiply(
     spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None, out: Tensor | None, adds: bool
 ) -> Tensor:
-    """`a @ b.T + bias` without its padding, on symbols or plain tensors. Given `out`, it writes or `adds` there."""
+    """`a @ b.T + bias` without its padding, on symbols or plain tensors.
+
+    If `out` is given, the result is written to it, or added to it if `adds`.
+    """
     b = _as_float8(spec, b)
     if is_native := scaled.is_native(spec, a.data.device):
         checks.check_matmul(_into_new_tensor, spec, a, b, bias)
@@ -53,7 +56,8 @@ def spec_from(text: str) -> GemmSpec:
 
 
 def _run(text: str, rows: int, columns: int, depth: int, *tensors: Any) -> Tensor:
-    a, b, (bias, total) = Float8(*tensors[:2]), Float8(*tensors[2:4]), tensors[4:]
+    a_data, a_scale, b_data, b_scale, bias, total = tensors
+    a, b = Float8(a_data, a_scale), Float8(b_data, b_scale)
     return multiply(spec_from(text), a, b, Extent(rows, columns, depth), bias, total, total is not None)
 
 
@@ -87,7 +91,7 @@ register_flop_formula(_add_matmul.overloadpacket)(
 def matmul(
     spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None = None, addend: Tensor | None = None
 ) -> Tensor:
-    """`a @ b.T + bias + addend`. A symbol or a plain addend is overwritten: cuBLAS adds in place at almost no cost."""
+    """`a @ b.T + bias + addend`. The addend may be overwritten, since cuBLAS adds in place at almost no cost."""
     if tracing.is_direct(*a, *b, bias, addend):
         return multiply(spec, a, b, extent, bias, addend, addend is not None)
     if addend is None or not compat.may_mutate(addend):
@@ -110,8 +114,9 @@ def matmul_together(spec: GemmSpec, products: Sequence[Product], is_summed: bool
         return None
     if not together.takes(spec, products, outs * len(products) if is_summed else outs):
         return None
-    first, what = products[0], "summed GEMMs" if is_summed else "GEMMs"
-    checks.check_matmul(functools.partial(_by_kernel, is_summed), spec, first.a, first.b, first.bias, what)
+    first = products[0]
+    what = "summed GEMMs" if is_summed else "GEMMs"
+    checks.check_matmul(functools.partial(_product_twice, is_summed), spec, first.a, first.b, first.bias, what)
     together.multiply_together(spec, products, outs)
     return outs
 
@@ -122,8 +127,11 @@ def _output_of(spec: GemmSpec, product: Product) -> Tensor:
     return tracing.empty("product", scaled.product_layout(spec, *product[:4]), product.a.data)
 
 
-def _by_kernel(is_summed: bool, spec: GemmSpec, *product: Any) -> Tensor:
-    """For the first-use check: one product by way of two, or by the reference."""
+def _product_twice(is_summed: bool, spec: GemmSpec, *product: Any) -> Tensor:
+    """For the first-use check: run a product twice in one launch, and return the second result or the sum.
+
+    With `spec.emulate` it gives the expected value, by the reference.
+    """
     if spec.emulate:
         return _into_new_tensor(spec, *product) * (1 + is_summed)
     return required(matmul_together(spec, [Product(*product)] * 2, is_summed))[-1]

@@ -12,7 +12,7 @@ from fp8func.ops.values import Float8
 
 @torch.no_grad()  # an exported program may call it with tensors that require grad
 def matmul(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None) -> Tensor:
-    """`a @ b.T + bias` in float32. Dequantizing first keeps the range of an unquantized product."""
+    """`a @ b.T + bias` in float32. The scales are applied first, so it overflows only if an unquantized one would."""
     left, right = scaling.dequantize(*a, spec.a_block), scaling.dequantize(*b, spec.b_block)
     out = left.new_empty(*left.shape[:-1], right.shape[-2])
     # One product per member, so that vmap equals a loop exactly. `out=` keeps autocast away.

@@ -1,4 +1,4 @@
-"""Any float8 GEMM on real tensors: it pads, and chooses among cuBLAS's kinds, our batched kernel and the reference."""
+"""Any float8 GEMM on real tensors. It pads the operands, and runs cuBLAS, our batched kernel or the reference."""
 
 import math
 
@@ -20,9 +20,9 @@ _BLOCKWISE = {(1, 128): F.ScalingType.BlockWise1x128, (128, 128): F.ScalingType.
 
 
 def _rowwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Off Hopper, torch runs a CUTLASS kernel, and each of these branches keeps within what that gets right."""
+    """Off Hopper, torch runs a CUTLASS kernel. The branches here avoid the cases that it refuses or gets wrong."""
     if support.uses_cutlass(a.data.device):
-        if b.data.dtype != torch.float8_e4m3fn:  # the only format that it takes second
+        if b.data.dtype != torch.float8_e4m3fn:  # the kernel's second operand must be e4m3, so swap them
             out = _rowwise(spec, b, a, None, dtype).t().contiguous()
             return out if bias is None else out.add_(bias)
         if dtype == torch.float32 and spec.autocast:
@@ -33,7 +33,7 @@ def _rowwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: t
 
 
 def _blockwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Only torch's public function is right when the count of 128x128 blocks is not a multiple of 4."""
+    """This needs `F.scaled_mm`: `torch._scaled_mm` is wrong unless the number of 128x128 blocks is a multiple of 4."""
     a_scale, b_scale = (
         scale.t().contiguous().t() if block[0] == 1 else scale.contiguous().t()
         for scale, block in ((a.scale, spec.a_block), (b.scale, spec.b_block))
@@ -49,12 +49,13 @@ def _mxfp8(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: tor
 
 
 def _mxfp8_in_bfloat16(a: Float8, b: Float8, bias: Tensor | None) -> Tensor:
-    """bfloat16 holds MXFP8's values exactly, so its tensor cores give the reference's products, far sooner."""
+    """For a GPU without an MXFP8 GEMM. bfloat16 holds the values exactly, so its fast GEMM can multiply them."""
     left, right = (
         data.bfloat16().unflatten(1, (-1, MX[1])).mul_(scaling.unpacked(scale).bfloat16()[..., None]).flatten(1)
         for data, scale in (a, b)
     )
-    exact.add_product_(out := left.new_empty((len(left), len(right)), dtype=torch.float32), left, right.T, True)
+    out = left.new_empty((len(left), len(right)), dtype=torch.float32)
+    exact.add_product_(out, left, right.T, fresh=True)
     return out if bias is None else out.add_(bias)
 
 
@@ -68,7 +69,8 @@ def _cublas(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: to
         bias = bias.clone(memory_format=torch.contiguous_format)
     if spec.a_block != TENSOR:
         return {ROW: _rowwise, MX: _mxfp8}.get(spec.a_block, _blockwise)(spec, a, b, bias, dtype)
-    if cublaslt.takes(a, b, bias, out := a.data.new_empty((len(a.data), len(b.data)), dtype=dtype)):
+    out = a.data.new_empty((len(a.data), len(b.data)), dtype=dtype)
+    if cublaslt.takes(a, b, bias, out):
         cublaslt.multiply(spec.fast_accum, a, b, bias, out, False)
         return out
     return compat.scaled_mm(a.data, b.data.t(), a.scale, b.scale, bias, None, dtype, spec.fast_accum)
@@ -104,7 +106,7 @@ def product_layout(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: T
 
 @tracing.step(product_layout)
 def product(spec: GemmSpec, a: Float8, b: Float8, extent: Extent, bias: Tensor | None) -> Tensor:
-    """`a @ b.T + bias` without its padding: contiguous, and never a view."""
+    """`a @ b.T + bias` without its padding. The result is contiguous, and never a view."""
     rows, columns, wanted = extent.rows, extent.columns, spec.out_dtype
     dtype = torch.float32 if wanted == torch.float64 else wanted
     if not (a.data.numel() and b.data.numel()):

@@ -1,8 +1,8 @@
 """One launch for the GEMMs of layers that share an input, where issuing them would take longer than running them.
 
-A call of cuBLASLt costs the host four times a Triton launch. To be one cuBLAS GEMM, the layers would have to share a
-scale, and their outputs a tensor. In this kernel each keeps its own, and gets the bits that cuBLAS gives it.
-An argument that differs between the layers is a tuple.
+A call of cuBLASLt costs the host four times as much as a Triton launch. To use one cuBLAS GEMM, the layers would have
+to share a scale and an output tensor. In this kernel each layer keeps its own, and gets the bits that cuBLAS would give
+it. An argument that differs between the layers is a tuple.
 """
 
 from collections.abc import Sequence
@@ -24,14 +24,15 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
-    most_work: int  # in multiply-adds. Beyond it, cuBLAS saves the GPU more than its calls cost the host.
-    most_alone: int  # the same for one GEMM by itself, which spares only one call
+    # Beyond this many multiply-adds, cuBLAS saves the GPU more time than its calls cost the host.
+    most_work: int
+    most_alone: int  # the same limit for a single GEMM, where this kernel replaces only one call
 
 
-# By `fast_accum`.
+# The key is `fast_accum`.
 TILINGS = {True: Tiling(128, 256, 8, 3, 3 * 2**35, 2**35), False: Tiling(128, 128, 8, 3, 2**34, 2**33)}
 _IMPRECISE = 128  # without `fast_accum`, a sum moves to float32 after this many values, as cuBLAS's does
-_SHALLOW = 1024  # up to this depth, a few tiles are done as soon as cuBLAS's smaller ones
+_SHALLOW = 1024  # up to this depth, the kernel keeps up with cuBLAS even if its tiles do not fill the GPU
 
 
 @jit
@@ -45,7 +46,7 @@ def _product(
     a: Value, a_scale: Value, b: Value, b_scale: Value, r: Value, c: Value, rows: Value, columns: Value, depth: Value,
     IMPRECISE: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """One tile. Past the edges it repeats the last row or column, which needs no mask."""
+    """One tile of a product. Indices past an edge read the last row or column again, so they need no mask."""
     k = tl.arange(0, 128)
     a += offsets(tl.minimum(r, rows - 1), k, depth)
     b += offsets(tl.minimum(c, columns - 1), k, depth)
@@ -63,7 +64,11 @@ def _products(
     tokens: Value, rows: Value, columns: Value, depth: Value,
     SUMMED: tl.constexpr, IMPRECISE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each product has `tokens` rows, or else its own `rows`. If they are SUMMED, a program takes its tile of each."""
+    """Each product has `tokens` rows, unless `rows` gives each its own number.
+
+    If they are SUMMED, a program computes the same tile of every product. Otherwise it computes one tile of one
+    product.
+    """
     follow(OVERLAP)
     tile = tl.program_id(0)
     for i in tl.static_range(len(a)):
@@ -89,6 +94,7 @@ def _tiles(tiling: Tiling, out: Tensor) -> int:
 
 
 def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -> bool:
+    """Whether the kernel can run these products, and is quicker than separate calls of cuBLAS."""
     if not all(cublaslt.takes(each.a, each.b, each.bias, out) for each, out in zip(products, outs, strict=True)):
         return False
     gpu, tiling = support.properties(outs[0].get_device()), TILINGS[spec.fast_accum]
@@ -101,7 +107,7 @@ def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -
 
 @tracing.planned
 def multiply_together(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -> None:
-    """Write each product to its output; or, given only one output, their sum. They must be ones that this `takes`."""
+    """Write each product to its output, or their sum if there is only one output. `takes` must accept them."""
     tiling, is_summed = TILINGS[spec.fast_accum], len(outs) < len(products)
     tiles = sum(_tiles(tiling, out) for out in outs)
     a, b, _, biases, addends = zip(*products, strict=True)

@@ -1,1 +1,1 @@
-"""From tokens to the slots of their experts, and back."""
+"""Sort tokens into the slots of their experts, and sum the experts' results for each token."""

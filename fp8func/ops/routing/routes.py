@@ -1,7 +1,7 @@
 """Where each copy of a token lies among the rows of its expert. All sizes stay on the device.
 
-The groups lie one after another in *slots*, each padded with empty ones to a multiple of `GROUP_ROWS`. There are
-slots enough for any routing, so the last ones belong to no group.
+The groups lie one after another in *slots*. Each group is padded with empty slots to a multiple of `GROUP_ROWS`. There
+are enough slots for any routing, so the last ones belong to no group.
 """
 
 from typing import Any
@@ -23,12 +23,15 @@ def _by_index(index: Tensor, count: int) -> list[Tensor]:
     if support.has_triton(index.device) and index.numel():
         return slot_kernels.route(count, index)
     route = Route(*_blank(index, index.shape[0], index.shape[1], count))
-    keys, order = (index.long().reshape(-1).clamp(-1, count) % (count + 1)).sort(stable=True)  # -1 goes last
+    # Sort the copies by group. An index outside the groups becomes `count`, and so goes last.
+    keys, order = (index.long().reshape(-1).clamp(-1, count) % (count + 1)).sort(stable=True)
     ends = torch.searchsorted(keys, torch.arange(count, device=keys.device), right=True)
-    sizes, places = ends.diff(prepend=ends.new_zeros(1)), torch.arange(len(route.copies), device=ends.device)
+    sizes = ends.diff(prepend=ends.new_zeros(1))
     padded = (sizes + (GROUP_ROWS - 1)) & -GROUP_ROWS
     route.ends.copy_(padded.cumsum(0))
+    places = torch.arange(len(route.copies), device=ends.device)
     groups = torch.searchsorted(route.ends, places[::GROUP_ROWS].int(), right=True).clamp_(max=count - 1)
+    # A slot's rank is the position of its copy in `order`, or -1 if the slot is padding.
     ranks = places.view(-1, GROUP_ROWS) + (ends - sizes - route.ends + padded)[groups, None]
     ranks = torch.where(ranks < ends[groups, None], ranks, -1).view(-1)
     route.groups.copy_(groups)
@@ -38,8 +41,9 @@ def _by_index(index: Tensor, count: int) -> list[Tensor]:
 
 
 def _by_offsets(offsets: Tensor, rows: int) -> list[Tensor]:
-    ends, every = offsets.long().cummax(0).values, torch.arange(rows, device=offsets.device)
-    return _by_index(torch.searchsorted(ends, every, right=True, out_int32=True)[:, None], len(offsets))
+    ends = offsets.long().cummax(0).values
+    groups = torch.searchsorted(ends, torch.arange(rows, device=offsets.device), right=True, out_int32=True)
+    return _by_index(groups[:, None], len(offsets))
 
 
 UNBATCHED = "vmap and jacrev cannot batch float8 experts; loop, or put the batch among the tokens"
@@ -58,12 +62,12 @@ _route_offsets = library.define(
 
 
 def by_index(index: Tensor, count: int) -> Route:
-    """Token `t` has a copy for each of the groups `index[t]`. One outside them has no slot."""
+    """The route in which token `t` has a copy for each group in `index[t]`. An index out of range gets no slot."""
     return Route(*(_by_index if tracing.is_direct(index) else _route_index)(index, count))
 
 
 def by_offsets(offsets: Tensor, rows: int) -> Route:
-    """The rows are sorted by group. Each end is held between the one before it and `rows`."""
+    """The route of rows that are sorted by group. Each group's end is clamped between the previous end and `rows`."""
     return Route(*_route_offsets(offsets, rows))
 
 
@@ -77,10 +81,11 @@ def _split_by_reference(weights: Tensor, copies: Tensor, scale: Tensor | None, l
 
 
 def split_weights(weights: Tensor, route: Route, scale: Tensor | None, least: float) -> tuple[Any, ...]:
-    """Each slot's weight as a product: the rest, and a power of two from `least` to 1. And a scale that fits the rest.
+    """Split each slot's routing weight into `rest * factor`, where the factor is a power of two from `least` to 1.
 
-    That is `scale` times the power of two above the largest weight.
+    It returns the rests, the factors, and a scale. If `scale` fits a matrix, the new one fits that matrix with its rows
+    multiplied by the rests: it is `scale` times the power of two above the largest weight.
     """
-    if tracing.is_direct(weights, scale) and support.has_triton(weights.device) and weights.numel():
+    if support.can_launch(weights, scale):
         return slot_kernels.split_weights(least, weights, route.copies, scale)
     return _split_by_reference(weights, route.copies, scale, least)

@@ -1,4 +1,4 @@
-"""The kernels of `routes.py`. They take two launches each, where torch's sort and its small steps take twenty."""
+"""The kernels of `routes.py`. Each job takes two launches, where torch's sort and its small steps take twenty."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _BLOCK, _WARPS = 8192, 16
 
 @jit
 def _members(index: Value, places: Value, total: Value, count: Value) -> Value:
-    """Which of these copies are this program's group's. The last program takes those of no group."""
+    """Which of the copies at `places` go to this program's group. Program `count` gets those that have no group."""
     keys = tl.load(index + places, places < total, 0).to(tl.int64)
     return (tl.where((keys >= 0) & (keys < count), keys, count) == tl.program_id(0)) & (places < total)
 
@@ -35,29 +35,29 @@ def _fill_slots(
     source: Source, sizes: Value, copies: Value, slots: Value, groups: Value, ends: Value,
     total: Value, count: Value, length: Value, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each group's program reads the whole index, which is small beside that group's matrices."""
+    """Each program fills one group's slots. It reads the whole index, which is small beside the group's matrices."""
     group, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    real, start = group < count, group * 0
+    is_group, start = group < count, group * 0
     for first in range(0, group, BLOCK):
         start += tl.sum(tl.cdiv(tl.load(sizes + first + lanes, first + lanes < group, 0), ROWS)) * ROWS
-    free = start
+    next_slot = start
     for first in range(0, total, BLOCK):
         places = first + lanes
-        mine = _members(source.x, places, total, count)
-        ranks = free + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(slots + places, tl.where(real, ranks, -1), mine)
-        tl.store(copies + ranks, places, mine & real)
-        free += tl.sum((mine & real).to(tl.int32))
-    end = tl.where(real, tl.cdiv(free, ROWS) * ROWS, length)
-    for first in range(free, end, BLOCK):
+        is_member = _members(source.x, places, total, count)
+        ranks = next_slot + tl.cumsum(is_member.to(tl.int32), 0) - 1
+        tl.store(slots + places, tl.where(is_group, ranks, -1), is_member)
+        tl.store(copies + ranks, places, is_member & is_group)
+        next_slot += tl.sum((is_member & is_group).to(tl.int32))
+    end = tl.where(is_group, tl.cdiv(next_slot, ROWS) * ROWS, length)
+    for first in range(next_slot, end, BLOCK):
         tl.store(copies + first + lanes, -1, first + lanes < end)
     for first in range(start // ROWS, end // ROWS, BLOCK):
         tl.store(groups + first + lanes, tl.minimum(group, count - 1), first + lanes < end // ROWS)
-    tl.store(ends + group, end, real)
+    tl.store(ends + group, end, is_group)
 
 
 def shapes(tokens: int, each: int, count: int) -> tuple[tuple[int, ...], ...]:
-    """Those of a route's tensors."""
+    """The shapes of a route's tensors, for `each` copies of each token and `count` groups."""
     padding = tracing.smaller(tokens * each, count) * (GROUP_ROWS - 1)
     tiles = tracing.larger((tokens * each + padding) // GROUP_ROWS, 1)
     return (tiles * GROUP_ROWS,), (tokens, each), (tiles,), (count,)
@@ -65,7 +65,7 @@ def shapes(tokens: int, each: int, count: int) -> tuple[tuple[int, ...], ...]:
 
 @tracing.planned
 def route(count: int, index: Tensor) -> list[Tensor]:
-    """A `Route`'s tensors."""
+    """The tensors of the `Route` that `routes.by_index` describes."""
     named = zip(Route._fields, shapes(index.shape[0], index.shape[1], count), strict=True)
     out = allocate({name: dense(shape, torch.int32) for name, shape in named}, index)
     shared = dict(
@@ -78,7 +78,7 @@ def route(count: int, index: Tensor) -> list[Tensor]:
 
 
 @jit
-def _sized(source: Source, length: Value, BLOCK: tl.constexpr) -> tuple:
+def _load_weights(source: Source, length: Value, BLOCK: tl.constexpr) -> tuple:
     """This program's slots, their weights, and the powers of two above those."""
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     copies = tl.load(source.picks + places, places < length, -1)
@@ -88,7 +88,7 @@ def _sized(source: Source, length: Value, BLOCK: tl.constexpr) -> tuple:
 
 @jit
 def _measure_weights(source: Source, tops: Value, length: Value, BLOCK: tl.constexpr) -> None:
-    tl.store(tops + tl.program_id(0), tl.max(_sized(source, length, BLOCK)[2]))
+    tl.store(tops + tl.program_id(0), tl.max(_load_weights(source, length, BLOCK)[2]))
 
 
 @jit
@@ -96,7 +96,7 @@ def _split_weights(
     source: Source, tops: Value, rest: Value, factors: Value, scale: Value,
     length: Value, least: Value, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    places, weight, sizes = _sized(source, length, BLOCK)
+    places, weight, sizes = _load_weights(source, length, BLOCK)
     largest = 0.0
     for first in range(0, tl.num_programs(0), BLOCK):
         some = first + tl.arange(0, BLOCK)

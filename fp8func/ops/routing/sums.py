@@ -1,4 +1,4 @@
-"""Sums of some of a matrix's rows, as each token's over its copies."""
+"""Sums of chosen rows of a matrix, such as each token's sum over its copies."""
 
 from typing import Any
 
@@ -42,8 +42,9 @@ def _sum_rows(
 def sum_by_kernel(
     add: bool, out: Tensor, x: Tensor, picks: Tensor, ends: Tensor | None, weights: Tensor | None
 ) -> None:
-    each, columns = 0 if ends is not None else int(picks.shape[0] // out.shape[0]), int(x.shape[1])
-    terms = min(8, power_of_two_from(each)) if ends is None else 4 if add else 8
+    each = 0 if ends is not None else int(picks.shape[0] // out.shape[0])  # the number of terms in each sum
+    columns = int(x.shape[1])
+    terms = min(8, power_of_two_from(each)) if ends is None else 4 if add else 8  # loaded at a time
     width = 1024 if terms > 2 else 2048
     tensors = {"x": x, "picks": picks, "ends": ends, "weights": weights}
     launch(
@@ -66,9 +67,10 @@ def _sum_by_reference(add: bool, out: Tensor, x: Tensor, picks: Tensor, ends: Te
 
 
 def sum_rows_(out: Tensor, x: Tensor, picks: Tensor, ends: Tensor | None, weights: Tensor | None, add: bool) -> Tensor:
-    """Set each row of `out` to the weighted sum of some rows of `x`, or `add` that. It is deterministic.
+    """Set each row of `out` to a weighted sum of rows of `x`, or `add` the sum to it. The result is deterministic.
 
-    `picks` lists those rows, with -1 for none. Each sum takes as many, or ends at its place in `ends`.
+    `picks` lists the rows of all the sums, one sum after another; -1 adds nothing. `ends` says where in that list each
+    sum ends. Without `ends`, all sums have the same number of terms.
     """
     if support.has_triton(x.device) and x.dtype != torch.float64 and out.numel() and x.numel() and picks.numel():
         sum_by_kernel(add, out, x, picks, ends, weights)

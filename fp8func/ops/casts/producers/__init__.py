@@ -9,29 +9,33 @@ PRODUCERS = {
     "plain": plain.PLAIN,
     **rms_norm.PRODUCERS,
     **layer_norm.PRODUCERS,
-    "activated": activated.FORWARD,
-    "activated_grad": activated.BACKWARD,
-    "merged": activated.MERGED,
-    "merged_grad": activated.MERGED_BACKWARD,
-    "flipped": activated.FLIPPED,
-    "flipped_grad": activated.FLIPPED_BACKWARD,
-    "weighted_grad": activated.WEIGHTED_BACKWARD,
-    "weighted_blocks_grad": activated.WEIGHTED_BLOCKS_BACKWARD,
-    "ungated_grad": activated.UNGATED_BACKWARD,
-    "clamped": clamped.FORWARD,
-    "clamped_grad": clamped.BACKWARD,
+    **activated.PRODUCERS,
+    **clamped.PRODUCERS,
     "gathered": gathered.GATHERED,
     "centred": centred.CENTRED,
     "softmax": softmax.GRADIENT,
 }
 
 
+def activation_producer(merged: bool, gate_last: bool, limit: float | None) -> str:
+    """The name of the producer for an MLP's activation. The arguments are those of its `Call`."""
+    if not merged:
+        return "activated"
+    if limit is not None:
+        return "clamped"
+    return "flipped" if gate_last else "merged"
+
+
 def buffers_for(spec: CastSpec, shape: tuple[int, ...], history_len: int) -> dict[str, Buffer]:
     """All the buffers of a cast whose source has this shape."""
     producer = PRODUCERS[spec.producer]
-    buffers = layout((*shape[:-1], shape[-1] // producer.reads * producer.writes), history_len, spec)
-    buffers |= {"sums": producer.sums[1](shape)} if producer.sums else {}
+    part_width = shape[-1] // producer.reads
+    buffers = layout((*shape[:-1], part_width * producer.writes), history_len, spec)
+    if producer.sums is not None:
+        buffers["sums"] = producer.sums.layout(shape)
     if spec.hidden and spec.rule.block != TENSOR:  # the activation is cast by the gradient's rule
-        hidden = layout((*shape[:-1], shape[-1] // producer.reads), 0, CastSpec(spec.rule, columns=True))
-        return buffers | {"byproduct": hidden["data_t"], "byproduct_scale": hidden["scale_t"]}
-    return buffers if (byproduct := producer.byproduct(shape, spec)) is None else buffers | {"byproduct": byproduct}
+        hidden = layout((*shape[:-1], part_width), 0, CastSpec(spec.rule, columns=True))
+        buffers["byproduct"], buffers["byproduct_scale"] = hidden["data_t"], hidden["scale_t"]
+    elif (byproduct := producer.byproduct(shape, spec)) is not None:
+        buffers["byproduct"] = byproduct
+    return buffers

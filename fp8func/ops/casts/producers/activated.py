@@ -1,11 +1,12 @@
-"""`activation(x)`, times `up` if there is one; and its gradient. In the *merged* forms `x` holds both side by side,
-the gate first. In the *flipped* forms the gate is last.
+"""Producers of `activation(x)`, times `up` if there is one, and of its gradient.
 
-A gradient's pass has the activation at hand, so it can cast that again, transposed, as its by-product. The gradient
-of a separate `up` needs no producer of its own: it is the activation times the cotangent.
+In the *merged* forms, `x` holds gate and up side by side, with the gate first. In the *flipped* forms the gate is last.
 
-An expert's activation has a `weight` for each row. Its gradient's pass also gives the weights' own gradient, as
-`sums` over each tile's columns.
+The pass that computes the gradient also computes the activation, so it can cast that again, transposed, as its
+by-product. The gradient of a separate `up` needs no producer of its own: it is the activation times the cotangent.
+
+An expert's activation has a routing `weight` for each row. The gradient's pass also gives the gradient of those
+weights, as `sums` over each tile's columns.
 """
 
 from typing import Any
@@ -16,18 +17,18 @@ from torch import Tensor
 from fp8func import scaling, tracing
 from fp8func.formats import FORMATS
 from fp8func.ops import activations
-from fp8func.ops.casts.producers.base import Producer
+from fp8func.ops.casts.producers.base import GradientProducers, Producer, RowSums
 from fp8func.ops.spec import CastSpec, ceil_div, round_up
 from fp8func.ops.tiles import Matrix, Tile, Value, jit, load, reciprocal, rounded, store, tl, to_float8
 from fp8func.ops.values import Source, required
-from fp8func.recipe import TENSOR, Rule
+from fp8func.recipe import ROW, TENSOR, Rule
 from fp8func.tracing import Buffer, dense
 
 _WEIGHTED_TILE = Tile(64, 64, 8)
 
 
 def split(source: Source, merged: bool, gate_last: bool = False) -> Source:
-    """A source whose gate and up are apart."""
+    """The source with the gate as `x`, and up as `up`."""
     if not merged:
         return source
     first, second = source.x.chunk(2, -1)
@@ -46,18 +47,19 @@ def gate_gradient(source: Source, activation: str) -> Tensor:
 
 @tracing.step(lambda source, *_: (dense(source.x.shape, source.x.dtype),) * (1 if source.up is None else 2))
 def gradients(source: Source, activation: str, merged: bool, gate_last: bool = False) -> tuple[Tensor, ...]:
-    """Those of `x` and, if it is separate, of `up`."""
+    """The gradient of `x`, and that of `up` if it is a separate tensor."""
     if source.weight is not None:
         source = source._replace(grad=(required(source.grad) * source.weight[..., None]).to(source.x.dtype))
     parts = split(source, merged, gate_last)
     grads = [gate_gradient(parts, activation)]
-    grads += [] if parts.up is None else [activate(Source(parts.x, up=source.grad), activation)]
+    if parts.up is not None:
+        grads.append(activate(Source(parts.x, up=source.grad), activation))
     return (torch.cat(grads[::-1] if gate_last else grads, -1),) if merged else tuple(grads)
 
 
 def with_sums(backward: Producer, forward: Producer, tile: Tile = _WEIGHTED_TILE) -> Producer:
-    """A gradient's producer that also gives the gradient of each row's weight, in one part for each of its tiles."""
-    width = tile.columns * backward.reads // forward.reads  # of the activation, in a tile
+    """Extend a gradient's producer to give the gradient of each row's weight too, as one partial sum for each tile."""
+    width = tile.columns * backward.reads // forward.reads  # how many of the activation's columns a tile covers
 
     def sums(source: Source, spec: CastSpec) -> Tensor:
         terms = required(source.grad).float() * forward.reference(source._replace(weight=None), spec)[0]
@@ -67,10 +69,12 @@ def with_sums(backward: Producer, forward: Producer, tile: Tile = _WEIGHTED_TILE
     def layout(shape: tuple[int, ...]) -> Buffer:
         return dense((*shape[:-1], ceil_div(shape[-1], forward.reads * width)))
 
-    return backward._replace(tile=tile, sums=(sums, layout))
+    return backward._replace(tile=tile, sums=RowSums(sums, layout))
 
 
-def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) -> tuple[Producer, Producer]:
+def _producers(functions: tuple[Any, Any], merged: bool, gate_last: bool = False) -> tuple[Producer, Producer]:
+    """The producers of an activation and of its gradient, from their two Triton functions."""
+
     def forward(source: Source, spec: CastSpec) -> tuple[Tensor, None]:
         active = activate(split(source, merged, gate_last), spec.activation)
         return active if source.weight is None else active.float() * source.weight[..., None], None
@@ -93,7 +97,10 @@ def _producers(tiles: tuple[Any, Any], merged: bool, gate_last: bool = False) ->
 
     parts = 1 + merged
     tile = Tile(64, 64, 4) if merged else Tile(32, 128, 4)
-    return Producer(forward, tiles[0], Tile(8, 512, 4), parts), Producer(backward, tiles[1], tile, parts, parts, hidden)
+    return (
+        Producer(forward, functions[0], Tile(8, 512, 4), reads=parts),
+        Producer(backward, functions[1], tile, reads=parts, writes=parts, byproduct=hidden),
+    )
 
 
 @jit
@@ -187,6 +194,16 @@ def _flipped_gradient_tile(
 FORWARD, BACKWARD = _producers((_tile, _gradient_tile), merged=False)
 MERGED, MERGED_BACKWARD = _producers((_merged_tile, _merged_gradient_tile), merged=True)
 FLIPPED, FLIPPED_BACKWARD = _producers((_flipped_tile, _flipped_gradient_tile), merged=True, gate_last=True)
-WEIGHTED_BACKWARD = with_sums(MERGED_BACKWARD, MERGED)
-WEIGHTED_BLOCKS_BACKWARD = with_sums(MERGED_BACKWARD, MERGED, Tile(128, 128, 4, 4))
-UNGATED_BACKWARD = with_sums(BACKWARD, FORWARD)
+_WEIGHTED_BY_BLOCK = {ROW: "weighted_grad", (1, 128): "weighted_blocks_grad"}
+
+PRODUCERS = {
+    "activated": FORWARD._replace(gradients=GradientProducers("activated_grad", "ungated_grad")),
+    "activated_grad": BACKWARD,
+    "ungated_grad": with_sums(BACKWARD, FORWARD),
+    "merged": MERGED._replace(gradients=GradientProducers("merged_grad", "weighted_grad", _WEIGHTED_BY_BLOCK)),
+    "merged_grad": MERGED_BACKWARD,
+    "weighted_grad": with_sums(MERGED_BACKWARD, MERGED),
+    "weighted_blocks_grad": with_sums(MERGED_BACKWARD, MERGED, Tile(128, 128, 4, 4)),
+    "flipped": FLIPPED._replace(gradients=GradientProducers("flipped_grad")),
+    "flipped_grad": FLIPPED_BACKWARD,
+}

@@ -1,4 +1,7 @@
-"""A matrix less a row, which leaves float8 only the differences to hold; each row times its `weight`, if any."""
+"""`x - centre`, with each row times its `weight` if there is one.
+
+Subtracting a common row spends float8's precision on the differences between the rows.
+"""
 
 from torch import Tensor
 

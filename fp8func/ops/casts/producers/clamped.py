@@ -1,7 +1,7 @@
 """The activation of gpt-oss's experts, `activation(gate) * (up + 1)`, and its gradient.
 
-The columns of `x` alternate between gate and up. The gate is first held below the spec's `cap`, and up between `-cap`
-and `cap`. The rest is as in `activated.py`.
+The columns of `x` alternate between gate and up. The gate is first clamped to at most the spec's `cap`, and up to the
+range from `-cap` to `cap`. The rest is as in `activated.py`.
 """
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fp8func.ops.casts.producers import activated
 from fp8func.ops.casts.producers.activated import differentiate_tiles
-from fp8func.ops.casts.producers.base import Producer
+from fp8func.ops.casts.producers.base import GradientProducers, Producer
 from fp8func.ops.spec import CastSpec
 from fp8func.ops.tiles import Matrix, Tile, Value, inside, jit, load, offsets, rounded, tl
 from fp8func.ops.values import Source, required
 
 
 def split(source: Source, limit: float) -> Source:
-    """A source with the activation's argument, and apart from it what the activation is multiplied by."""
+    """The source with the clamped gate as `x`, and with the clamped up plus 1 as `up`."""
     gate, up = source.x[..., ::2], source.x[..., 1::2]
     return source._replace(x=gate.clamp(max=limit), up=up.clamp(-limit, limit) + 1)
 
@@ -42,7 +42,7 @@ def _load_from(x: Value, r: Value, first: Value, rows: Value, columns: Value, WI
 
 @jit
 def _split(pairs: Value, x: Value, cap: Value) -> tuple:
-    """As `split`; and for each of the two, where it was clamped."""
+    """`split` in Triton. It also returns where the gate was clamped, and where up was."""
     gate, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
     limit = rounded(tl.full((), cap, tl.float32), x)
     is_high, is_far = gate > limit, tl.abs(up) > limit
@@ -64,7 +64,7 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
 def _gradient_tile(
     source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl.constexpr, B: tl.constexpr
 ) -> tuple:
-    """Its matrix is one part, in which the two gradients alternate."""
+    """The gradients of gate and up alternate by column as in `x`, so they are one part of the matrix."""
     pairs = load(source.x, r, c, m, m.stride)
     grad = _load_from(source.grad, r, tl.min(c) // 2, m.rows, m.columns // 2, c.shape[0] // 2)
     gate, up, is_high, is_far = _split(pairs, source.x, m.cap)
@@ -72,5 +72,7 @@ def _gradient_tile(
     return (tl.reshape(tl.join(tl.where(is_high, 0.0, grad_gate), tl.where(is_far, 0.0, grad_up)), pairs.shape),)
 
 
-FORWARD = Producer(_forward, _tile, activated.MERGED.tile, reads=2)
+_GRADIENTS = GradientProducers(weighted="clamped_grad", is_stored=True)
+FORWARD = Producer(_forward, _tile, activated.MERGED.tile, reads=2, gradients=_GRADIENTS)
 BACKWARD = activated.with_sums(Producer(_backward, _gradient_tile), FORWARD, Tile(32, 128, 8))
+PRODUCERS = {"clamped": FORWARD, "clamped_grad": BACKWARD}

@@ -1,4 +1,7 @@
-"""The rows of `x` that `picks` names, with zeros for -1; each times its `weight`, if any. `x` may be float8 already."""
+"""The rows of `x` that `picks` names, each times its `weight` if there is one.
+
+A pick of -1 gives a row of zeros. `x` may be in float8 already.
+"""
 
 import torch
 from torch import Tensor
@@ -22,7 +25,7 @@ def _picked_rows(source: Source) -> Tensor:
 
 
 def gather(source: Source) -> Tensor:
-    """Any source without a producer, as a matrix."""
+    """The matrix of a source that has no producer: its picked rows if it has `picks`, and otherwise `x`."""
     return source.x if source.picks is None else _picked_rows(source)
 
 

@@ -14,7 +14,7 @@ from fp8func.ops.values import Source
 
 
 def _unfused(source: Source, eps: float) -> Tensor:
-    """On a GPU, torch's LayerNorm takes only one dtype."""
+    """On a GPU, torch's LayerNorm needs all its inputs in one dtype, so they are promoted first."""
     inputs = source.x, source.gain, source.shift
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in inputs if tensor is not None])
     gain, shift = (None if tensor is None else tensor.to(dtype) for tensor in inputs[1:])
@@ -39,7 +39,7 @@ def _tile(source: Source, byproduct: Value, r: Value, c: Value, m: Matrix, F: tl
         mean = tl.load(source.moments + 2 * r + 1, r < m.rows, 0.0)
         centred = x - mean[:, None]
     value = centred * rstd[:, None]
-    if source.gain is not None:  # loaded before the sums, these two would take many more registers
+    if source.gain is not None:  # gain and shift are loaded after the sums, which saves many registers
         value *= tl.load(source.gain + c, c < m.columns, 0.0).to(tl.float32)[None, :]
     if source.shift is not None:
         value += tl.load(source.shift + c, c < m.columns, 0.0).to(tl.float32)[None, :]

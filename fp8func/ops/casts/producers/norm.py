@@ -19,7 +19,8 @@ from fp8func.ops.tiles import Tile, Value, follow, inside, jit, offsets, store, 
 from fp8func.ops.values import Source, required
 from fp8func.tracing import Buffer, dense
 
-_ELEMENTS = 8192  # in a tile of the backward pass. With a mean it takes half, to leave registers for two programs.
+# The size of a tile in the backward pass. A norm with a mean takes half as many, to leave registers for two programs.
+_ELEMENTS = 8192
 _PROGRAMS_PER_CORE = 2
 
 
@@ -32,7 +33,7 @@ def _norm_rows(
     source: Source, grad_x: Value, gain_parts: Value, shift_parts: Value, rows: Value, columns: Value,
     MOMENTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some rows of the input's gradient, and their parts of the gain's and the shift's."""
+    """Each program writes some rows of the input's gradient, and its part of the gain's and the shift's gradients."""
     follow(OVERLAP)
     c = tl.arange(0, COLUMNS)
     gain_part, shift_part = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
@@ -107,9 +108,9 @@ def gradients_by_formula(source: Source) -> NormGradients:
 
 
 def _backward(grad: Tensor, source: Source, emulate: bool) -> NormGradients:
-    """The formula serves the compiler too, which fuses it with its neighbours."""
+    """Under the compiler this uses the formula, which the compiler can fuse with the operators around it."""
     source = source._replace(grad=grad)
-    if not emulate and tracing.is_direct(*source) and support.has_triton(grad.device) and grad.numel():
+    if not emulate and support.can_launch(*source):
         return gradients_by_kernel(None, source)
     return gradients_by_formula(source)
 

@@ -1,4 +1,4 @@
-"""The source as it is; or, for a weight, as `scaling.as_bfloat16` rounds it."""
+"""The source as it is, or for a weight, rounded by `scaling.as_bfloat16`."""
 
 from fp8func import scaling
 from fp8func.ops.casts.producers.base import Producer

@@ -1,7 +1,7 @@
-"""The dense part of a cross-entropy's gradient, for logits `x` that are some of the classes.
+"""The gradient of a cross-entropy by its logits `x`, without the target's column. `x` may hold a slice of the classes.
 
-With `p` the softmax and `t = tanh(x / cap)`, or 0 without a cap, it is `weight * (p * (1 - t**2) + eps * t**2)`,
-and 0 in the target's column. The loss adds that column and label smoothing's constant `-eps` exactly.
+With `p` the softmax and `t = tanh(x / cap)`, or 0 without a cap, it is `weight * (p * (1 - t**2) + eps * t**2)`, and 0
+in the target's column. The loss adds that column and label smoothing's constant `-eps` in high precision.
 """
 
 import torch
