@@ -10,7 +10,7 @@ class Format(NamedTuple):
     largest: float
     # How many times too large a predicted scale may be. Beyond 4x, e4m3 measurably hurts small language models.
     slack: float
-    code: int  # in checkpoints, so it never changes
+    code: int  # checkpoints store this, so it must never change
     cuda_type: int  # cudaDataType, from library_types.h
 
 

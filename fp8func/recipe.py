@@ -15,7 +15,7 @@ GEMMS = {
     "grad_input": ("grad_output", "weight"),
     "grad_weight": ("grad_output", "input"),
 }
-PRESETS = ("delayed", "dynamic", "rowwise", "blockwise")  # those that Hopper runs natively
+PRESETS = ("delayed", "dynamic", "rowwise", "blockwise")  # the presets that Hopper runs natively
 NAMED = (*PRESETS, "mxfp8")
 
 # The extent of one scale, as (rows, elements along the contracted axis). 0 spans the whole axis.
@@ -52,12 +52,12 @@ class Rule(NamedTuple):
         return FORMATS[self.format].slack
 
     def given(self) -> "Rule":
-        """The same cast again, with the scale that it ended up with."""
+        """The rule for repeating this cast with the scale that it chose."""
         return Rule("given", self.format, via_bfloat16=self.via_bfloat16)
 
 
 def family(block: Block) -> str:
-    """Both operands of a scaled GEMM must be of one family."""
+    """The name of a block's family. Both operands of a scaled GEMM must be of one family."""
     return _FAMILIES[block]
 
 
@@ -176,7 +176,7 @@ def resolve(key: str) -> Resolved:
 
 
 def upgraded(key: str) -> str:
-    """A `Recipe.key` from a pickle, in which rules may lack `via_bfloat16`."""
+    """Bring a `Recipe.key` from an old pickle up to date. Its rules may lack `via_bfloat16`."""
     (x, w, g), *options = ast.literal_eval(key)
     rules = Rule(*x), Rule(*w)._replace(via_bfloat16=True), Rule(*g)
     return repr((tuple(map(tuple, rules)), *options))
@@ -199,11 +199,11 @@ class Recipe:
     higher_order: bool = False
     emulate: bool = False
     if TYPE_CHECKING:
-        # Derived when built, and no fields: torch.compile rebuilds a recipe from those. `key` is a string because
-        # it passes only literals into a graph.
+        # `__post_init__` derives these two. They are not real fields, because torch.compile rebuilds a recipe from its
+        # fields. `key` is a string because torch.compile passes only literals into a graph.
         rules: tuple[Rule, ...] = field(init=False)
         key: str = field(init=False)
-    # The diagnostics' subclass runs each call itself, to look at the operands.
+    # The diagnostics' subclass sets this to a function that runs each call, and looks at its operands.
     observer: ClassVar[Any] = None
 
     def __post_init__(self) -> None:
@@ -227,7 +227,7 @@ class Recipe:
                 self._check_gemm(gemm)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle may hold another release's derived fields."""
+        """Derive `rules` and `key` again, since a pickle may hold those of another release."""
         vars(self).update(state)
         self.__post_init__()
 

@@ -35,17 +35,17 @@ def as_seen(x: Tensor, rule: Rule) -> Tensor:
 
 
 def sound_amaxes(history: Tensor) -> Tensor:
-    """A history with 0 for whatever cannot be an amax. Other libraries leave anything in a buffer."""
+    """A history with 0 for whatever cannot be an amax. Other libraries may overwrite a buffer with anything."""
     return torch.where((history > 0) & (history < torch.inf), history, 0.0)
 
 
 def prediction(scale: Tensor, initialized: Tensor) -> Tensor:
-    """The scale that a state predicts; 0 if it has none, or holds what `scale_of` never gives."""
+    """The scale that a state predicts; or 0 if it has none, or holds a value that `scale_of` never gives."""
     return torch.where(torch.logical_and(initialized, (scale >= 2.0**-126) & (scale <= 2.0**126)), scale, 0.0)
 
 
 def power_of_two_above(x: Tensor) -> Tensor:
-    """Of positive, normal float32 values."""
+    """The smallest power of two that is not below `x`, which must be positive, normal and float32."""
     return bitcast((bitcast(x, torch.int32) + 0x007FFFFF) & 0x7F800000, torch.float32)
 
 
@@ -75,7 +75,7 @@ def choose_scale(amax: Tensor, rule: Rule, scale: Tensor | None, initialized: Te
 def record(
     amax: Tensor, rule: Rule, history: Tensor, scale: Tensor, initialized: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A delayed operand's leaves after it has seen `amax`. Each only grows, and an amax of 0 changes none."""
+    """A delayed operand's leaves after it has seen `amax`. They can only grow, and an amax of 0 changes none."""
     seen = amax > 0
     current = torch.maximum(sound_amaxes(history[..., :1]), amax.unsqueeze(-1))
     return (
@@ -121,9 +121,10 @@ def spread(scale: Tensor, block: Block, shape: torch.Size) -> Tensor:
 
 
 def packed(scales: Tensor) -> Tensor:
-    """MXFP8's scales as Blackwell reads them: exponent bytes, 512 for each 128 x 128 values.
+    """MXFP8's scales as Blackwell reads them: one exponent byte each, in groups of 512 for 128 x 128 values.
 
-    Within those, the order is: row modulo 32, the row's quarter, and the block along the row.
+    Within a group, the axes from slowest to fastest are the row modulo 32, the row divided by 32, and the block along
+    the row.
     """
     exponents = (bitcast(scales, torch.int32) >> 23).to(torch.uint8)
     return exponents.unflatten(-1, (-1, 4)).unflatten(-3, (-1, 4, 32)).transpose(-4, -2).flatten(-4)

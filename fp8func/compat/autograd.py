@@ -13,7 +13,7 @@ from fp8func.compat.tracing import _is_wrapped, _unwrapped
 
 
 def eager_apply(function: Any) -> Callable[..., Any]:
-    """A Function's `apply` for plain tensors, less the Python code that looks for transforms."""
+    """A Function's `apply` for plain tensors. It skips torch's Python code that looks for transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
@@ -36,7 +36,7 @@ def will_run(node: Any) -> bool:
     """Whether the running backward pass will use a gradient that is sent to this node."""
     try:
         return _will_execute(node)
-    except RuntimeError:  # which it raises for a leaf that `autograd.grad` asked for, and outside a backward pass
+    except RuntimeError:  # raised for a leaf that `autograd.grad` asked for, and outside a backward pass
         return True
 
 
@@ -59,19 +59,19 @@ _engine = private("autograd.Variable._execution_engine", _OWN_STEPS)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the running backward pass is complete, after the callbacks that are waiting already."""
+    """Run `callback` when the running backward pass is complete, after the callbacks that are queued already."""
     _engine.queue_callback(callback)
 
 
 def run_accumulation_hooks(leaf: Tensor) -> None:
-    """Those that autograd runs when it has added to a leaf's `.grad`."""
+    """Run the hooks that autograd runs after it has added to a leaf's `.grad`."""
     if hooks := leaf._post_accumulate_grad_hooks:
         for hook in hooks.values():
             hook(leaf)
 
 
 def set_accumulation_hook(leaf: Tensor, hook: Callable[[Tensor], None] | None) -> None:
-    """Make this the only such hook of one of our own tensors."""
+    """Replace all the post-accumulation hooks of one of our own tensors with `hook`, or with none."""
     if leaf._post_accumulate_grad_hooks:
         leaf._post_accumulate_grad_hooks.clear()
     if hook is not None:
@@ -87,23 +87,30 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
-def _others(handle: Any) -> dict[int, Any]:
-    """A node shows the dict of its Python hooks only to the handle of a new one."""
+def _existing_hooks(handle: Any) -> dict[int, Any]:
+    """The dict of a node's Python hooks. Only a new hook's handle leads to it, so that hook is removed again."""
     hooks = handle.hooks_dict_ref()
     del hooks[handle.id]
     return hooks
 
 
 def has_node_hooks(node: Any) -> bool:
-    """Before or after it. A leaf's node lives on while any graph does, so it keeps the dicts that were found."""
+    """Whether a node has hooks that run before or after it.
+
+    A leaf's node lives as long as any graph that uses it, so the dicts of hooks are found once and kept in its
+    metadata.
+    """
     notes = node.metadata
     if (found := notes.get("fp8_hooks")) is None:
-        found = notes["fp8_hooks"] = _others(node.register_prehook(print)), _others(node.register_hook(print))
+        found = notes["fp8_hooks"] = (
+            _existing_hooks(node.register_prehook(print)),
+            _existing_hooks(node.register_hook(print)),
+        )
     return bool(found[0] or found[1])
 
 
 def has_post_hooks(node: Any) -> bool:
-    return bool(_others(node.register_hook(print)))
+    return bool(_existing_hooks(node.register_hook(print)))
 
 
 def note_post_hooks(function: Any) -> None:
@@ -130,7 +137,7 @@ def pack_hook() -> Callable[..., Any] | None:
 
 
 def saved_tensor_hook() -> int | None:
-    """An identity for the innermost such interception."""
+    """The id of the innermost saved-tensor hook, or None."""
     return None if (hooks := _top_hooks(True)) is None else id(hooks[0])
 
 

@@ -1,4 +1,4 @@
-"""Whose a hook is. torch marks neither FSDP's hooks nor a checkpoint's, so the module that defines them has to tell."""
+"""Find out whose a hook is. torch marks neither FSDP's hooks nor a checkpoint's, so we look at their Python module."""
 
 import functools
 from collections.abc import Callable
@@ -24,9 +24,9 @@ def is_sharding_hook(hook: Any) -> bool:
 
 
 def is_engine_hook(hook: Any) -> bool:
-    """A sharding hook, or the hook that DeepSpeed puts on each of a model's outputs.
+    """Whether a hook is FSDP's, or the one that DeepSpeed puts on each of a model's outputs.
 
-    The loss is an output too, so the hook still runs if the logits get no gradient.
+    The loss is an output too, so DeepSpeed's hook still runs if the logits get no gradient.
     """
     return is_sharding_hook(hook) or _is_from("deepspeed.runtime.utils", hook)
 

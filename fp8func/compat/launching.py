@@ -52,7 +52,7 @@ def zero_all_(tensors: list[Tensor]) -> None:
 
 
 def _leaves(tree: Any, signature: Any) -> list[Any]:
-    """Those that a kernel gets when it runs. Triton has compiled the others in."""
+    """The arguments that a kernel gets when it runs, flattened. Triton has compiled the constants into it."""
     if isinstance(signature, tuple):
         return [leaf for branch in zip(tree, signature, strict=True) for leaf in _leaves(*branch)]
     return [] if signature == "constexpr" else [tree]
@@ -65,7 +65,10 @@ def triton_arguments(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
 
 @functools.cache
 def _loaded(compiled: Any) -> Any:
-    """A copy whose launcher takes no constant and no tuple. A cast has more of those than of other arguments."""
+    """A loaded copy of a compiled kernel, whose launcher takes no constants and no tuples.
+
+    Most of a cast's arguments are constants, and passing them would cost the host time.
+    """
     types = triton_arguments(compiled, list(compiled.src.signature.values()))
     twin = copy.copy(compiled)
     twin.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})

@@ -26,7 +26,11 @@ class Missing:
 
 
 def private(path: str, feature: str, public: Any = None) -> Any:
-    """`torch.<path>`, in which a colon ends a module to import. `public` does the same more slowly."""
+    """Find `torch.<path>`. In the path, the part before a colon is a module to import.
+
+    If the name is missing, `public` replaces it, which does the same more slowly. Without that, using the result raises
+    an error that names `feature`.
+    """
     module, _, name = path.rpartition(":")
     try:
         found = importlib.import_module(f"torch.{module}") if module else torch

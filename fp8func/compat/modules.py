@@ -37,12 +37,12 @@ REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParalle
 
 
 def is_replica(module: torch.nn.Module) -> bool:
-    """Whether it is such a copy. Its parameters are plain attributes."""
+    """Whether the module is a copy made by nn.DataParallel, whose parameters are plain attributes."""
     return "_is_replica" in vars(module)
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, with a child that has two names under both, and with those that are None."""
+    """A module's children by name. Unlike `named_children`, this includes repeated ones, and those that are None."""
     return module._modules
 
 
@@ -62,7 +62,7 @@ def unsaved_names(module: torch.nn.Module) -> set[str]:
 
 
 class _UnsavedNames(set[str]):
-    """Pickles name this class."""
+    """A set of buffers' names that also claims to contain some parameters' names. Pickles name this class."""
 
     parameters: frozenset[str] = frozenset()
 
@@ -71,9 +71,10 @@ class _UnsavedNames(set[str]):
 
 
 def set_unsaved_parameters(module: torch.nn.Module, names: frozenset[str]) -> None:
-    """Tell torch's distributed checkpoints that these parameters have no key, or they would call each one missing.
+    """Tell torch's distributed checkpoints that these parameters have no key, or they report each as missing.
 
-    They ask whether a name is among the buffers that are not persistent. torch.export lists those, and must not see it.
+    Those checkpoints test whether a name is `in` the set of buffers that are not persistent. torch.export iterates over
+    that set, and must not find the parameters there.
     """
     buffers = set(module._non_persistent_buffers_set)
     if names:

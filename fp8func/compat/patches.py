@@ -1,4 +1,4 @@
-"""Two additions to torch's compiler, for which it has no public way in. docs/transforms.md lists them for users.
+"""Two patches to torch's compiler, for things that it has no public API for. docs/transforms.md lists them for users.
 
 Each is made once, when it is first needed, and affects only our own operators or states.
 """
@@ -15,9 +15,10 @@ _compute_intensive: list[Any] = []
 
 
 def mark_compute_intensive(packet: Any) -> None:
-    """Add an operator to those that the compiler's memory budget recomputes last, by their FLOPs.
+    """Add an operator to those that the compiler's memory budget weighs by their FLOPs, and recomputes last.
 
-    It recomputes any other as readily as an addition. torch learns of this only through `patch_partitioner`.
+    The compiler recomputes any other operator as readily as an addition. It sees this list only after
+    `patch_partitioner`.
     """
     _compute_intensive.append(packet)
 
@@ -30,12 +31,12 @@ def patch_partitioner() -> None:
     if original is None:
         return
 
-    def with_ours() -> Any:
+    def with_our_operators() -> Any:
         kinds = original()
         getattr(kinds, "compute_intensive_ops", set()).update(_compute_intensive)
         return kinds
 
-    partitioners.get_default_op_list = with_ours
+    partitioners.get_default_op_list = with_our_operators
 
 
 def _is_differentiated_scan(tx: Any) -> bool:
@@ -53,32 +54,33 @@ def admit_to_control_flow(cls: type) -> None:
     the fields of the objects that were made there.
     """
     module: Any = private("_dynamo.variables.higher_order_ops:", "", object)
-    strangers, trace = (getattr(module, name, None) for name in ("find_mismatched_vars", "trace_hop_function"))
-    if strangers is None or trace is None:
+    find_mismatched, trace = (getattr(module, name, None) for name in ("find_mismatched_vars", "trace_hop_function"))
+    if find_mismatched is None or trace is None:
         return
-    ours = threading.local()
+    last_body = threading.local()
 
-    def admitting(*args: Any, **kwargs: Any) -> set[Any]:
-        found = strangers(*args, **kwargs)
+    def find_mismatched_but_ours(*args: Any, **kwargs: Any) -> set[Any]:
+        found = find_mismatched(*args, **kwargs)
         others = {each for each in found if getattr(each, "value_type", None) is not cls}
-        ours.seen = getattr(ours, "seen", False) or others != found
+        last_body.has_state = getattr(last_body, "has_state", False) or others != found
         return others
 
-    def remembering(body: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def trace_keeping_fields(body: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         effects = tx.output.side_effects
-        output, ours.seen = trace(body, tx, *args, **kwargs), False
-        admitting(output, ())
-        if ours.seen and in_transform() and count_transforms("Grad"):
+        output = trace(body, tx, *args, **kwargs)
+        last_body.has_state = False
+        find_mismatched_but_ours(output, ())
+        if last_body.has_state and in_transform() and count_transforms("Grad"):
             raise NotImplementedError(
                 "torch's scan and cond do not work under torch.func.grad, which value_and_grad uses when it is "
                 "compiled or transformed; compile the loss function, and call value_and_grad on that"
             )
-        if ours.seen and torch.__version__ < "2.14" and _is_differentiated_scan(tx):
+        if last_body.has_state and torch.__version__ < "2.14" and _is_differentiated_scan(tx):
             raise NotImplementedError(
                 "before torch 2.14, scan can give wrong gradients for its carry; upgrade torch, or loop over the layers"
             )
-        if ours.seen:
+        if last_body.has_state:
             tx.output.side_effects = effects
         return output
 
-    module.find_mismatched_vars, module.trace_hop_function = admitting, remembering
+    module.find_mismatched_vars, module.trace_hop_function = find_mismatched_but_ours, trace_keeping_fields

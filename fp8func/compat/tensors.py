@@ -16,7 +16,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def has_memory(tensor: Any) -> bool:
-    """Autograd's lazy zeros, and wrappers that outlived their transform, have a plain type but no memory."""
+    """Whether a tensor is plain and has memory. Autograd's lazy zeros and leftover torch.func wrappers have none."""
     return type(tensor) in PLAIN_TYPES and _has_storage(tensor) and tensor.data_ptr() != 0
 
 
@@ -46,7 +46,11 @@ def hide_from_fsdp1(cls: type[Tensor]) -> None:
 
 
 class _Detach:
-    """The `detach` of an empty buffer. FSDP1 marks each buffer, and then broadcasts into what that method gives."""
+    """Replaces the `detach` method of an empty buffer.
+
+    FSDP1 marks each buffer as synced, and then broadcasts into its `detach()`. For a marked buffer this returns
+    `sent()`.
+    """
 
     def __init__(self, buffer: Tensor, sent: Callable[[], Tensor]) -> None:
         self.buffer, self.sent = weakref.ref(buffer), sent
@@ -65,7 +69,7 @@ def let_fsdp1_send(buffer: Tensor, sent: Callable[[], Tensor]) -> None:
 
 
 def own_version(tensor: Tensor) -> int | None:
-    """None for a view, whose counter also moves with writes to other parts of its base."""
+    """A tensor's version counter; or None for a view, whose counter also counts writes to the rest of its base."""
     return None if tensor._is_view() else tensor._version
 
 
@@ -75,18 +79,22 @@ def versions(tensors: Iterable[Tensor]) -> tuple[int, ...]:
 
 
 def jagged_like(x: Any, values: Tensor) -> Tensor:
-    """Other values in the sequences of a jagged tensor. Attention waits for the GPU unless it knows their lengths."""
+    """A jagged tensor with the sequences of `x` and these values.
+
+    It keeps the cached sequence lengths, without which attention would wait for the GPU.
+    """
     lengths = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
     return torch.nested.nested_tensor_from_jagged(values, x.offsets(), jagged_dim=x._ragged_idx, **lengths)
 
 
 _WRAPPERS = "float8_all_gather, or to_inference,"
-# For tensor subclasses that hold other tensors. Without the first, every call would pass through Python twice.
+# These are for tensor subclasses that hold other tensors. Without `no_torch_function`, each of their operators would
+# pass through Python twice.
 no_torch_function: Any = private("_C._disabled_torch_function_impl", _WRAPPERS)
 wrapper_subclass: Any = private("Tensor._make_wrapper_subclass", _WRAPPERS)
 
-# C++ code that asks for a wrapper's memory gets a null pointer, and crashes. After this it raises. torch can also raise
-# a message of ours there, but that would break the profiler, which only looks at the address.
+# C++ code that asks for a wrapper's memory gets a null pointer, and crashes. After this call it raises instead. torch
+# has a variant with a message of our own, but that one also stops the profiler, which only looks at the address.
 refuse_memory_access: Callable[[Tensor], None] = private("_C._set_throw_on_mutable_data_ptr", "the fused loss")
 
 
@@ -98,7 +106,7 @@ def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """What a call writes to."""
+    """The arguments that an operator's call writes to."""
     given = named_arguments(operator, args, kwargs)
     return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
@@ -107,9 +115,10 @@ _TensorGuards = private("_C._dynamo.guards.TensorGuards", "")
 
 
 def layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """The compiler's own test that tensors differ from these only in their values. It is ten times as quick as Python.
+    """Dynamo's test that tensors differ from these only in their values. It is ten times as quick as Python.
 
-    It refuses a tensor that comes twice, and tensors under another autocast or inference mode.
+    The test fails for a tensor that comes twice, and under another autocast or inference mode. Without it, this returns
+    None.
     """
     if isinstance(_TensorGuards, Missing):
         return None

@@ -37,7 +37,7 @@ _is_fake_mode = private("_guards:detect_fake_mode", LAYER, lambda: None)
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Traced by torch 2.11's Dynamo, torch's own function is always true."""
+    """Whether torch.export is running. When torch 2.11's Dynamo traces torch's own test, that is always true."""
     return torch.compiler.is_exporting()
 
 
@@ -51,7 +51,7 @@ def _traced_depth() -> int:
 
 
 def subgraph_depth() -> int:
-    """In how many bodies of `cond`, `scan` or a checkpoint Dynamo is. Each must mutate nothing outside itself."""
+    """How many bodies of `cond`, `scan` or a checkpoint Dynamo is inside. A body may mutate nothing outside it."""
     return _traced_depth() if torch.compiler.is_dynamo_compiling() else 0
 
 
@@ -60,6 +60,7 @@ _constant = private("_dynamo.variables:ConstantVariable", "a compiled loop over 
 
 
 def _find_origin(context: Any) -> None:
+    """Runs while Dynamo traces `iterated_from`. It follows the graph's `getitem` nodes back to a known tensor."""
     tensor, origin = (
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker() for name in ("tensor", "origin")
     )
@@ -75,7 +76,7 @@ def _find_origin(context: Any) -> None:
 
 
 def iterated_from(tensor: Tensor) -> list[Any]:
-    """For what Dynamo got by iterating over a tensor subclass: that tensor, and the indices. Empty if unknown."""
+    """For an item that Dynamo got by iterating over a tensor subclass: `[tensor, *indices]`, or [] if unknown."""
     origin: list[Any] = []
     _comptime(_find_origin)
     return origin
@@ -95,9 +96,9 @@ _Functional = private("_subclasses.functional_tensor:FunctionalTensor", "")
 
 
 def may_mutate(tensor: Tensor) -> bool:
-    """Whether the compiler is tracing this tensor in the one way that accepts our operator that writes in place.
+    """Whether the compiler traces this tensor under functionalization, which accepts our in-place operator.
 
-    `scan` traces its body's backward pass in another, which refuses that.
+    `scan` traces its body's backward pass in another way, which refuses that operator.
     """
     return type(tensor) is _Functional and not in_transform()
 
@@ -139,7 +140,7 @@ def in_vmap() -> bool:
 
 
 def largest_over_ended_vmaps(tensor: Tensor) -> Tensor:
-    """A tensor that left a transform otherwise than as its result, as an ordinary one: the maximum over each batch."""
+    """Unwrap a tensor that escaped from transforms which have ended, taking the maximum over each batch."""
     running = max([layer.level() for layer in _interpreters() or ()], default=0)
     axes: list[int] = []
     while _is_wrapped(tensor) and not 0 < _level(tensor) <= running:
@@ -169,12 +170,12 @@ def uncompiled(function: Any) -> Any:
 concrete: Callable[[float], float] = private("fx.experimental.symbolic_shapes:guard_scalar", LAYER, float)
 
 
-# Under a transform even a generator's state would come back wrapped, and could not be set again.
+# A context that suspends torch.func. Under a transform, a generator's state comes back wrapped and cannot be set again.
 outside_transforms = private("_C._DisableFuncTorch", "remat")
 
 
 # `wrap_traced(wrapper, fn)`: Dynamo makes a graph of `fn`, and calls `wrapper(graph)` on its tensors without tracing
-# that. torch.utils.checkpoint, which it treats likewise, does nothing under torch.func.
+# the wrapper. Dynamo treats torch.utils.checkpoint in the same way, but that does nothing under torch.func.
 wrap_traced = private("_higher_order_ops.wrap:dynamo_bypassing_wrapper", "remat in a compiled transform")
 DispatchMode: Any = private("utils._python_dispatch:TorchDispatchMode", "", object)
 without_dispatch_modes = private("utils._python_dispatch:_disable_current_modes", "fuse")

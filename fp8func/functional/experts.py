@@ -15,7 +15,7 @@ def grouped_linear(
 ) -> tuple[Tensor, LinearState]:
     """Rows of `x`, sorted by group, through `w` of shape (groups, out, in). One state serves all the groups.
 
-    `offsets` holds each group's end, on the device; each is held between the one before it and `len(x)`. Rows past
+    `offsets` holds each group's end, on the device. Each is clamped between the previous end and `len(x)`. Rows past
     the last end give zeros and get no gradient. `x` is (rows, in), `offsets` is (groups,), `bias` is (groups, out),
     and the output is (rows, out).
 

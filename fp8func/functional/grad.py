@@ -103,7 +103,10 @@ def _warn_if_used(zeros: Tensor, name: str) -> Tensor:
 
 
 def _check_renewed(given: list[Any], returned: list[Any], probes: dict[int, Tensor], structure: Structure) -> None:
-    """A layer that casts its input in the forward pass always gives a new history for it."""
+    """Warn of states that a layer ran with, but that came back unchanged.
+
+    A layer that casts its input in the forward pass always returns a new tensor as the input's history.
+    """
     stale = [
         i
         for i in probes
@@ -117,7 +120,7 @@ def _check_renewed(given: list[Any], returned: list[Any], probes: dict[int, Tens
 
 
 def graph_nodes(outputs: Sequence[Tensor], stop: Sequence[Any] = ()) -> Iterator[Any]:
-    """Each autograd node that `outputs` depend on, short of the nodes in `stop`."""
+    """Each autograd node that `outputs` depend on. The search does not enter the nodes in `stop`."""
     seen = {None, *stop}
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs if out.requires_grad]
     while pending:
@@ -144,7 +147,7 @@ def _eager_grad(fn: Callable[..., Any], primals: list[Tensor]) -> tuple[Any, Any
         if loss.requires_grad:
             grads = torch.autograd.grad(loss, leaves, create_graph=nested, allow_unused=True)
     for leaf in leaves:
-        if leaf.is_leaf:  # or an enclosing call would take it for a tensor of the user's
+        if leaf.is_leaf:  # otherwise an enclosing call would take it for a user's tensor that requires grad
             leaf.requires_grad_(False)
     filled = [torch.zeros_like(leaf) if grad is None else grad for grad, leaf in zip(grads, leaves, strict=True)]
     return filled, (loss, rest) if nested else compat.pytree.tree_map_only(Tensor, Tensor.detach, (loss, rest))
@@ -189,9 +192,9 @@ def _record_cotangents(given: list[LinearState], states: list[LinearState], cota
 
 
 class _Aux:
-    """Carries whatever in `aux` is not a tensor around torch.func.grad, which lets only tensors out."""
+    """Carries the parts of `aux` that are not tensors past torch.func.grad, which can return only tensors."""
 
-    is_first: bool  # it came beside the loss, and not beside the state
+    is_first: bool  # the function returned `((loss, aux), state)`, and not `(loss, (state, aux))`
 
     def strip(self, aux: Any) -> list[Tensor]:
         aux = compat.pytree.tree_map(_without_probe, aux, is_leaf=lambda node: isinstance(node, ProbedState))
@@ -213,7 +216,8 @@ def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, ar
     count, carrier = len(weights), _Aux()
 
     def inner(primals: list[Tensor]) -> tuple[Tensor, Any]:
-        pairs, zeros = zip(weights, primals[:count], strict=True), dict(zip(probes, primals[count:], strict=True))
+        zeros = dict(zip(probes, primals[count:], strict=True))
+        pairs = zip(weights, primals[:count], strict=True)
         live = [dataclasses.replace(w, source=p) if _is_weight(w) else p for w, p in pairs]
         states = [_with_probe(layer, zeros.get(i)) for i, layer in enumerate(given)]
         result = fn(like_params.unflatten(live), structure.unflatten(states), *args, **kwargs)
@@ -224,16 +228,17 @@ def _evaluate(fn: Callable[..., Any], has_aux: bool, params: Any, state: Any, ar
 
     grads, (loss, (states, aux)) = _differentiate(inner, [*_sources(weights), *probes.values()])
     state = structure.unflatten(_record_cotangents(given, states, dict(zip(probes, grads[count:], strict=True))))
+    param_grads = like_params.unflatten(grads[:count])
     if carrier.is_first:
-        return ((loss, carrier.restore(aux)), state), like_params.unflatten(grads[:count])
-    return (loss, (state, carrier.restore(aux)) if has_aux else state), like_params.unflatten(grads[:count])
+        return ((loss, carrier.restore(aux)), state), param_grads
+    return (loss, (state, carrier.restore(aux)) if has_aux else state), param_grads
 
 
 def value_and_grad(fn: Callable[..., Value], *, has_aux: bool = False) -> Callable[..., tuple[Value, PyTree]]:
     """Turn `fn(params, state, ...) -> (loss, state)` into a function that returns `((loss, state), grads)`.
 
-    With `has_aux`, `(loss, (state, aux))` stands in both places, or `((loss, aux), state)` as `transform` gives it.
-    The returned state also records the amax of each layer's grad_output.
+    With `has_aux`, `fn` returns `(loss, (state, aux))`, or `((loss, aux), state)` as a transformed function does. The
+    same form then replaces `(loss, state)` in the result. The returned state also records each grad_output's amax.
     `loss` is a scalar, and `grads` has the structure and shapes of `params`.
 
     >>> def loss_fn(w, state, x):

@@ -1,4 +1,4 @@
-"""The layers as pure functions: states in, a `Call`, and states out."""
+"""The layers as pure functions. Each builds a `Call` from its arguments and states, and returns new states."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -21,6 +21,7 @@ Biases = Sequence[Tensor | None] | None
 
 
 def layer_of(w: Weight, bias: Tensor | None, state: LinearState, recast: bool) -> Layer:
+    """A call's `Layer` for a weight and its state. With `recast`, the backward pass casts the weight again."""
     g, key = state.grad_output, state.recipe.key
     predictions = Predictions(*scales_of(state.input), *scales_of(state.weight), *scales_of(g)[1:])
     probe = note_use(g.probe) if isinstance(g, ProbedState) else None
@@ -37,6 +38,7 @@ def renew(state: LinearState, renewed: Renewed) -> LinearState:
 
 
 def apply(call: Call, states: Sequence[LinearState]) -> tuple[Sequence[Tensor], list[LinearState]]:
+    """Run a call, and return its outputs and the new states."""
     if states[0].recipe.observer is not None:
         return states[0].recipe.observer(call, states)
     outputs, renewed = run(call)
@@ -51,6 +53,7 @@ def layers_of(ws: Sequence[Weight], bias: Any, states: Any, recast: bool, caller
 
 
 def like_given(states: list[LinearState], given: Sequence[LinearState]) -> Any:
+    """The new states as a list or a tuple, whichever the caller gave."""
     return states if isinstance(given, list) else tuple(states)
 
 
@@ -59,7 +62,8 @@ def _on_dtensors(x: Any, w: Any, state: LinearState, bias: Any) -> tuple[Tensor,
     states = [state]
 
     def on_pieces(start: Call, w: Tensor, bias: Tensor | None) -> Tensor:
-        (y,), states[:] = apply(Call(start.x, (layer_of(w, bias, state, False),), *start[2:]), (state,))
+        call = Call(start.x, (layer_of(w, bias, state, False),), *start[2:])
+        (y,), states[:] = apply(call, (state,))
         return y
 
     return parallel_linear(on_pieces, lambda: state, x, w, bias), states[0]
@@ -180,9 +184,8 @@ def mlp(
         raise TypeError(f"w_in must be one weight or the pair (gate, up), got {len(first)} weights")
     layers = layers_of((*first, w_out), bias, state, True, "mlp")
     kind = "rms" if norm or norm_weight is not None else ""
-    (y,), states = apply(
-        Call(x, layers, norm_weight, checks.eps(eps, x) if kind else 0.0, activation, norm=kind), state
-    )
+    eps = checks.eps(eps, x) if kind else 0.0
+    (y,), states = apply(Call(x, layers, norm_weight, eps, activation, norm=kind), state)
     return y, like_given(states, state)
 
 
@@ -207,11 +210,9 @@ def swiglu_mlp(
     """
     if not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError("swiglu_mlp takes a pair of states, one for each GEMM: (init_state(), init_state())")
-    layers, eps = (
-        layers_of((w_gate_up, w_down), None, state, True, "swiglu_mlp"),
-        0.0 if norm_weight is None else checks.eps(eps, x),
-    )
-    (y,), states = apply(Call(x, layers, norm_weight, eps, "silu", True), state)
+    layers = layers_of((w_gate_up, w_down), None, state, True, "swiglu_mlp")
+    eps = 0.0 if norm_weight is None else checks.eps(eps, x)
+    (y,), states = apply(Call(x, layers, norm_weight, eps, "silu", merged=True), state)
     return y, like_given(states, state)
 
 
@@ -220,6 +221,7 @@ def cross_entropy_by(
     ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0, softcap: float | None = None,
     classes: int | None = None, logits: Tensor | None = None, z_loss: float = 0.0,
 ) -> Tensor:  # fmt: skip
+    """Check a loss's arguments, build its call, and reduce what `run_call` gives for it."""
     checks.loss(x, layer.weight, target, ignore_index, reduction, label_smoothing, softcap)
     checks.z_loss(z_loss, label_smoothing, softcap)
     checks.num_classes(classes, layer.weight)
@@ -230,7 +232,7 @@ def cross_entropy_by(
     losses = run_call(Call(as_tokens(x), (layer,), target=target.reshape(-1), loss=loss, logits=logits))
     if reduction != "mean":
         return losses.view(() if reduction == "sum" else target.shape)
-    # Of no token, the mean is NaN and its gradients are 0, as in torch.
+    # If every target is ignored, the mean is NaN and its gradients are 0, as in torch.
     return torch.where((target != ignore_index).any(), losses.view(()), torch.nan)
 
 

@@ -1,4 +1,4 @@
-"""Tensors cast once and kept: for inspection, and weights for many calls."""
+"""Tensors that are cast once and kept: any tensor for inspection, or a weight for many calls."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class QuantizedTensor:
         if block in (TENSOR, ROW):
             return (self.data.float() * self.scale).to(dtype)
         data, scale = self.data, self.scale
-        if scale.ndim != data.ndim or data.ndim < 2:  # two axes of scales cover all the rows as one matrix
+        if scale.ndim != data.ndim or data.ndim < 2:  # the tensor was cast as one matrix of all its rows
             data, scale = _as_matrix(data), _as_matrix(scale)
         values = scaling.dequantize(data, scale, block)
         return values.reshape(self.data.shape).to(dtype)
@@ -59,8 +59,8 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     # A block that spans rows must stay within one matrix of a stack.
     matrices = tensor if height > 1 and tensor.ndim > 2 else _as_matrix(tensor)
     rows, columns = matrices.shape[-2:]
-    # Without float8 hardware only the GEMM is emulated, and there is none here to warn about.
     literals = tuple([compat.concrete(each) if isinstance(each, float) else each for each in rule])
+    # Off a GPU this asks for emulation, which avoids the warning about slow GEMMs: no GEMM runs here.
     data, scale = _cast_rows(matrices, literals, not tensor.is_cuda)
     if rule.block != TENSOR:
         scale = scale[..., : -(-rows // height), : -(-columns // width) if width else 1]
@@ -77,7 +77,8 @@ def fake_quantize(tensor: Tensor, scaling: Dynamic | Static) -> Tensor:
     >>> y.tolist(), torch.autograd.grad(y.sum(), x)
     ([18.0, 448.0], (tensor([1., 1.]),))
     """
-    return quantize(tensor, scaling).dequantize(tensor.dtype) - (tensor.detach() - tensor)  # which subtracts exactly 0
+    values = quantize(tensor, scaling).dequantize(tensor.dtype)
+    return values - (tensor.detach() - tensor)  # this subtracts exactly 0, and gives the derivative
 
 
 @torch.compiler.allow_in_graph
@@ -93,7 +94,7 @@ class QuantizedWeight:
     source: Tensor  # where the gradient goes
     rows: Float8
     columns: Float8 | None  # if None, the backward pass derives them from the rows
-    amax: Tensor | None  # for a module's probe
+    amax: Tensor | None  # the weight's amax, which a module reports through its probe
     recipe: Recipe
 
     def __repr__(self) -> str:
@@ -102,7 +103,8 @@ class QuantizedWeight:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "data" in state:  # a pickle that holds the layouts as four tensors
             rows, columns = (Float8(state.pop("data" + end), state.pop("scale" + end)) for end in ("", "_t"))
-            columns = Float8(columns.data, rows.scale if columns.scale is None else columns.scale)  # one for both
+            # A tensorwise cast has one scale for both layouts.
+            columns = Float8(columns.data, rows.scale if columns.scale is None else columns.scale)
             state |= {"rows": rows, "columns": None if columns.data is None else columns}
         vars(self).update(state)
 
@@ -128,7 +130,10 @@ register(QuantizedWeight, lambda w: [name for name in _FIELDS if getattr(w, name
 
 
 def as_weight(w: Any, recipe: Recipe) -> Tensor | QuantizedWeight:
-    """A weight that FSDP2 gathered in float8 is cast already. Dynamo sees its inner tensors, but not its methods."""
+    """A weight that FSDP2 gathered in float8 becomes a `QuantizedWeight`. Any other is returned as it is.
+
+    This is not a method of the gathered tensor, because Dynamo sees its inner tensors but not its methods.
+    """
     if hasattr(w, "fp8_data"):
         if (
             w.fp8_data.dtype != recipe.rules[1].dtype
@@ -149,11 +154,11 @@ def scales_of(state: ScaleState | None) -> Scales:
 @torch.compiler.allow_in_graph
 def _cast_weight(key: str, w: Tensor, *scales: Tensor | None) -> Operand:
     recipe = resolve(key)
-    report, columns = "state" if recipe.weight.kind == "delayed" else "", "grad_input" not in recipe.high_precision
-    spec = CastSpec(recipe.weight, True, columns, report, recipe.emulate)
-    return (ops.cast if w.ndim == 2 else grouped.cast_stack)(spec, Source(w.detach()), Scales(*scales))._replace(
-        source=None
-    )
+    report = "state" if recipe.weight.kind == "delayed" else ""
+    needs_columns = "grad_input" not in recipe.high_precision
+    spec = CastSpec(recipe.weight, True, needs_columns, report, recipe.emulate)
+    cast = ops.cast if w.ndim == 2 else grouped.cast_stack
+    return cast(spec, Source(w.detach()), Scales(*scales))._replace(source=None)
 
 
 def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, LinearState]:

@@ -20,8 +20,11 @@ Result = TypeVar("Result")
 _RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
-class _SameDraws(compat.DispatchMode):
-    """A graph cannot set a generator back, so it holds the results of random operators for the second run."""
+class _SameRandomValues(compat.DispatchMode):
+    """Records the results of random operators in the first run, and replays them in the second.
+
+    This is for compiled code, since a graph cannot set a generator back.
+    """
 
     def __init__(self, drawn: list[Any]) -> None:
         super().__init__()
@@ -37,24 +40,24 @@ class _SameDraws(compat.DispatchMode):
             for target, value in zip(written, values, strict=True):
                 target.copy_(value)
             return written[0] if out is None else compat.pytree.tree_map_only(Tensor, torch.clone, out)
-        # Attention would leave out what only a backward pass needs, since the first run has none.
-        out = (
-            func(**named | {"compute_log_sumexp": True})
-            if "compute_log_sumexp" in named
-            else func(*args, **kwargs or {})
-        )
+        # The first run needs no gradient, so attention would skip the log-sum-exp that the second run's backward reads.
+        if "compute_log_sumexp" in named:
+            out = func(**named | {"compute_log_sumexp": True})
+        else:
+            out = func(*args, **kwargs or {})
         drawn = None if written and out is written[0] else out, written
         self.drawn.append(compat.pytree.tree_map_only(Tensor, torch.clone, drawn))
         return out
 
 
 class _Replay:
-    """A call that can be made again as it was: the same random numbers, and the same autocast."""
+    """A call that can be repeated with the same random numbers and the same autocast."""
 
     results: list[int]  # which leaves of the result get a gradient
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, traced: bool) -> None:
-        self.fn, self.traced, self.drawn = fn, traced, []  # type: ignore[var-annotated]
+        self.fn, self.traced = fn, traced
+        self.drawn: list[Any] = []  # the results of random operators, if it is traced
         self.leaves, self.structure = flatten_any((args, kwargs))
         tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
@@ -68,6 +71,7 @@ class _Replay:
         self.autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
     def _swap_random(self, states: list[Tensor] | None) -> list[Tensor]:
+        """Return the generators' states, and set them to `states` if those are given."""
         with compat.outside_transforms():
             previous = [generator.get_state() for generator in self.generators]
             for generator, state in zip(self.generators, states or (), strict=False):
@@ -75,14 +79,14 @@ class _Replay:
         return previous
 
     def take_tensors(self) -> list[Tensor]:
-        """The tensor arguments. From here on autograd holds them, and frees them after the backward pass."""
+        """Hand over the tensor arguments. Autograd then holds them, and frees them after the backward pass."""
         tensors = [self.leaves[i] for i in self.places]
         self.leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
         return tensors
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         args, kwargs = self.structure.unflatten(_replaced(self.leaves, self.places, tensors))
-        with _SameDraws(self.drawn) if self.traced else contextlib.nullcontext():
+        with _SameRandomValues(self.drawn) if self.traced else contextlib.nullcontext():
             return self.fn(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -101,19 +105,24 @@ def _replaced(items: Any, places: list[int], values: Any) -> list[Any]:
     return items
 
 
+def _can_have_gradient(leaf: object) -> bool:
+    """Floating-point and complex tensors can, except for float8 data."""
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) and leaf.element_size() > 1
+
+
 def _differentiable_places(result: Any) -> list[int]:
-    """Which of a result's leaves can have a gradient: floating tensors, but of a state only its probe."""
+    """The positions of a result's leaves that can have a gradient. In a state, only the probe can."""
     flags: list[bool] = []
     for node in compat.pytree.tree_leaves(result, is_leaf=lambda node: isinstance(node, ScaleState)):
         if isinstance(node, ScaleState):
             flags += [False] * 3 + [True] * isinstance(node, ProbedState)
         else:
-            flags.append(isinstance(node, Tensor) and node.is_floating_point() and node.element_size() > 1)
+            flags.append(_can_have_gradient(node))
     return [i for i, flag in enumerate(flags) if flag]
 
 
 class _Attach(torch.autograd.Function):
-    """Ties results that were computed without a graph to the arguments that they came from."""
+    """Connects results that were computed without a graph to their arguments. Its backward pass recomputes them."""
 
     generate_vmap_rule = True
 
@@ -137,12 +146,11 @@ class _Attach(torch.autograd.Function):
             return [leaves[replay.results[i]] for i in used]
 
         grads: list[Tensor | None] = [None] * len(tensors)
-        if used and replay.traced:  # or the compiler would merge the two runs, or move this one forward
-            one = ops.one_after(required(cotangents[used[0]]).detach())
-            tensors = [
-                tensor * one.to(tensor) if tensor.is_floating_point() and tensor.element_size() > 1 else tensor
-                for tensor in tensors
-            ]
+        if used and replay.traced:
+            # The compiler would merge the two runs, or move this one into the forward pass. So the arguments are
+            # multiplied by a 1 that depends on a cotangent.
+            one = ops.one_after(required(cotangents[used[0]]).detach().real)
+            tensors = [tensor * one.to(tensor) if _can_have_gradient(tensor) else tensor for tensor in tensors]
         if used:
             with replay.as_it_was():
                 pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))[1]
@@ -173,7 +181,8 @@ def _run_without_graph(fn: Callable[..., Any], args: Any, kwargs: Any, traced: b
             "pass that tensor as an argument. For a module's parameters, use fp8func.functional_call inside "
             "the function, or torch.utils.checkpoint in place of remat"
         )
-    # An argument that comes back as it is, as a probe does, must be itself again: Dynamo takes the two for one.
+    # An argument may be returned unchanged, as a probe is. Dynamo assumes that it is then the very same tensor, so the
+    # original takes the place of the detached copy.
     originals = dict(zip(map(id, detached), tensors, strict=True))
     replay.results = [i for i in _differentiable_places(result) if replay.tracked and id(leaves[i]) not in originals]
     attached = _Attach.apply(replay, *tensors, *(leaves[i] for i in replay.results)) if replay.results else ()

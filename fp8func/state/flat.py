@@ -14,7 +14,7 @@ from fp8func.state.types import LEAVES, LinearState, ScaleState, is_state
 State = TypeVar("State")
 
 FORMAT_VERSION = 1
-# As a checkpoint stores them.
+# The integer that a checkpoint stores for each kind of operand.
 _KINDS = {"dynamic": 0, "static": 1} | {f"delayed {name}": 2 + row.code for name, row in FORMATS.items()}
 
 
@@ -55,7 +55,8 @@ def _read(tensors: Mapping[str, Tensor], key: str, like: Tensor) -> Tensor:
 def check_header(recipe: Recipe, tensors: Mapping[str, Tensor], key_of: Callable[[str], str]) -> None:
     """Raise unless a saved layer suits `recipe`. `key_of` maps an entry's name to its key.
 
-    In an average of checkpoints each integer may be a float just below itself, or have been rounded down from there.
+    Tools that average checkpoints also average these integers. Each may then be a float just below its value, or may
+    have been rounded down from there.
     """
     key = key_of("format_version")
     if (version := round(float(_get(tensors, key)))) > FORMAT_VERSION:
@@ -65,7 +66,8 @@ def check_header(recipe: Recipe, tensors: Mapping[str, Tensor], key_of: Callable
     for name, rule in zip(OPERANDS, recipe.rules, strict=True):
         key, wanted = key_of(f"{name}.kind"), _KINDS[_kind(rule)]
         code = round(float(_get(tensors, key)))
-        # Only a delayed operand has leaves, and under a guard another format's scale is just a wrong prediction.
+        # A code that is 1 too small is accepted if the saved leaves fit, and if either the version was rounded down
+        # too or there is a guard. To a guard, a scale for another format is only a wrong prediction.
         same_leaves = (key_of(f"{name}.scale") in tensors) == (rule.kind == "delayed")
         rounded_down = code == wanted - 1 and same_leaves and (rule.guard or version < 1)
         if code != wanted and not rounded_down:

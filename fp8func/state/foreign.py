@@ -36,7 +36,7 @@ def _torch_keys(node: Any, count: int) -> Sequence[Any]:
 
 
 def _open(node: Any) -> _Opened | None:
-    """The children of a node that `fp8func.tree` takes for a leaf."""
+    """The children of a node that only torch or another optree namespace knows; None for a true leaf."""
     if type(node) in compat.pytree.SUPPORTED_NODES:
         children, spec = compat.pytree.tree_flatten(node, is_leaf=lambda other: other is not node)
         keys = _torch_keys(node, len(children))
@@ -53,7 +53,7 @@ class _Foreign(NamedTuple):
     keys: Sequence[Any]
     rebuild: Rebuild
     children: "Structure"
-    size: int  # in leaves
+    size: int  # its number of leaves
 
 
 class Structure:
@@ -61,7 +61,7 @@ class Structure:
 
     def __init__(self, outer: Any, foreign: dict[int, _Foreign]) -> None:
         self.outer = outer  # as `fp8func.tree` sees it
-        self.foreign = foreign  # by position among the leaves of that
+        self.foreign = foreign  # by position among the leaves of `outer`
 
     def __repr__(self) -> str:
         return f"leaves at {self.names()}" if self.foreign else repr(self.outer)
@@ -88,7 +88,7 @@ class Structure:
 
 
 def flatten_any(node: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> tuple[list[Any], Structure]:
-    """The leaves, and what builds the same tree from others."""
+    """A tree's leaves, and a `Structure` that builds the same tree from other leaves."""
     outer, structure = tree.flatten(node, is_leaf=is_leaf)
     leaves, foreign = [], {}
     for i, leaf in enumerate(outer):
@@ -103,7 +103,7 @@ def flatten_any(node: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> 
 
 
 def flatten_states(state: Any, caller: str, tensors: bool = True) -> tuple[list[Any], Structure]:
-    """The leaves of a pytree of layer states, which may have other `tensors` among them, and its structure."""
+    """The leaves and the structure of a pytree of layer states. With `tensors`, it may hold plain tensors too."""
     leaves, structure = flatten_any(state, is_state)
     allowed = (LinearState, torch.Tensor) if tensors and any(is_state(leaf) for leaf in leaves) else LinearState
     for leaf in leaves:

@@ -1,4 +1,4 @@
-"""Apply one rule to many layers' operands in a number of operator calls that ignores how many there are."""
+"""Stack many layers' operands, so that the number of operator calls in an update does not grow with the layers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,7 +58,8 @@ def find_operands(
         for position in operands:
             if isinstance(state, LinearState) and (operand := getattr(state, OPERANDS[position])) is not None:
                 history = operand.amax_history
-                rule = tuple(state.recipe.rules[position])[:-1]  # less `via_bfloat16`, so weights can join inputs
+                # The last field, `via_bfloat16`, is left out so that weights and inputs can share a group.
+                rule = tuple(state.recipe.rules[position])[:-1]
                 key = (rule, tuple(map(int, history.shape)), history.device)
                 members.setdefault(key, []).append(((layer, position), operand))
     return [

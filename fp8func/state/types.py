@@ -17,7 +17,8 @@ PyTree = Any  # containers of tensors or states, for which Python has no type
 NAMESPACE = "fp8func"
 LEAVES = ("amax_history", "scale", "initialized")
 tree: Any = optree.pytree.reexport(namespace=NAMESPACE, module="fp8func.tree")
-# Dynamo has a short cut for functions named `tree_map`, which would forget the namespace and take states for leaves.
+# Dynamo replaces any function named `tree_map` with its own, which ignores the namespace and takes states for leaves.
+# So these two get other names.
 for _name in ("map", "map_with_path"):
     getattr(tree, _name).__name__ = _name
 
@@ -60,6 +61,7 @@ def register(cls: type, children: Callable[[Any], Iterable[str]], static: str | 
 
 
 def _brief(leaf: Any, pick: Callable[[Tensor], Any], ndim: int = 0) -> str:
+    """A leaf in a repr: the value that `pick` chooses, or the leaf's shape if it is stacked or traced."""
     if not isinstance(leaf, Tensor):
         return repr(leaf)
     if leaf.ndim != ndim or not compat.is_plain(leaf):
@@ -93,7 +95,7 @@ class ProbedState(ScaleState):
 
 @torch.compiler.allow_in_graph
 def note_use(probe: Tensor) -> Tensor:
-    """The probe, marked as that of a layer that has run. Each call of `value_and_grad` has new ones."""
+    """Mark a probe as used by a layer, and return it. Each call of `value_and_grad` makes new, unmarked probes."""
     probe.fp8_used = True  # type: ignore[attr-defined]
     return probe
 

@@ -37,7 +37,7 @@ def update_state(state: State, *, group: "ProcessGroup | DeviceMesh | None" = No
 
 
 def over_ranks(tensors: list[Tensor], process_group: Any) -> list[Tensor]:
-    """Their elementwise maxima, in one all-reduce; without a group, the tensors themselves."""
+    """Each tensor's elementwise maximum over the ranks, in one all-reduce. Without a group, they stay as they are."""
     name = None if process_group is None else compat.group_name(process_group)
     if name is None or not tensors:
         return tensors

@@ -160,3 +160,18 @@ def test_a_generator_among_the_arguments_replays():
     w, generator = torch.ones(8, requires_grad=True), torch.Generator().manual_seed(1)
     y = fp8func.remat(lambda w, generator: w * torch.rand(8, generator=generator))(w, generator)
     assert torch.equal(torch.autograd.grad(y.sum(), w)[0], y)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_complex_results_and_arguments_carry_gradients(compiled):
+    def to_complex(x):
+        return torch.view_as_complex(x.sin()), x.sum()
+
+    def loss(wrap, x):
+        z, total = wrap(to_complex)(x)
+        return wrap(lambda z: (z * z).abs().sum())(z) + total
+
+    x, gradient = torch.randn(3, 2), grad(lambda x: loss(fp8func.remat, x))
+    if compiled:
+        gradient = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradient(x), grad(lambda x: loss(lambda fn: fn, x))(x))

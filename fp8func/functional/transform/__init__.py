@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class _Match(NamedTuple):
-    """A leaf that a rule gives a recipe."""
+    """A leaf of `params` to which a rule gives a recipe."""
 
     position: int
     path: str
@@ -37,7 +37,7 @@ def _check_plain(leaf: Tensor, path: str) -> None:
 
 
 def _by_path(state: Any, paths: list[str]) -> dict[str, dict[str, LinearState]]:
-    """Each weight's states. Their names are its path, with any indices."""
+    """The states, grouped by their weight's path. A state's name is that path, plus any indices into a stack."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"a transformed function takes (params, state, ...), with the dict that its init returned as the state; "
@@ -64,12 +64,15 @@ class Transformed(Generic[Result]):
     def __init__(self, fn: Callable[..., Result], rules: Rules) -> None:
         self._fn = fn
         self._rules = read_rules(rules)
-        self._ties: dict[str, str] = {}  # as `init` found them. Under a gradient, each path has a tensor of its own.
+        # For each path, the first path that holds the same tensor. Only `init` can find such ties, since under a
+        # gradient each path has a tensor of its own.
+        self._ties: dict[str, str] = {}
 
     def _matches(self, leaves: list[Any], paths: list[str]) -> list[_Match]:
         positions = [i for i, leaf in enumerate(leaves) if is_weight(leaf)]
         firsts = first_matches(tuple(self._rules), tuple([paths[i] for i in positions]))
-        recipes, matches = [*self._rules.values(), None], []
+        recipes = [*self._rules.values(), None]  # the index -1 means that no pattern matched
+        matches = []
         for i, first in zip(positions, firsts, strict=True):
             if (recipe := recipes[first]) is not None:
                 _check_plain(leaves[i], paths[i])

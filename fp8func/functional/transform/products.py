@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 Layer = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # with the arguments of `F.linear`
-Result = Tensor | str  # a text says why the product stays in high precision
+Result = Tensor | str  # the product, or a text that says why it stays in high precision
 
 
 class Operands(NamedTuple):
@@ -56,7 +56,7 @@ def addmm(operands: Operands, input: Tensor, beta: float = 1, alpha: float = 1) 
 
 
 def _labels(term: str, ndim: int) -> list[str]:
-    """One for each axis. Those of an ellipsis are numbered from its end, as they broadcast."""
+    """A label for each axis. The axes of an ellipsis are numbered from its end, since that is how they broadcast."""
     before, ellipsis, after = term.partition("...")
     count = ndim - len(before) - len(after) if ellipsis else 0
     return [*before, *[str(i) for i in range(count, 0, -1)], *after]
@@ -74,7 +74,7 @@ def _parse(equation: str, first: Tensor, second: Tensor) -> tuple[list[str], lis
 
 
 def _as_axes(tensor: Tensor, labels: list[str], order: list[str]) -> Tensor:
-    """The tensor itself where nothing moves, so that other products can tell that they share it."""
+    """Permute the axes into `order`. If none moves, the same tensor comes back, so products can share its cast."""
     return tensor if labels == order else tensor.permute([labels.index(label) for label in order])
 
 

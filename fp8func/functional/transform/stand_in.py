@@ -20,7 +20,7 @@ from fp8func.state.types import LinearState
 _CONVERSIONS = ("to", "type", "type_as", "bfloat16", "half", "float", "double", "contiguous", "clone", "detach")
 _TRANSPOSES = ("t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis")
 _RESHAPES = ("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-# Operators that run a body on stand-ins of their own for these arguments.
+# Operators that trace a body with new tensors in place of these arguments, so a stand-in cannot pass through them.
 _CONTROL_FLOW = {"scan": slice(1, 3), "map_impl": slice(1, 2), "cond": slice(3, 4), "while_loop": slice(2, 3)}
 
 
@@ -30,7 +30,7 @@ class Place:
     def __init__(self, weight: Weight, name: str, start: int = 0) -> None:
         self.weight = weight
         self.name = name
-        self.start = start  # of a slice of a stack
+        self.start = start  # for a slice of a stack, the index of its first matrix
 
     def at(self, index: int) -> "Place":
         return Place(self.weight, join(self.name, str(self.start + index)))
@@ -59,7 +59,7 @@ class StandIn(Tensor):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _CONTROL_FLOW:
             _refuse_operands(name, args[_CONTROL_FLOW[name]])
-        args, use = tuple([_known(each) for each in args]), name
+        args, use = tuple([_restored(each) for each in args]), name
         if name in PRODUCTS:
             outcome = _multiply(name, args, kwargs)
             if not isinstance(outcome, str):
@@ -78,7 +78,7 @@ class StandIn(Tensor):
 
 
 class _Surveyed(StandIn):
-    """A stand-in for a fake tensor, of which torch cannot make a subclass that shares its memory."""
+    """A stand-in for a fake tensor. It is a wrapper, because `as_subclass` does not work on fake tensors."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -93,15 +93,19 @@ def stand_in(plain: Tensor, place: Place) -> Tensor:
     if place.weight.is_surveyed:
         layout = {"strides": plain.stride(), "dtype": plain.dtype, "device": plain.device}
         tensor = compat.wrapper_subclass(_Surveyed, plain.shape, **layout)
-    else:  # `_known` finds a stand-in by its node in the compiler's graph, so each needs its own
+    else:  # `_restored` finds a stand-in by its node in the compiler's graph, so each needs its own
         tensor = (plain.view_as(plain) if torch.compiler.is_compiling() else plain).as_subclass(StandIn)
     tensor.fp8_plain = plain
     tensor.fp8_place = place
     return tensor
 
 
-def _known(value: Any) -> Any:
-    """The compiler iterates over a stand-in without asking it, and gives stand-ins that lack their attributes."""
+def _restored(value: Any) -> Any:
+    """Give a stand-in its attributes back, if it lacks them. Any other value is returned as it is.
+
+    Dynamo iterates over a stand-in without calling its `__torch_function__`, and the items are stand-ins without
+    attributes.
+    """
     if not isinstance(value, StandIn) or hasattr(value, "fp8_place"):
         return value
     origin = compat.iterated_from(value)
@@ -127,7 +131,7 @@ def _refuse_operands(operator: str, operands: Any) -> None:
 def _unwrapped(value: Any, places: list[Place]) -> Any:
     """An argument with plain tensors in place of stand-ins, whose places are added to `places`."""
     if isinstance(value, StandIn):
-        value = _known(value)
+        value = _restored(value)
     if isinstance(value, StandIn):
         places.append(value.fp8_place)
         return value.fp8_plain
@@ -145,7 +149,7 @@ def _multiply(name: str, args: Any, kwargs: Any) -> Result:
     product, named = PRODUCTS[name], arguments_of(name, args, kwargs)
     if named is None:
         return f"{name} has more than two operands, or an argument such as out"
-    left, right = [_known(named.pop(factor)) for factor in product.factors]
+    left, right = [_restored(named.pop(factor)) for factor in product.factors]
     is_weight_first = isinstance(left, StandIn)
     if is_weight_first == isinstance(right, StandIn):
         return "it is multiplied by a weight, not by an activation" if is_weight_first else "it is added to a product"
@@ -157,7 +161,10 @@ def _multiply(name: str, args: Any, kwargs: Any) -> Result:
 
 
 def _indexed(place: Place, shape: torch.Size, key: Any) -> Place | None:
-    """Integers pick a matrix of a stack, and one slice picks a shorter stack. Any other index is a lookup."""
+    """The place of `tensor[key]`. Integers pick from a stack, and one slice picks a shorter stack.
+
+    Any other index is a lookup, whose result is no longer the weight, and gives None.
+    """
     parts = list(key) if isinstance(key, tuple) else [key]
     while parts and (parts[-1] is Ellipsis or _is_whole(parts[-1])):
         parts.pop()
@@ -178,7 +185,7 @@ def _is_whole(part: Any) -> bool:
 
 
 def _still_weight(name: str, weight: StandIn, args: Any, kwargs: Any, result: Any) -> Any:
-    """The result of a function of a weight as stand-ins, if it is that weight or matrices of it; or else None."""
+    """`result` as stand-ins, if the function `name` gave the weight itself or matrices of it; otherwise None."""
     place, shape = weight.fp8_place, weight.fp8_plain.shape
     if name in _CONVERSIONS or name in _TRANSPOSES or name in _RESHAPES:
         return stand_in(result, place) if isinstance(result, Tensor) and result.is_floating_point() else None
@@ -196,10 +203,12 @@ def _still_weight(name: str, weight: StandIn, args: Any, kwargs: Any, result: An
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Rebuild]:
-    """torch's pytree goes first, since the compiler cannot trace optree on a dict of constants, such as keywords."""
+    """This uses torch's pytree first, since Dynamo cannot trace optree on a dict of constants, such as keywords."""
     outer, spec = compat.pytree.tree_flatten(tree)
     leaves, structure = flatten_any(outer)
-    return [_known(leaf) for leaf in leaves], lambda new: compat.pytree.tree_unflatten(structure.unflatten(new), spec)
+    return [_restored(leaf) for leaf in leaves], lambda new: compat.pytree.tree_unflatten(
+        structure.unflatten(new), spec
+    )
 
 
 def without_stand_ins(result: Any) -> Any:

@@ -22,8 +22,8 @@ class Survey(Weight):
     def __init__(self, path: str) -> None:
         super().__init__({})
         self.path = path
-        self.layers: dict[str, None] = {}  # their names, in order of use
-        self.uses: dict[str, None] = {}  # the others
+        self.layers: dict[str, None] = {}  # the names of its float8 layers, in order of use
+        self.uses: dict[str, None] = {}  # its other uses: a function's name, or a sentence with the reason
 
     def multiply(self, name: str, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         self.layers[name] = None
@@ -33,15 +33,15 @@ class Survey(Weight):
         self.uses[use] = None
 
     def reason(self) -> str:
-        """Why it has no layer."""
+        """Why the weight got no float8 layer."""
         functions = ["an index" if use == "__getitem__" else use for use in self.uses if " " not in use]
         reasons = [use for use in self.uses if " " in use]
         reasons += [f"it goes into {', '.join(functions)}"] if functions else []
         return "; ".join(reasons) or "the function does not use it"
 
 
-class _MetaWins(compat.DispatchMode):
-    """An operator with one operand on the meta device gets all of them there."""
+class _SpreadMeta(compat.DispatchMode):
+    """If one operand of an operator is on the meta device, the others are moved there too."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = compat.pytree.tree_leaves((args, kwargs))
@@ -55,9 +55,10 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 def survey(run: Callable[..., None], *arguments: Any) -> None:
-    """Call `run` on tensors without values. If it needs its tensors' values, and they have some, it gets them.
+    """Call `run` on tensors without values. If that fails and the tensors do have values, call it on those.
 
-    What does not depend on them is computed as ever, since the function may keep it, as it may a table of positions.
+    Whatever does not depend on the arguments is computed for real, since the function may cache it, as with a table of
+    positions.
     """
     leaves, structure = flatten_any(arguments)
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
@@ -69,9 +70,9 @@ def survey(run: Callable[..., None], *arguments: Any) -> None:
     gpus = sorted({tensor.device.index for tensor in tensors.values() if tensor.is_cuda})
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), torch.random.fork_rng(gpus):
         if any(tensor.is_meta for tensor in tensors.values()):
-            with _MetaWins():
+            with _SpreadMeta():
                 return run_on(_on_meta)
-        # Fake tensors fail in many ways on code that reads values. A true error comes again from the real run.
+        # Fake tensors fail in many ways on code that reads values. A real error is raised again by the real run.
         with contextlib.suppress(Exception):
             return run_on(compat.fake_tensor_maker())
         return run(*arguments)

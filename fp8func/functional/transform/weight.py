@@ -16,14 +16,14 @@ def _unbatched(leaf: Tensor) -> Tensor:
 
 
 def _outside_transforms(operand: ScaleState | None) -> ScaleState | None:
-    """What a product recorded under a `vmap` or a `grad` that has ended since."""
+    """A state that was recorded inside a `vmap` or a `grad` which has ended, as ordinary tensors."""
     return None if operand is None else ScaleState(*[_unbatched(getattr(operand, leaf)) for leaf in LEAVES])
 
 
 class Weight:
-    """A leaf's states, and what its products have recorded.
+    """The states of one leaf of `params`, and the new states that its products have returned.
 
-    Every product starts from the state that the call was given. So none depends on another, and a recomputation
+    Every product starts from the state that the call was given. So no product depends on another, and a recomputation
     gives the same bits.
     """
 
@@ -45,11 +45,11 @@ class Weight:
         return y
 
     def record(self, name: str, state: LinearState) -> None:
-        if compat.subgraph_depth() == self.depth:  # nothing but its results can leave the body of `cond` or `scan`
+        if compat.subgraph_depth() == self.depth:  # inside the body of `cond` or `scan`, a record could not get out
             self.records.append((name, state))
 
     def note(self, use: str) -> None:
-        """The weight was used in high precision, for this reason. Only `init` wants to know."""
+        """Note a use of the weight in high precision. This does nothing except in a `Survey`."""
 
     def renewed(self) -> dict[str, LinearState]:
         """The new states of the layers that ran."""
