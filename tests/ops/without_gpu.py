@@ -378,21 +378,30 @@ def cast_shards():
     return results
 
 
-def simulate_plans():
-    """Whole plans as an H100 gets them.
+def source_of_plans():
+    return "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
+
+
+def assert_same_on_hopper(trainings, tolerance):
+    """Each of `trainings` takes a seed, and must give the reference's results by an H100's plans too.
 
     Now and then a sum's last bit moves a value by one float8 step, and with it all that follows. With which seeds it
-    does so depends on the CPU. A fault shows with every seed.
+    does so depends on the CPU. A fault shows with every seed, so each training must agree for one.
     """
     seeds = (1, 2, 3, 4)
-    expected = {train: {seed: train(seed) for seed in seeds} for train in (train_block, train_heads, train_adapters)}
-    shards = cast_shards()
+    expected = {train: {seed: train(seed) for seed in seeds} for train in trainings}
     simulated.pass_for_hopper()
-    assert_identical(cast_shards(), shards)
     for train, wanted in expected.items():
         runs = (zip(train(seed), wanted[seed], strict=True) for seed in seeds)
-        assert any(all(error(*pair) < 1e-5 for pair in run) for run in runs), train.__name__
-    source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
+        assert any(all(error(*pair) < tolerance for pair in run) for run in runs), train
+
+
+def simulate_plans():
+    """Whole plans as an H100 gets them."""
+    shards = cast_shards()
+    assert_same_on_hopper([train_block, train_heads, train_adapters], 1e-5)
+    assert_identical(cast_shards(), shards)
+    source = source_of_plans()
     steps = (
         "first_pass",
         "guard",
@@ -411,21 +420,18 @@ def simulate_plans():
     print(*[name for name in steps if re.search(rf" {name}\d*\(", source)])
 
 
-def train_experts():
+def train_experts(kind, recipe, seed):
     from tests.nn.test_experts import converted, experts_of, moe, pass_through, routed  # transformers loads slowly
 
-    results = []
-    for kind, recipe in itertools.product(("qwen3_moe", "gpt_oss", "nemotron_h"), ("delayed", "rowwise", "blockwise")):
-        results += pass_through(experts_of(converted(moe(kind, moe_intermediate_size=128), recipe)), *routed())
-    return results
+    experts = experts_of(converted(moe(kind, moe_intermediate_size=128), recipe))
+    torch.manual_seed(seed)
+    return pass_through(experts, *routed())
 
 
 def simulate_experts():
-    expected = train_experts()
-    simulated.pass_for_hopper()
-    for got, wanted in zip(train_experts(), expected, strict=True):
-        assert error(got, wanted) < 1e-3, error(got, wanted)
-    source = "".join(plan.source for plans in tracing.plans.cache.values() for plan in plans)
+    cases = itertools.product(("qwen3_moe", "gpt_oss", "nemotron_h"), ("delayed", "rowwise", "blockwise"))
+    assert_same_on_hopper([functools.partial(train_experts, *case) for case in cases], 1e-3)
+    source = source_of_plans()
     print(*[name for name in ("produce", "gradients", "by_reference") if re.search(rf"[ _]{name}\d*\(", source)])
 
 
