@@ -33,7 +33,7 @@ def _rowwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: t
 
 
 def _blockwise(spec: GemmSpec, a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """This needs `F.scaled_mm`: `torch._scaled_mm` is wrong unless the number of 128x128 blocks is a multiple of 4."""
+    """This needs `F.scaled_mm`. `compat.scaled_mm` is wrong unless the count of 128x128 blocks is a multiple of 4."""
     a_scale, b_scale = (
         scale.t().contiguous().t() if block[0] == 1 else scale.contiguous().t()
         for scale, block in ((a.scale, spec.a_block), (b.scale, spec.b_block))
