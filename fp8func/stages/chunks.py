@@ -29,13 +29,17 @@ from fp8func.tracing import dense
 
 LOGIT_BYTES = 5 * 2**28  # the most that a chunk's logits may take
 CLASSES = 65536  # the most classes in a slice, on average
-# If a bfloat16 weight's gradient is summed in float32, a chunk gets only this share of those bytes, to make up for it.
-# Its slices are then half as wide.
+# Summing a bfloat16 weight's gradient in float32 takes more memory. A chunk then gets only this share of `LOGIT_BYTES`,
+# and slices half as wide.
 _LEAN = 0.4
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a held gradient. It is never float16, which it may not fit before the loss scale is applied."""
+    """The dtype in which a gradient is held until its cotangent is known.
+
+    Before the cotangent and its loss scale are applied, a sum over tokens may not fit float16, so float32 replaces
+    that.
+    """
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 

@@ -1,7 +1,7 @@
 """The activation of gpt-oss's experts, `activation(gate) * (up + 1)`, and its gradient.
 
-The columns of `x` alternate between gate and up. The gate is first clamped to at most the spec's `cap`, and up to the
-range from `-cap` to `cap`. The rest is as in `activated.py`.
+The columns of `x` alternate between gate and up. Both are clamped first, by the spec's `cap`: `gate <= cap`, and `-cap
+<= up <= cap`. The rest is as in `activated.py`.
 """
 
 import torch
