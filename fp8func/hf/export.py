@@ -22,6 +22,22 @@ from fp8func.recipe import TENSOR
 from fp8func.state.types import LinearState, fresh_state
 
 
+def _why_no_input_scale(layer: Any) -> str:
+    """The cause, and how to get a scale."""
+    if layer.recipe.rules[0].kind != "delayed":
+        return "its recipe keeps none. Train a few steps with the default recipe, before any to_inference"
+    cause = "it has seen no training step since it was converted, or since it loaded a checkpoint without a state"
+    if not layer.fp8_persistent:
+        cause += (
+            ". After prepare or persistent=False no checkpoint has one, so every load drops the scales, "
+            "also that of Trainer's load_best_model_at_end"
+        )
+    return (
+        f"{cause}. Run a few typical batches forward and backward in training mode, which needs no optimizer, "
+        "and then call fp8func.update_model(model)"
+    )
+
+
 def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
     """The scale that the layer's next cast of its input would try, for e4m3."""
     rule, scale = layer.recipe.rules[0], torch.zeros(())
@@ -31,11 +47,9 @@ def _input_scale(name: str, layer: Any, scheme: Scheme) -> Tensor:
         own: Any = layer.fp8_own().state.input if isinstance(layer, InferenceLayer) else get_state(layer)[""].input
         scale = scale if own.scale is None else scaling.prediction(own.scale, own.initialized)
     if not scale > 0:
-        unseen = "it has seen no training step since it was converted, or loaded a checkpoint without a state"
-        cause = unseen if rule.kind == "delayed" else "its recipe keeps none"
         raise ValueError(
-            f'scheme="tensor" takes its input scales from the trained state, and {name} has none: {cause}. '
-            'Train a few steps with the default recipe, before any to_inference, or pass scheme="channel"'
+            f'scheme="tensor" takes its input scales from the trained state, and {name} has none: '
+            f'{_why_no_input_scale(layer)}; or pass scheme="channel"'
         )
     return (scale * (rule.largest / scheme.rule.largest)).reshape(1)
 
@@ -52,9 +66,9 @@ def _values(layer: Any, weight: Tensor | None) -> Tensor:
 
 
 def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> list[Float8]:
-    """A weight's `count` matrices: the bytes that the layer computes with, if the scheme can hold them.
+    """A weight as `count` float8 matrices. They have the layer's own bytes, if the scheme can hold those.
 
-    A frozen layer has no `weight`.
+    For a frozen layer, `weight` is None.
     """
     own = scheme.fits(layer.recipe) or getattr(layer, "fp8_scheme", None) == scheme.name
     if own and weight is None:
@@ -79,7 +93,7 @@ def _stored(layer: Any, weight: Tensor | None, count: int, scheme: Scheme) -> li
 
 
 class Export:
-    """Building one makes every check, so that reading it is no more than gathering and casting."""
+    """Iterates over a checkpoint's tensors. All checks are made when it is built, before any rank starts to gather."""
 
     def __init__(self, source: Source, scheme: Scheme) -> None:
         self.source, self.layout = source, Layout(source, scheme)
@@ -110,7 +124,11 @@ class Export:
         return as_saved(self.source.skeleton, {key: self._high_precision(key) for key in keys})
 
     def _transposed(self, key: str) -> Tensor:
-        """transformers tells the two layouts apart by their shapes alone, so it takes a square stack as it comes."""
+        """A high-precision stack, transposed as vLLM expects it.
+
+        transformers tells the two layouts apart by their shapes alone. It would not turn a square stack back, so that
+        is saved as it is.
+        """
         stack = self._high_precision(key)
         if stack.shape[1] != stack.shape[2]:
             return stack.mT
@@ -122,7 +140,8 @@ class Export:
         return stack
 
     def _groups(self) -> Iterator[dict[str, Tensor]]:
-        layout, float8, rearranged = self.layout, self.layout.float8, []
+        layout, float8 = self.layout, self.layout.float8
+        rearranged = []  # transformers may join these with each other, so they are converted together
         for key in self.source.expected:
             if key in float8:
                 yield self._quantized(key)

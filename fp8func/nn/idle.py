@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fp8func.nn import record
@@ -13,17 +14,18 @@ from fp8func.nn.patch import has_foreign_forward
 _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
     "use TRL 1.20 without ZeRO-3, and leave its settings activation_offloading, cast_lm_head_to_fp32 and "
-    "torch_compile off"
+    "torch_compile off. It also does so where GRPO limits the log-probabilities to vLLM's top-k or top-p tokens"
 )
+_has_warned_while_tracing = False
 
 
 def last_run(layer: Any) -> str:
-    """How it ran in this step, or else in the one before; "" if it did not."""
+    """How a layer ran in this step, or else in the one before; "" if it ran in neither."""
     return layer.fp8_record.ran or layer.fp8_record.ran_before
 
 
 def bypassed_layers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, str]:
-    """For each of these idle layers: the name of the module, itself or its parent, whose forward was replaced."""
+    """The idle layers whose own or whose parent's forward method was replaced, each with that module's name."""
     if not layers or record.may_have_gaps(model):
         return {}
     found: dict[nn.Module, str] = {}
@@ -36,22 +38,40 @@ def bypassed_layers(model: nn.Module, layers: Sequence[Any]) -> dict[nn.Module, 
 
 
 def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
-    """Start a new record of what runs. A step in which nothing was recorded, as in a CUDA graph, leaves the old one."""
+    """Start a new record of what runs, and warn of layers that were bypassed.
+
+    A step in which nothing was recorded, as in a CUDA graph, leaves the old record.
+    """
     idle = [layer for layer in layers if not layer.fp8_record.ran]
-    if len(idle) < len(layers):
+    has_run = len(idle) < len(layers)
+    if has_run:
         for own in (layer.fp8_record for layer in layers):
             own.ran_before, own.ran = own.ran, ""
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
     heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
-    if heads and len(idle) < len(layers) and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
+    if heads and has_run and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
         warn_of_trl_head(heads[0])
         unexplained = [layer for layer in unexplained if layer not in heads]
     if bypassed := bypassed_layers(model, unexplained):
         _warn_once(bypassed)
 
 
+@torch.compiler.assume_constant_result
+def _warn_while_tracing() -> bool:
+    """Compiled code cannot warn, so the compiler runs this as it traces. It warns once, however often that is."""
+    global _has_warned_while_tracing
+    if not _has_warned_while_tracing:
+        _has_warned_while_tracing = True
+        warnings.warn(_TRL_HEAD, stacklevel=1)
+    return True
+
+
 def warn_of_trl_head(head: Any) -> None:
-    if not head.fp8_record.was_warned_of:
+    """Warn once that TRL has bypassed this head."""
+    if torch.compiler.is_compiling():  # reading the head's flag here would compile the model again once it is set
+        _warn_while_tracing()
+        record.record([head.fp8_record], "was_warned_of", True)
+    elif not head.fp8_record.was_warned_of:
         head.fp8_record.was_warned_of = True
         warnings.warn(_TRL_HEAD, stacklevel=4)
 

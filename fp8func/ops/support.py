@@ -41,6 +41,8 @@ NATIVE = {
 TESTED = Cell((9, 0), (9, 0), (12, 9))
 TESTED_TORCH = (2, 11)
 TESTED_TRITON = (3, 6)
+# Gluon is experimental, and changes between Triton's releases. Our kernel is known to compile with these.
+GLUON_RELEASES = ((3, 6), (3, 7), (3, 8))
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -48,7 +50,7 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
 
 
-def _triton_release() -> tuple[int, ...]:
+def triton_release() -> tuple[int, ...]:
     """Triton's version, or () without Triton. Its distributions have several names, so the module is asked."""
     try:
         return _release(importlib.import_module("triton").__version__)
@@ -63,7 +65,7 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware("rocm")
     cuda = tuple(map(int, torch.version.cuda.split(".")))
     capability = torch.cuda.get_device_capability(device)
-    triton = _triton_release()
+    triton = triton_release()
     return Hardware("cuda", capability, cuda, bool(triton), _release(torch.__version__), triton)
 
 
@@ -95,6 +97,13 @@ def has_triton(device: torch.device) -> bool:
 def can_launch(first: Tensor, *others: Tensor | None) -> bool:
     """Whether such a kernel can take these tensors. They must be symbols or plain, and the first must not be empty."""
     return tracing.is_direct(first, *others) and has_triton(first.device) and first.numel() > 0
+
+
+@functools.cache
+def has_gluon(device: torch.device) -> bool:
+    """Whether the experts' GEMM for Hopper runs there. Elsewhere a slower kernel in plain Triton takes its place."""
+    found = hardware(device)
+    return found.capability == (9, 0) and found.triton_release in GLUON_RELEASES
 
 
 @functools.cache
