@@ -30,7 +30,7 @@ STACKS = ("fp8_in", "fp8_out")
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "ReLUSquaredActivation": "relu2"}
 _ADAPTED = (
     "frozen experts with an adapter compute in high precision, and hold their dequantized weights for the backward "
-    "pass; to keep them in float8, leave them out of the adapter's target_parameters"
+    "pass; to keep them in float8, freeze them before get_peft_model, and leave them out of its target_parameters"
 )
 
 

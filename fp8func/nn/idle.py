@@ -14,7 +14,7 @@ from fp8func.nn.patch import has_foreign_forward
 _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
     "use TRL 1.20 without ZeRO-3, and leave its settings activation_offloading, cast_lm_head_to_fp32 and "
-    "torch_compile off. It also does so where GRPO limits the log-probabilities to vLLM's top-k or top-p tokens"
+    "torch_compile off. With GRPO, also sample in vLLM without top-k or top-p"
 )
 _has_warned_while_tracing = False
 

@@ -10,15 +10,11 @@ from fp8func import ops, scaling, tracing
 from fp8func.ops import Amaxes, CastCall, CastSpec, Float8, GemmSpec, Operand, Product, Scales, Source, required
 from fp8func.ops.casts.producers import PRODUCERS
 from fp8func.ops.casts.unquantized import produce
-from fp8func.ops.spec import pad, round_up
+from fp8func.ops.spec import dtype_name, pad, round_up
 from fp8func.ops.values import NO_AMAXES
 from fp8func.recipe import GEMMS, TENSOR, Rule, resolve
 from fp8func.stages.call import LayerOptions, Options
 from fp8func.stages.stage import Operators
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def cast_call(spec: CastSpec, source: Source, scales: Scales, earlier: Amaxes = NO_AMAXES) -> CastCall:
@@ -168,14 +164,14 @@ class LayerWork:
         # grad_output's cast can sum the bias's gradient, but only in float32, and not for each expert.
         is_float64 = torch.float64 in (options.dtype, layer.dtype)
         if layer.grad_bias and (grad_input or grad_weight) and not (is_float64 or options.routing):
-            self.grad_output = self.grad_output._replace(column_sums=_name_of(layer.dtype))
+            self.grad_output = self.grad_output._replace(column_sums=dtype_name(layer.dtype))
 
     def _gemm(self, name: str, dtype: torch.dtype, options: Options) -> GemmSpec | None:
         if name in self.recipe.high_precision:
             return None
         a, b = (getattr(self.recipe, operand) for operand in GEMMS[name])
-        dtype_name, is_fast = _name_of(dtype), name in self.recipe.fast_accum
-        return GemmSpec(a.block, b.block, dtype_name, is_fast, self.recipe.emulate, options.autocast, b.format)
+        out_dtype, is_fast = dtype_name(dtype), name in self.recipe.fast_accum
+        return GemmSpec(a.block, b.block, out_dtype, is_fast, self.recipe.emulate, options.autocast, b.format)
 
 
 def shared_input(options: Options, layers: list[LayerWork], operators: Operators) -> ForwardOperand:

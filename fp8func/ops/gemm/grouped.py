@@ -16,7 +16,7 @@ from fp8func.ops import library, support
 from fp8func.ops.gemm import checks, grouped_kernel
 from fp8func.ops.gemm.operators import spec_from
 from fp8func.ops.routing.routes import UNBATCHED
-from fp8func.ops.spec import GemmSpec, round_up
+from fp8func.ops.spec import GemmSpec, dtype_name, round_up
 from fp8func.ops.values import Extent, Float8, Route
 from fp8func.recipe import MX, TENSOR
 
@@ -110,6 +110,6 @@ def matmul(route: Route, spec: GemmSpec, a: Float8, b: Float8, extent: Extent, b
 
 def exact(route: Route, emulate: bool, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`matmul` for operands in high precision."""
-    spec = GemmSpec(TENSOR, TENSOR, str(a.dtype).removeprefix("torch."), False, emulate)
+    spec = GemmSpec(TENSOR, TENSOR, dtype_name(a.dtype), False, emulate)
     left, right = (Float8(data, None) for data in (a, b))  # type: ignore[arg-type]
     return matmul(route, spec, left, right, Extent(a.shape[0], b.shape[-2], a.shape[1]), bias).to(dtype)
