@@ -15,13 +15,13 @@ from fp8func.hf import folders, vllm
 from fp8func.hf.export import Export
 from fp8func.hf.extras import ATTRIBUTE, Extras, high_precision_modules
 from fp8func.hf.layout import Layout
-from fp8func.hf.names import module_of
+from fp8func.hf.names import module_of, split_weights
 from fp8func.hf.schemes import BLOCK, CHANNEL, as_scheme, write_config
 from fp8func.hf.source import Source
 
 
 def _obstacle(layout: Layout) -> str | None:
-    """Why the scheme cannot hold the model. With each of these, a loader would fail or compute wrongly."""
+    """Why the scheme cannot hold the model, or None. In each of these cases a loader would fail or compute wrongly."""
     for key in layout.float8:
         if (shape := layout.ragged(key)) and not layout.is_as_loaded(key):
             return f"{module_of(key)} is {shape}, and transformers misreads sizes that are no multiple of 128"
@@ -73,11 +73,20 @@ def _notes(layout: Layout) -> list[str]:
             "them. transformers' from_pretrained does not, and would give them random weights; for it, keep the "
             "experts in high precision: convert without experts=True, or give prepare a filter_fn that refuses them"
         )
+    if patterns := split_weights(layout.model):
+        example = patterns[0].replace("\\", "").lstrip(".")
+        notes.append(
+            "from_pretrained in transformers 5.27 raises on every float8 checkpoint of this architecture, because it "
+            f"cuts weights such as {example} while it loads; read this one with hf.load_quantized"
+        )
     return notes
 
 
 def _experts_pattern(name: str, layout: Layout) -> str:
-    """vLLM asks compressed-tensors about each expert, under a prefix that need not be the checkpoint's."""
+    """A pattern for `ignore` that matches every expert in a module.
+
+    vLLM asks about each expert by itself, under a prefix that need not be the checkpoint's.
+    """
     match = re.search(r"\.\w+\.\d+\..*", name)  # from ".layers.0" on
     if match and not any(module_of(key).endswith(match[0]) for key in layout.float8):
         return f"re:.*{re.escape(match[0])}(\\..*)?$"
@@ -99,7 +108,7 @@ def _is_writer() -> bool:
 
 
 def _by_the_writer(action: Callable[[], Any], everyone_waits: bool) -> None:
-    """Rank 0 acts. Ranks that wait for it learn how it ended, so that none is left behind in a collective."""
+    """Run `action` on rank 0. With `everyone_waits`, its error is raised on all ranks, so that none of them hangs."""
     outcome: list[str | None] = [None]
     try:
         if _is_writer():
@@ -115,7 +124,7 @@ def _by_the_writer(action: Callable[[], Any], everyone_waits: bool) -> None:
 
 
 def _write(export: Export, tensors: dict[str, Tensor], folder: Path) -> list[str]:
-    """Returns what the user must be told."""
+    """Write the checkpoint, and return the warnings for the user."""
     extras: Extras = getattr(export.source.model, ATTRIBUTE, Extras({}, {}))
     extra_tensors, tensor_notes = extras.tensors_for(export.scheme)
     tensors = extra_tensors | tensors

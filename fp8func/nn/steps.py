@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fp8func import compat
 from fp8func.nn.linear import StatefulLayer
-from fp8func.nn.update import passengers, update_model
+from fp8func.nn.update import precomputing_layers, update_model
 
 Owner = TypeVar("Owner")
 
@@ -144,7 +144,7 @@ class Clock:
         try:
             update_model(self.model)
         except ValueError:
-            if passengers(_layers(self.model)):
+            if precomputing_layers(_layers(self.model)):
                 raise ValueError(_NEEDS_GROUP) from None
             raise
         self.wait, self.unended, self.has_ended_step = 0, 0, True

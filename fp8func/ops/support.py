@@ -6,7 +6,9 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from fp8func import tracing
 from fp8func.recipe import GEMMS, OPERANDS, Block, Recipe, as_recipe, family
 
 
@@ -20,10 +22,12 @@ class Hardware(NamedTuple):
 
 
 class Cell(NamedTuple):
+    """Some GPUs that have a GEMM, and the CUDA that it needs."""
+
     first: tuple[int, int]  # the range of compute capabilities
     last: tuple[int, int]
     cuda: tuple[int, int]  # the oldest CUDA release
-    cutlass: bool = False  # torch's own kernel, not cuBLAS; see `gemm._rowwise`
+    cutlass: bool = False  # torch runs its own kernel, not cuBLAS; see `_rowwise` in `gemm/scaled.py`
 
 
 # AMD is absent because MI300 computes in the fnuz formats, which hold other values.
@@ -37,6 +41,8 @@ NATIVE = {
 TESTED = Cell((9, 0), (9, 0), (12, 9))
 TESTED_TORCH = (2, 11)
 TESTED_TRITON = (3, 6)
+# Gluon is experimental, and changes between Triton's releases. Our kernel is known to compile with these.
+GLUON_RELEASES = ((3, 6), (3, 7), (3, 8))
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -44,8 +50,8 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
 
 
-def _triton_release() -> tuple[int, ...]:
-    """Empty without Triton. Its distributions have several names, so only the module can tell."""
+def triton_release() -> tuple[int, ...]:
+    """Triton's version, or () without Triton. Its distributions have several names, so the module is asked."""
     try:
         return _release(importlib.import_module("triton").__version__)
     except ImportError:
@@ -59,7 +65,7 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware("rocm")
     cuda = tuple(map(int, torch.version.cuda.split(".")))
     capability = torch.cuda.get_device_capability(device)
-    triton = _triton_release()
+    triton = triton_release()
     return Hardware("cuda", capability, cuda, bool(triton), _release(torch.__version__), triton)
 
 
@@ -84,8 +90,20 @@ def is_untested(device: torch.device) -> bool:
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
-    """Whether kernels that need no float8 hardware run there."""
+    """Whether the device runs those of our kernels that need no float8 hardware."""
     return hardware(device).triton and hardware(device).capability >= (8, 0)
+
+
+def can_launch(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether such a kernel can take these tensors. They must be symbols or plain, and the first must not be empty."""
+    return tracing.is_direct(first, *others) and has_triton(first.device) and first.numel() > 0
+
+
+@functools.cache
+def has_gluon(device: torch.device) -> bool:
+    """Whether the experts' GEMM for Hopper runs there. Elsewhere a slower kernel in plain Triton takes its place."""
+    found = hardware(device)
+    return found.capability == (9, 0) and found.triton_release in GLUON_RELEASES
 
 
 @functools.cache
