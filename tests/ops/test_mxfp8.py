@@ -103,7 +103,7 @@ def test_hopper_emulates_the_gemm_and_says_so():
     expected = run_backward(x, w, g, fp8func.init_state("mxfp8"))[0]
     with (
         mock.patch.object(cast_operators, "has_kernel", lambda x, spec: False),
-        mock.patch.object(ops.exact, "add_product_", lambda out, a, b, _: out.copy_(a.float() @ b.float())),
+        mock.patch.object(ops.exact, "add_product_", lambda out, a, b, fresh: out.copy_(a.float() @ b.float())),
         pretending(nvidia(9, 0)),
         pytest.warns(UserWarning, match="emulating float8, because sm_90 has no mxfp8"),
     ):
