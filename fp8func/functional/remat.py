@@ -17,7 +17,8 @@ from fp8func.state.types import ProbedState, ScaleState, note_use, was_used
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)  # a graph with dynamic shapes may return these too
+_RESULTS = (Tensor, type(None), int, float, complex, str, bytes, torch.dtype, torch.device, *_SYMBOLIC)
 
 
 class _SameRandomValues(compat.DispatchMode):
