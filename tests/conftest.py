@@ -50,6 +50,8 @@ def reference_needs_memory():
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
+    precision = torch.backends.fp32_precision
     yield
+    torch.backends.fp32_precision = precision  # `Trainer` switches TF32 on when it compiles
     torch.compiler.reset()
     tracing.forget()  # a test may have patched what its plans were traced from

@@ -149,7 +149,10 @@ def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact
 
     def run(model):
         utils.add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy"))
+        by_trl = []
+        model.register_forward_hook(lambda _, __, output: by_trl.append(output.log_probs.clone()), prepend=True)
         output = model(**batch(device=device), fused_lm_head=True)
+        assert torch.equal(output.log_probs, *by_trl)
         factors = torch.linspace(-1, 2, output.log_probs.numel(), device=device).view_as(output.log_probs)
         ((output.log_probs * factors).sum() + 0.3 * output.entropy.sum()).backward()
         return SimpleNamespace(log_probs=output.log_probs, gradient=gradient(model))
@@ -160,7 +163,9 @@ def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact
     expected = run(build(kind, **options).to(device))
     with stages() as counts:
         same, near = run(head_only(exact)), run(head_only(None))
-    assert counts["loss"] == 2 and torch.equal(near.log_probs, expected.log_probs)
+    assert counts["loss"] == 2
+    # On a GPU, a fused norm differs from transformers' own in its last bits.
+    assert error(near.log_probs, expected.log_probs) <= (0 if device == "cpu" else 1e-6)
     assert error(same.gradient, expected.gradient) < 1e-4 < error(near.gradient, expected.gradient) < 0.05
 
 
