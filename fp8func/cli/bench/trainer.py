@@ -1,6 +1,7 @@
 """A workload through transformers' `Trainer` or TRL's `SFTTrainer`. Compiled means `torch_compile=True`.
 
-A trainer owns its loop, so the entries cannot take turns. Each trains once, on the same batches.
+A trainer owns its loop, so the entries cannot take turns. Each trains once. Its timed steps have as many tokens as
+the others', but lengths of their own, so that no entry finds a length that another has paid for.
 """
 
 import itertools
@@ -94,12 +95,12 @@ def measure(case: str, workload: Workload) -> Outcome:
     require(f"the {case} job", "accelerate", *["trl"] * (case == "trl"))
     bench, outcome = workload.bench, Outcome()
     count = 0 if bench.warm else bench.rounds * _STEPS_IN_ROUND if bench.full_size else 1
-    steps = [workload.batches, *workload.warm_up_steps(), *itertools.islice(workload.timed_steps(), count)]
-    expected, _ = _train(case, workload, "bf16-eager", steps[:1])
+    untimed, timed = [workload.batches, *workload.warm_up_steps()], workload.timed_steps()
+    expected, _ = _train(case, workload, "bf16-eager", untimed[:1])
     for name in filter(lambda name: bench.wants(case, name), ENTRIES):
         precision = torch.backends.fp32_precision  # type: ignore[attr-defined]
         with bench.surviving(f"{case}/{name}"):
-            loss, seconds = _train(case, workload, name, steps)
+            loss, seconds = _train(case, workload, name, [*untimed, *itertools.islice(timed, count)])
             if not abs(loss / expected - 1) <= _TOLERANCE:
                 raise ArithmeticError(f"wrong results: a loss of {loss:.4g}, and {expected:.4g} in eager bf16")
             if count:

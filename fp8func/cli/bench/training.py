@@ -19,6 +19,7 @@ from fp8func.cli.bench.problem import to_torchao
 from fp8func.preparation import MIN_WIDTH
 
 Batch = dict[str, Any]  # one microbatch, as the model's keyword arguments
+_REUSE_SKIPS = 32  # half of a ragged job's steps, which all have equally many tokens
 
 
 @contextlib.contextmanager
@@ -146,7 +147,8 @@ class Training:
         self.model = model
         self.kind = kind
         self.reuses_weights = "reuse" in options
-        self.steps = workload.timed_steps()
+        # Our two eager entries share their plans. On the same lengths, the first would prepare each for the second.
+        self.steps = itertools.islice(workload.timed_steps(), _REUSE_SKIPS if self.reuses_weights else 0, None)
         self.may_recompile = not (workload.ragged and mode == "compiled")
 
     def forward(self, batch: Batch) -> Tensor:
@@ -193,7 +195,7 @@ class Training:
 def measure(case: str, workload: Workload, names: Iterable[str]) -> Outcome:
     """Check these entries against eager bf16, and time them."""
     bench = workload.bench
-    # Entries meet the same lengths only if they take the same number of steps. A ragged step takes about 0.4 s.
+    # The entries meet the same lengths only if they take the same number of steps. A ragged step takes about 0.4 s.
     calls = bench.calls_in_lap(0.4) if workload.ragged else None
 
     def build(name: str) -> Entry:
