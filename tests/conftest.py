@@ -7,6 +7,7 @@ import torch
 
 import fp8func
 from fp8func import tracing
+from fp8func.cli.bench.harness import restoring_tf32
 from fp8func.ops.casts import reference as cast_reference
 from fp8func.ops.gemm import reference as gemm_reference
 
@@ -50,8 +51,7 @@ def reference_needs_memory():
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
-    precision = torch.backends.fp32_precision
-    yield
-    torch.backends.fp32_precision = precision  # `Trainer` switches TF32 on when it compiles
+    with restoring_tf32():
+        yield
     torch.compiler.reset()
     tracing.forget()  # a test may have patched what its plans were traced from

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fp8func.cli.bench import report
-from fp8func.cli.bench.harness import TINY, Bench, Entry, sample
+from fp8func.cli.bench.harness import TINY, Bench, Entry, restoring_tf32, sample
 from fp8func.cli.bench.report import Figure, Target
 
 ONES = torch.ones(4, 4)
@@ -113,3 +113,12 @@ def test_a_table_shows_each_target_beside_its_figure():
     text = report.render("title", figures)
     assert "1.500 (target >= 1.62: MISSED)" in text
     assert "2.0 (target <= 3: met)" in text
+
+
+def test_both_of_torchs_tf32_settings_are_restored():
+    matmul = torch.backends.cuda.matmul
+    with restoring_tf32():
+        torch.backends.fp32_precision = "tf32"
+        matmul.allow_tf32 = True
+    assert (torch.backends.fp32_precision, matmul.fp32_precision, matmul.allow_tf32) == ("none", "none", False)
+    assert torch.get_float32_matmul_precision() == "highest"

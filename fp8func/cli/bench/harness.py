@@ -98,6 +98,19 @@ def without_cudnn_attention() -> AbstractContextManager[Any]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
+@contextmanager
+def restoring_tf32() -> Iterator[None]:
+    """With `torch_compile`, transformers switches TF32 on by torch's newer setting, and accelerate by its older one."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul
+    general, own, older = backends.fp32_precision, matmul.fp32_precision, matmul.allow_tf32
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = older  # this sets `matmul.fp32_precision` too, so it comes first
+        backends.fp32_precision, matmul.fp32_precision = general, own
+
+
 @dataclass
 class Bench:
     """One run's settings, and what has failed so far."""

@@ -10,11 +10,10 @@ import tempfile
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 import fp8func
-from fp8func.cli.bench.harness import Entry, Outcome, require
+from fp8func.cli.bench.harness import Entry, Outcome, require, restoring_tf32
 from fp8func.cli.bench.training import Batch, Workload
 
 CASES = ("trainer", "trl")
@@ -98,13 +97,11 @@ def measure(case: str, workload: Workload) -> Outcome:
     untimed, timed = [workload.batches, *workload.warm_up_steps()], workload.timed_steps()
     expected, _ = _train(case, workload, "bf16-eager", untimed[:1])
     for name in filter(lambda name: bench.wants(case, name), ENTRIES):
-        precision = torch.backends.fp32_precision  # type: ignore[attr-defined]
-        with bench.surviving(f"{case}/{name}"):
+        with restoring_tf32(), bench.surviving(f"{case}/{name}"):
             loss, seconds = _train(case, workload, name, [*untimed, *itertools.islice(timed, count)])
             if not abs(loss / expected - 1) <= _TOLERANCE:
                 raise ArithmeticError(f"wrong results: a loss of {loss:.4g}, and {expected:.4g} in eager bf16")
             if count:
                 outcome.entries[name], outcome.seconds[name] = Entry(lambda: None), statistics.median(seconds[-count:])
-        torch.backends.fp32_precision = precision  # type: ignore[attr-defined]  # `torch_compile` switches TF32 on
         bench.free()
     return outcome
