@@ -384,9 +384,11 @@ def test_data_of_one_sign_stay_accurate_without_fast_accumulation(name):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize("blocks", [["tensorwise"] * 3, ["rowwise"] * 3, [(1, 128), (128, 128), (1, 128)]], ids=str)
+def test_more_than_2_to_the_31_elements(blocks):
     """In the tokens and in the weights. Only the last rows of each are compared."""
-    recipe = Recipe(**dict.fromkeys(("input", "weight", "grad_output"), Dynamic(power_of_two=True)), fast_accum=())
+    scalings = [Dynamic(granularity=block, power_of_two=True) for block in blocks]
+    recipe = Recipe(**dict(zip(("input", "weight", "grad_output"), scalings, strict=True)), fast_accum=())
     for rows, groups, inputs, outputs in [(2**20 + 300, 2, 2048, 16), (300, 130, 4096, 4096)]:
         x, w, g = (
             torch.randint(-1, 2, shape, device="cuda", dtype=torch.bfloat16)

@@ -88,8 +88,9 @@ def interpret_kernels():
 
 
 def pass_for_hopper():
-    """From here on, the CPU gets the plans that an H100 would."""
+    """From here on, the CPU gets the plans that an H100 would. Its experts get the plain Triton kernel."""
     support.hardware = lambda device: nvidia(9, 0)
+    support.GLUON_RELEASES = ()  # the interpreter cannot run Gluon
     cublaslt._library = lambda: True
     cublaslt._launch = gemm_by_address
     forget()

@@ -24,7 +24,7 @@ from fp8func.ops import Float8, exact, launch, support, verify
 from fp8func.ops.attention import repeat, rotary
 from fp8func.ops.casts import launches, unquantized
 from fp8func.ops.casts.producers import norm
-from fp8func.ops.gemm import cublaslt, scaled
+from fp8func.ops.gemm import cublaslt, grouped, scaled
 from fp8func.ops.gemm.batched import batched_matmul
 from fp8func.stages.call import Adapter, Call
 from tests.functional.layer import integers
@@ -207,6 +207,19 @@ def interpret_all():
         small_cases.assert_target_passes(tokens, ignored, "cpu")
 
 
+def check_experts_gemm(name):
+    """Run the first-use check of both forms of a grouped product."""
+
+    def checked(spec, a, b, bias, groups, ends, rows, columns):
+        return grouped._product(spec, a, b, ops.Extent(rows, columns, a.data.shape[1]), bias, groups, ends)
+
+    with mock.patch.object(support, "is_native", lambda *_: True):
+        for run, _ in grouped_cases.products(
+            name, [20], 32, 32, torch.float32, "cpu", mock.Mock(grouped_matmul=checked)
+        ):
+            run()
+
+
 def interpret_first_use():
     """The checks that an untested GPU would run must accept sound kernels."""
     specs = [spec for name, spec in PRODUCERS.items() if name.startswith("layer_norm")]
@@ -218,6 +231,9 @@ def interpret_first_use():
         source = grouped_cases.activation_case("weighted_grad", 20, 128, torch.float32, "cpu")[1]
         by_kernel(grouped_cases.WEIGHTED["lines"], (source, ops.Scales(), ops.Amaxes()))
         by_gated_kernel(*gated_calls(torch.randn(20, 32), sums=("float32", "float32")))
+        for name in ("promoted", "rowwise", "squares"):
+            check_experts_gemm(name)
+    assert sum(what == "experts' GEMM" for what, *_ in verify.outcomes) == 6
     assert len(verify.outcomes) > len(specs) and not any(verify.outcomes.values())
 
 

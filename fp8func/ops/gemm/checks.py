@@ -15,6 +15,11 @@ from fp8func.ops.verify import COLUMNS, ROWS
 from fp8func.recipe import TENSOR, Block, Rule
 
 _TOLERANCE = 0.01  # a relative error
+# The grouped kernels load three or four steps ahead, into buffers that they then use again. A fault in that shows only
+# after a few turns, so their case is seven steps of 128 deep. By rows the last step is a partial one.
+_GROUPED_DEPTH = 6 * 128 + 16
+# The experts of that case have 7, 0 and 1 tiles of slots. One more tile has no expert, and must be zeros.
+_GROUPS, _ENDS = [0] * 7 + [2, 2], [7 * GROUP_ROWS, 7 * GROUP_ROWS, 8 * GROUP_ROWS]
 
 
 def _operand(block: Block, dtypes: tuple[Any, ...], *shape: int, shared: bool = False) -> Float8:
@@ -56,11 +61,11 @@ def check_grouped_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, 
     if not verify.is_due(a.data.device):
         return
     by_depth = b.data.ndim == 2  # the groups divide the contracted axis, as for the weights' gradient
-    dtypes, slots = verify.dtypes_of(*a, *b, bias), 4 * GROUP_ROWS
+    dtypes, slots = verify.dtypes_of(*a, *b, bias), len(_GROUPS) * GROUP_ROWS
 
     def arguments() -> Any:
-        groups, ends = torch.tensor([0, 0, 0, 2]).int(), torch.tensor([3, 3, 4]).int() * GROUP_ROWS
-        extent = Extent(ROWS, 256, slots) if by_depth else Extent(slots, 256, COLUMNS)
+        groups, ends = torch.tensor(_GROUPS).int(), torch.tensor(_ENDS).int()
+        extent = Extent(ROWS, 256, slots) if by_depth else Extent(slots, 256, _GROUPED_DEPTH)
         left = _operand(spec.a_block, dtypes[:2], extent.rows, extent.depth)
         right = _operand(spec.b_block, dtypes[2:4], *(() if by_depth else (3,)), 256, extent.depth, shared=True)
         added = None if dtypes[4] is None else (8 * verify.sample(3, 256)).to(dtypes[4])

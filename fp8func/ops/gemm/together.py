@@ -93,6 +93,15 @@ def _tiles(tiling: Tiling, out: Tensor) -> int:
     return ceil_div(out.shape[0], tiling.rows) * ceil_div(out.shape[1], tiling.columns)
 
 
+def _fills_gpu(tiling: Tiling, outs: Sequence[Tensor], multiprocessors: int) -> bool:
+    """Whether most multiprocessors get a tile's worth of work.
+
+    With fewer rows than a tile has, as in decoding, the time goes to reading the weight. cuBLAS does that much faster.
+    """
+    has_enough_tiles = sum(_tiles(tiling, out) for out in outs) >= multiprocessors * 2 // 3
+    return has_enough_tiles and any(out.shape[0] >= tiling.rows for out in outs)
+
+
 def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -> bool:
     """Whether the kernel can run these products, and is quicker than separate calls of cuBLAS."""
     if not all(cublaslt.takes(each.a, each.b, each.bias, out) for each, out in zip(products, outs, strict=True)):
@@ -101,8 +110,7 @@ def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -
     work = sum(rows * columns * depth for rows, columns, depth in (each.extent for each in products))
     if gpu.major != 9 or work > (tiling.most_work if products[1:] else tiling.most_alone):
         return False
-    fills_gpu = sum(_tiles(tiling, out) for out in outs) >= gpu.multi_processor_count * 2 // 3
-    return fills_gpu or products[0].extent.depth <= _SHALLOW
+    return _fills_gpu(tiling, outs, gpu.multi_processor_count) or products[0].extent.depth <= _SHALLOW
 
 
 @tracing.planned
