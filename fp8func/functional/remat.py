@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8func import compat, ops
 from fp8func.functional.transform.stand_in import call_through
-from fp8func.ops import required
+from fp8func.ops import Float8, required
 from fp8func.state.foreign import flatten_any
 from fp8func.state.types import ProbedState, ScaleState, note_use, was_used
 
@@ -107,16 +107,25 @@ def _replaced(items: Any, places: list[int], values: Any) -> list[Any]:
 
 
 def _can_have_gradient(leaf: object) -> bool:
-    """Floating-point and complex tensors can, except for float8 data."""
-    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) and leaf.element_size() > 1
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
+def _can_multiply(tensor: Tensor) -> bool:
+    """torch has no arithmetic on float8."""
+    return _can_have_gradient(tensor) and tensor.element_size() > 1
 
 
 def _differentiable_places(result: Any) -> list[int]:
-    """The positions of a result's leaves that can have a gradient. In a state, only the probe can."""
+    """The positions of a result's leaves that can have a gradient.
+
+    In a state, only the probe can. Our own casts cannot: a cast weight's gradient goes to its source.
+    """
     flags: list[bool] = []
-    for node in compat.pytree.tree_leaves(result, is_leaf=lambda node: isinstance(node, ScaleState)):
+    for node in compat.pytree.tree_leaves(result, is_leaf=lambda node: isinstance(node, ScaleState | Float8)):
         if isinstance(node, ScaleState):
             flags += [False] * 3 + [True] * isinstance(node, ProbedState)
+        elif isinstance(node, Float8):
+            flags += [False] * len(node)
         else:
             flags.append(_can_have_gradient(node))
     return [i for i, flag in enumerate(flags) if flag]
@@ -151,7 +160,7 @@ class _Attach(torch.autograd.Function):
             # The compiler would merge the two runs, or move this one into the forward pass. So the arguments are
             # multiplied by a 1 that depends on a cotangent.
             one = ops.one_after(required(cotangents[used[0]]).detach().real)
-            tensors = [tensor * one.to(tensor) if _can_have_gradient(tensor) else tensor for tensor in tensors]
+            tensors = [tensor * one.to(tensor) if _can_multiply(tensor) else tensor for tensor in tensors]
         if used:
             with replay.as_it_was():
                 pullback = torch.func.vjp(again, *(tensors[i] for i in replay.tracked))[1]

@@ -175,3 +175,21 @@ def test_complex_results_and_arguments_carry_gradients(compiled):
     if compiled:
         gradient = torch.compile(gradient, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(gradient(x), grad(lambda x: loss(lambda fn: fn, x))(x))
+
+
+def through_float8(wrap, x):
+    return (wrap(lambda x: (2 * x).to(torch.float8_e4m3fn))(x).float() + x).sum()
+
+
+def through_a_cast_weight(wrap, x):
+    cast, state = wrap(lambda w, state: fp8func.quantize_weight(2 * w, state))(x, fp8func.init_state())
+    return fp8func.linear(x, cast, state)[0].square().sum()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("loss", [through_float8, through_a_cast_weight])
+def test_float8_results_keep_their_gradients(loss, compiled):
+    x, gradient = torch.randn(16, 16), grad(lambda x: loss(fp8func.remat, x))
+    if compiled:
+        gradient = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    assert torch.equal(gradient(x), grad(lambda x: loss(lambda fn: fn, x))(x))
