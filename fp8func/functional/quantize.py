@@ -52,6 +52,8 @@ def quantize(tensor: Tensor, scaling: Dynamic | Static) -> QuantizedTensor:
     tensor([   1., -448.])
     """
     checks.floating("tensor", tensor)
+    if hasattr(tensor, "placements"):
+        raise NotImplementedError("a DTensor cannot be quantized; pass its .to_local() or its .full_tensor()")
     if not isinstance(scaling, Dynamic | Static):
         raise TypeError(f"quantize takes Dynamic() or Static(amax=...), got {scaling!r}; Delayed needs a state")
     rule, tensor = scaling._rule("e4m3"), tensor.detach()
@@ -173,6 +175,8 @@ def quantize_weight(w: Tensor, state: LinearState) -> tuple[QuantizedWeight, Lin
     """
     checks.state(state, "quantize_weight")
     (checks.stack if getattr(w, "ndim", 2) == 3 else checks.weight)(w)
+    if hasattr(w, "placements"):
+        raise NotImplementedError("quantize_weight takes no DTensor; pass the DTensor itself to linear")
     checks.placement(scales_of(state.weight), w.device)
     cast = _cast_weight(state.recipe.key, w, *scales_of(state.weight))
     recorded = None if cast.renewed is None else ScaleState(*cast.renewed)  # type: ignore[arg-type]

@@ -104,7 +104,8 @@ def _weight_obstacle(weight: torch.Tensor) -> str | None:
         return f"its weight is {weight.dtype}"
     if weight.layout != torch.strided:
         return f"its weight is {weight.layout}"
-    if hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "placements"):
+    # A DTensor computes as a plain tensor does, and so does the wrapper of `float8_all_gather`.
+    if hasattr(weight, "__tensor_flatten__") and not (hasattr(weight, "placements") or hasattr(weight, "fp8_shard")):
         return f"its weight is a {type(weight).__name__}, which may compute a linear layer in its own way"
     return None
 

@@ -48,7 +48,6 @@ def run(call: Call) -> Outcome:
     if isinstance(call.x, Tensor) and call.x.is_nested:
         return _run_nested(call)
     dtype, autocast = checks.call(call), checks.autocast_dtype(call.x) is not None
-    refuse_dtensors(call)
     if torch.compiler.is_compiling():
         return _run_traced(literals.untyped(call), dtype, autocast, compat.is_outermost())
     return _run_checked(call, dtype, autocast, False)
@@ -78,6 +77,7 @@ def _count_stages(untyped: Any) -> Tensor:
 
 
 def _run_checked(call: Call, dtype: torch.dtype, autocast: bool, compiling: bool, outermost: bool = False) -> Outcome:
+    refuse_dtensors(call)
     options = options_for(call, dtype, autocast, compiling)
     if not has_stage(call, options):
 

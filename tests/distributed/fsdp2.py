@@ -446,6 +446,13 @@ def gathers_round_a_weight_as_its_layer_does(device, recipe):
             assert cast.data.float().isfinite().all()
 
 
+@case(2)
+def a_model_can_be_converted_again_after_its_gathers_were_reverted(device):
+    mesh = mesh_of(device)
+    again = fp8func.convert(fp8func.revert(float8_all_gather(build(device, "dynamic"))))
+    assert_identical(*(train(shard(model, mesh, "float8"), device, mesh) for model in (again, build(device))))
+
+
 @case(1, 2)
 def junk_that_differs_by_rank_leaves_shards_one_scale(device):
     mesh, plain, x = mesh_of(device), fp8func.revert(bare(device)), batch(device, 0, 0)

@@ -304,6 +304,37 @@ def a_dtensor_elsewhere_is_refused(device):
         fp8func.rms_norm_linear(x, None, split_w, state)
     with pytest.raises(TypeError, match="a bias is a DTensor"):
         fp8func.linear(x, w, state, bias=split_bias)
+    with pytest.raises(NotImplementedError, match="quantize_weight takes no DTensor"):
+        fp8func.quantize_weight(split_w, state)
+    with pytest.raises(NotImplementedError, match="a DTensor cannot be quantized"):
+        fp8func.fake_quantize(split_w, fp8func.Dynamic())
+
+
+@case(2)
+def fused_functions_take_dtensors_in_high_precision(device):
+    torch.manual_seed(0)
+    state = fp8func.init_state(Recipe(high_precision=("output", "grad_input", "grad_weight")), device=device)
+    shapes = (8, WIDTH), (WIDTH,), (WIDTH, WIDTH), (2 * WIDTH, WIDTH), (WIDTH, WIDTH)
+    plain = [torch.randn(shape).div(4).to(device).requires_grad_() for shape in shapes]
+    placements = [Shard(0), *[Replicate()] * 4]
+    split = [distribute_tensor(each, mesh_of(device), [at]) for each, at in zip(plain, placements, strict=True)]
+
+    def by_fp8func(x, gain, w, gate_up, down):
+        return fp8func.swiglu_mlp(
+            fp8func.rms_norm_linear(x, gain, w, state, eps=1e-5)[0], gate_up, down, (state, state)
+        )[0]
+
+    def by_torch(x, gain, w, gate_up, down):
+        gate, up = (nn.functional.rms_norm(x, (WIDTH,), gain, 1e-5) @ w.T @ gate_up.T).chunk(2, -1)
+        return (nn.functional.silu(gate) * up) @ down.T
+
+    def outcome(function, leaves):
+        y = function(*leaves)
+        return y, *torch.autograd.grad(y.square().sum(), leaves)
+
+    for function in (by_fp8func, torch.compile(by_fp8func, fullgraph=True, backend="aot_eager")):
+        for got, wanted in zip(outcome(function, split), outcome(by_torch, plain), strict=True):
+            assert error(got.full_tensor(), wanted) < 1e-5
 
 
 @case(2)
