@@ -15,9 +15,20 @@ from fp8func.cli.model import TOP, Shape
 from fp8func.recipe import NAMED, OPERANDS, Delayed, Recipe, as_recipe
 
 DEVICE_HELP = "cpu, cuda or cuda:N (default: cuda if there is one)"
-_CLASSIC = Delayed(guard=False, margin=0, power_of_two=False)
+
+
+def _for_all_operands(scaling: Delayed) -> Recipe:
+    return Recipe.delayed(**dict.fromkeys(OPERANDS, scaling))
+
+
 RECIPES = {name: as_recipe(name) for name in NAMED}
-RECIPES["classic"] = Recipe.delayed(**dict.fromkeys(OPERANDS, _CLASSIC))
+RECIPES["classic"] = _for_all_operands(Delayed(guard=False, margin=0, power_of_two=False))
+# The default recipe, without one of its three differences from classic scaling.
+ABLATIONS = {
+    "no-margin": _for_all_operands(Delayed(margin=0)),
+    "exact-scales": _for_all_operands(Delayed(power_of_two=False)),
+    "no-guard": _for_all_operands(Delayed(guard=False)),
+}
 
 
 class Sizes(NamedTuple):

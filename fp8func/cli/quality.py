@@ -23,11 +23,12 @@ from fp8func.ops import describe_path
 # On a GPU, 20.7M parameters and 20.1M tokens. Wide and shallow spends the most of a step in float8 GEMMs.
 GPU = options.Sizes(width=1024, expansion=2.375, layers=2, context=256, batch=128, steps=612)
 CPU = options.Sizes(width=64, expansion=2.375, layers=2, context=64, batch=16, steps=200)
+_CHOICES = options.RECIPES | options.ABLATIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, recipes = parser.add_argument, list(options.RECIPES)
-    add("--recipes", nargs="+", choices=recipes, default=recipes, help="what to compare (default: all)")
+    add("--recipes", nargs="+", choices=_CHOICES, default=recipes, help="what to compare (default: the first six)")
     add("--seeds", nargs="+", type=options.seed, default=[0, 1, 2], metavar="SEED", help="(default: 0 1 2)")
     add("--json", type=Path, metavar="FILE", help="save the results, again after each run")
     add("--no-graph", action="store_true", help="on a GPU, launch each kernel instead of a CUDA graph")
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _runs(args: argparse.Namespace, plan: Plan, text: Text) -> Iterator[tuple[str, int, Result]]:
     device = text.train.device
     for name in [report.baseline_name(device), *args.recipes]:
-        trainer = Trainer(plan, options.RECIPES.get(name), text)
+        trainer = Trainer(plan, _CHOICES.get(name), text)
         if device.type == "cuda" and not args.no_graph:
             trainer.capture()
         else:
@@ -77,7 +78,7 @@ def _setting(args: argparse.Namespace, plan: Plan, text: Text) -> dict[str, Any]
     return {
         "device": report.device_name(device),
         "torch": torch.__version__,
-        "paths": {name: describe_path(options.RECIPES[name], device) for name in args.recipes},
+        "paths": {name: describe_path(_CHOICES[name], device) for name in args.recipes},
         "plan": dataclasses.asdict(plan),
         "parameters": sum(w.numel() for w in weights),
         "tokens": plan.tokens,
@@ -93,6 +94,15 @@ def _check(args: argparse.Namespace) -> None:
             raise UsageError(f"{flag} repeats a value; give each once")
     if args.json:
         options.check_writable("--json", args.json)
+
+
+def _comparisons(runs: evidence.Runs, baseline: str) -> Iterator[tuple[str, evidence.Runs]]:
+    """The heading and the runs of each table. The first of a table's recipes is its baseline."""
+    yield "Evaluated in the precision of training", runs
+    yield f"The same weights, evaluated in {baseline}", evidence.in_high_precision(runs)
+    if "delayed" in runs and runs.keys() & options.ABLATIONS:
+        variants = {name: runs[name] for name in ("delayed", *options.ABLATIONS, "classic") if name in runs}
+        yield "Against the default recipe, in the precision of training", variants
 
 
 def run(args: argparse.Namespace) -> None:
@@ -117,8 +127,5 @@ def run(args: argparse.Namespace) -> None:
             tqdm.write(f"{name}, seed {seed}: validation loss {losses}, {speed}")
             if args.json:
                 _save(args.json, setting, runs)
-    for heading, judged in (
-        ("Evaluated in the precision of training", runs),
-        (f"The same weights, evaluated in {report.baseline_name(device)}", evidence.in_high_precision(runs)),
-    ):
+    for heading, judged in _comparisons(runs, report.baseline_name(device)):
         print(f"\n{heading}:\n{evidence.describe(evidence.summarize(judged))}")

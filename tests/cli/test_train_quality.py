@@ -66,6 +66,19 @@ def test_every_recipe_runs_on_the_same_seeds(device, tmp_path, capsys):
         assert f"{difference:+.2%}" in output.partition("The same weights")[2]
 
 
+def test_ablations_are_compared_with_the_default_recipe(tmp_path, capsys):
+    args = ["--device", "cpu", "--seeds", "4", "7", "--json", str(tmp_path / "out.json")]
+    assert main([*TINY, *args, "--recipes", "exact-scales", "no-margin", "delayed", "no-guard"]) == 0
+    runs = {(run["recipe"], run["seed"]): run for run in json.loads((tmp_path / "out.json").read_text())["runs"]}
+    ratios = [
+        runs["exact-scales", seed]["validation_loss"] / runs["delayed", seed]["validation_loss"] for seed in (4, 7)
+    ]
+    table = capsys.readouterr().out.partition("Against the default recipe")[2].splitlines()[2:6]
+    assert [line.split()[0] for line in table] == ["delayed", "no-margin", "exact-scales", "no-guard"]
+    assert table[2].split()[3] == f"{statistics.mean(ratios) - 1:+.2%}"
+    assert runs["no-margin", 4]["miss_rate"] > runs["delayed", 4]["miss_rate"]
+
+
 def test_the_second_loss_is_that_of_the_trained_weights_without_float8(tmp_path, monkeypatch):
     trainers, result = [], Trainer.result
     monkeypatch.setattr(Trainer, "result", lambda trainer: trainers.append(trainer) or result(trainer))
