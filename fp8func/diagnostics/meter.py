@@ -20,8 +20,8 @@ from fp8func.stages.experts import grouped_operators
 from fp8func.stages.stage import PLAIN
 from fp8func.state.types import LinearState
 
-# Tokens x in_features x out_features at which a float8 layer is as fast as a bfloat16 one, on an H100 in a
-# CUDA graph.
+# Tokens x in_features x out_features below which a float8 layer is slower than a bfloat16 one on an H100, even in a
+# CUDA graph. It is faster by 3072 cubed.
 BREAK_EVEN = 2048**3
 
 Product = Callable[[str, Tensor, Tensor], Tensor]  # takes a GEMM's name and its two operands

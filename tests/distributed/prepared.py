@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8func
@@ -77,6 +78,30 @@ def prepared_fsdp2(device, no_sync=False, gather=None, **options):
         return shard(model, mesh_of(device), gather)
 
     _check(wrap, device, _without_reduction if no_sync else contextlib.nullcontext, **options)
+
+
+@case(2, original={"original": True}, flat={"original": False})
+def prepared_fsdp1(device, original):
+    def trained(model, **options):
+        model = FullyShardedDataParallel(
+            model, device_id=torch.empty(0, device=device).device, use_orig_params=original
+        )
+        return _train(model, device, FullyShardedDataParallel.no_sync, **options)
+
+    weights, ended = trained(fp8func.prepare(_blocks(device), min_width=16))
+    assert ended == [5, 8, 11]
+    assert_identical(weights, trained(fp8func.fuse(fp8func.convert(_blocks(device))), by_hand=True)[0])
+
+
+@case(2)
+def prepared_tensor_parallel(device):
+    def trained(model, **options):
+        model = parallelize_module(model, mesh_of(device), {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
+        return _train(model, device, contextlib.nullcontext, **options)
+
+    weights, ended = trained(fp8func.prepare(_blocks(device), min_width=16))
+    assert ended == [5, 8, 11]
+    assert_identical(weights, trained(fp8func.fuse(fp8func.convert(_blocks(device))), by_hand=True)[0])
 
 
 @case(1, 2)
