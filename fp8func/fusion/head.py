@@ -39,6 +39,21 @@ def _layer(head: Any) -> tuple[Layer, Callable[..., Tensor]]:
     return layer, run_call
 
 
+def copies_of(head: Any) -> list[nn.Module]:
+    """If peft's `modules_to_save` names the head, its original and then each adapter's copy. Otherwise none."""
+    children = compat.children(head) if isinstance(head, nn.Module) else {}
+    return [head.original_module, *head.modules_to_save.values()] if "modules_to_save" in children else []
+
+
+def active_copy(head: Any) -> Any:
+    """The head itself, or the one of its copies to which peft passes a call, if nothing else happens in that call."""
+    if not copies_of(head) or compat.has_hooks(head) or "forward" in vars(head):
+        return head
+    names = [] if head.disable_adapters else head.active_adapters
+    is_adapted = names and all(name in head.modules_to_save for name in names)
+    return head.modules_to_save[names[0]] if is_adapted else head.original_module
+
+
 def head_obstacle(head: nn.Module) -> str:
     """Why the head itself must be called; "" if skipping that call loses nothing."""
     if type(head).forward not in (nn.Linear.forward, Projection.forward) or "forward" in vars(head):
@@ -99,9 +114,12 @@ class FusedLoss(Patch):
         super().__init__(module)
         self.head, self.labels, self.position = head, labels, position
 
+    def _head_of(self, module: nn.Module) -> Any:
+        return active_copy(getattr(module, self.head))
+
     @property
     def layers(self) -> tuple[nn.Module, ...]:
-        return (getattr(self.module, self.head),)
+        return (self._head_of(self.module),)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what earlier calls did with their logits. A copy of the model learns that anew."""
@@ -120,26 +138,29 @@ class FusedLoss(Patch):
             return "the whole model is compiled or transformed"
         usage = self._usage()
         usage.start_call()
-        return head_obstacle(getattr(module, self.head)) or usage.expected.obstacle
+        return head_obstacle(self._head_of(module)) or usage.expected.obstacle
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[self.position] if len(args) > self.position else kwargs.get(self.labels)
         if reason := self._obstacle(module, labels):
             self.report(reason)
             return self.examined(module, *args, **kwargs)
-        calls = _HeadCalls(getattr(module, self.head), self._usage())
+        calls = _HeadCalls(self._head_of(module), self._usage())
         overrides: dict[str, Any] = {self.head: with_call(calls.head, calls.call)}
         # transformers keeps a loss function that the user has set under this name. It may be compiled.
         if (compiled := vars(module).get("_loss_function")) is not None:
             overrides["loss_function"] = compat.uncompiled(compiled)
         output = self.examined(View(module, overrides), *args, **kwargs)
+        if isinstance(calls.head, Projection) and torch.is_grad_enabled():
+            calls.head.fp8_record.under_trl = ""
         self.report(calls.finish())
         return output
 
 
 def find_loss(module: nn.Module) -> FusedLoss | None:
     """The patch for a module that takes labels, and has a child with one output for each row of an embedding."""
-    layers = {n: child for n, child in module.named_children() if isinstance(child, nn.Linear | Projection)}
+    children = {name: active_copy(child) for name, child in module.named_children()}
+    layers = {name: child for name, child in children.items() if isinstance(child, nn.Linear | Projection)}
     names = list(inspect.signature(type(module).forward).parameters)[1:] if layers else []
     if (labels := next((name for name in _LABELS if name in names), None)) is None:
         return None

@@ -104,8 +104,11 @@ class _Survey:
         if has_foreign_forward(patch.module):
             reason = f"another library has replaced the forward method of {self.names[patch.module]}"
             return Status(False, reason, head in self.bypassed)
-        if patch.reason is None and isinstance(head, Projection) and idle.last_run(head) == FUSED:  # as under TRL
+        under_trl = head.fp8_record.under_trl if isinstance(head, Projection) else ""
+        if under_trl == record.OURS:
             return Status(True, "")
+        if under_trl == record.TRLS:
+            return Status(False, "TRL computed its gradients itself", True)
         if patch.reason is None and self.has_run and not self.has_gaps:
             is_idle = isinstance(head, Projection) and not idle.last_run(head)
             return Status(False, "the model's own forward method did not run", is_idle)

@@ -5,6 +5,7 @@ back changes: the model's output gets the same values, with their gradient going
 function gives, such as the entropy, keeps TRL's backward pass.
 """
 
+import functools
 import inspect
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8func import compat
-from fp8func.fusion.head import head_obstacle
+from fp8func.fusion.head import active_copy, head_obstacle
+from fp8func.nn import record
 from fp8func.nn.convert import is_prepared_head
 from fp8func.nn.idle import warn_of_trl_head
 from fp8func.nn.projection import run_modules
@@ -59,23 +61,29 @@ def _losses(head: Any, node: Any) -> Tensor | None:
     return losses - losses.detach()
 
 
+def _warn_if_used(head: Any, grads: tuple[Tensor | None, ...]) -> None:
+    """TRL computes its output's `loss` before our hook runs, so a gradient from that one reaches TRL's function."""
+    if grads[0] is not None:
+        warn_of_trl_head(head)
+
+
 def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
     """A forward hook that sends the gradient of TRL's log-probabilities through our loss. Pickles use its name."""
     if type(output).__name__ != "FusedCausalLMOutput" or not output.log_probs.requires_grad:
         return
-    head: Any = getattr(model, "get_output_embeddings", lambda: None)()
+    head = active_copy(getattr(model, "get_output_embeddings", lambda: None)())
     if not is_prepared_head(head):
         return
     if torch.compiler.is_compiling():  # compiled code has no autograd node of TRL's to read
         return warn_of_trl_head(head)
-    if compat.is_traced():
+    if compat.is_traced() or hasattr(output.log_probs, "fp8_is_ours"):  # the hook has run on a model inside this one
         return
     # The warning cannot wait for the step's end, which a recipe without a state never reaches.
     if compat.has_saved_tensor_hooks() or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
         return warn_of_trl_head(head)
     mask = output.label_mask
     if (losses := _losses(head, node)) is None:
-        if not head.fp8_record.was_warned_of and mask.any():  # a batch without labels loses nothing
+        if head.fp8_record.under_trl != record.TRLS and mask.any():  # a batch without labels loses nothing
             warn_of_trl_head(head)
         return
     if losses.numel() == mask.numel():
@@ -83,3 +91,6 @@ def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
     else:  # on a GPU, TRL keeps only the tokens that count
         losses = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
     output.log_probs = output.log_probs.detach() - losses
+    output.log_probs.fp8_is_ours = True
+    head.fp8_record.under_trl = record.OURS
+    node.register_prehook(functools.partial(_warn_if_used, head))

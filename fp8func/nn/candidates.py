@@ -1,6 +1,7 @@
 """Find a model's linear layers and experts, and what keeps each from being converted."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -133,8 +134,10 @@ def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
     """Experts of any layout: stacks of matrices, in a module or parameter that is named for them."""
     found: dict[nn.Module, list[nn.Parameter]] = {}
     for path, module in model.named_modules():
+        if is_linear(module) or re.search("Conv|Norm$", type(module).__name__):
+            continue
         for name, parameter in module.named_parameters(recurse=False):
-            if not (nn.parameter.is_lazy(parameter) or is_linear(module) or "Conv" in type(module).__name__):
+            if not nn.parameter.is_lazy(parameter):
                 words = {2: ("experts",), 3: ("expert", "moe")}.get(len(whole_shape(parameter)), ())
                 if any(word in f"{path}.{name} {type(module).__name__}".lower() for word in words):
                     found.setdefault(module, []).append(parameter)

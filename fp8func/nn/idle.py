@@ -14,7 +14,8 @@ from fp8func.nn.patch import has_foreign_forward
 _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
     "use TRL 1.20 without ZeRO-3, and leave its settings activation_offloading, cast_lm_head_to_fp32 and "
-    "torch_compile off. With GRPO, also sample in vLLM without top-k or top-p"
+    "torch_compile off. With GRPO, also sample in vLLM without top-k or top-p. In a compute_loss of your own, use the "
+    "output's log_probs and not its loss"
 )
 _has_warned_while_tracing = False
 
@@ -50,7 +51,10 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
     heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
     if heads and has_run and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
-        warn_of_trl_head(heads[0])
+        if not any(
+            layer.fp8_record.under_trl for layer in layers
+        ):  # or else these are peft's unused copies of the head
+            warn_of_trl_head(heads[0])
         unexplained = [layer for layer in unexplained if layer not in heads]
     if bypassed := bypassed_layers(model, unexplained):
         _warn_once(bypassed)
@@ -68,6 +72,7 @@ def _warn_while_tracing() -> bool:
 
 def warn_of_trl_head(head: Any) -> None:
     """Warn once that TRL has bypassed this head."""
+    record.record([head.fp8_record], "under_trl", record.TRLS)
     if torch.compiler.is_compiling():  # reading the head's flag here would compile the model again once it is set
         _warn_while_tracing()
         record.record([head.fp8_record], "was_warned_of", True)

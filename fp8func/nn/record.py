@@ -6,6 +6,7 @@ import torch
 
 from fp8func import compat
 
+OURS, TRLS = "ours", "TRL's"
 _has_gaps = False  # whether any call in this process has gone unrecorded
 
 
@@ -15,6 +16,7 @@ class Record:
     ran = ran_before = ""  # how its last call ran, in this step and in the one before; "" if there was none
     was_compiled = False
     was_warned_of = False
+    under_trl = ""  # for a head whose last call in training came from TRL: whose backward pass it got
 
 
 @torch.compiler.assume_constant_result

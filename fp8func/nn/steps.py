@@ -175,9 +175,17 @@ class OwnSteps:
                 layer.fp8_set_clock(None)
 
 
+def _inside_wrappers(model: nn.Module) -> nn.Module:
+    """The model without any modules around it that add nothing. It may outlive them, as it does when peft merges."""
+    children = list(model.children())
+    is_wrapper = len(children) == 1 and not (isinstance(model, StatefulLayer) or list(model.parameters(recurse=False)))
+    return _inside_wrappers(children[0]) if is_wrapper and list(children[0].children()) else model
+
+
 def end_own_steps(model: nn.Module) -> None:
     """From now on the model's steps end by themselves. One clock serves all that is inside it."""
     for module in model.modules():
         if (earlier := vars(module).pop("fp8_steps", None)) is not None:
             earlier.remove()
-    vars(model)["fp8_steps"] = OwnSteps(model, _layers(model))
+    inner = _inside_wrappers(model)
+    vars(inner)["fp8_steps"] = OwnSteps(inner, _layers(inner))

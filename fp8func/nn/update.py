@@ -342,6 +342,8 @@ def update_after_step(
     note_ended(layers)
 
     def hook(*_: Any) -> None:
+        if not any(isinstance(module, StatefulLayer) for module in model.modules()):
+            raise ValueError("this model was reverted after update_after_step; call .remove() on what that returned")
         update_model(model, group=group)
 
     if reuse_weights:  # casts are reused until the hook is removed

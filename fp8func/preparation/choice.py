@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fp8func import compat
+from fp8func.fusion.head import copies_of
 from fp8func.nn.candidates import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import form_of, is_experts
 from fp8func.nn.zero3 import whole_shape
@@ -17,7 +18,7 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 # The child in which peft, activation checkpointing, the compiler and FSDP1 keep the module that they stand for.
 _WRAPPED = ("base_layer", "_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
 # Nothing in a model's structure tells routers and modulation layers like these from other layers, so names must.
-_ROUTER_CLASS = re.compile("Router|Gating")
+_ROUTER_CLASS = re.compile("Router|Gating$")
 _MODULATION_CLASS = re.compile("Norm|Modulation")
 _MODULATION_NAME = re.compile("modulation|adaln|time_emb|temb", re.IGNORECASE)
 
@@ -49,6 +50,15 @@ def _unwrapped(module: Any) -> Any:
 def _features(layer: Any) -> tuple[int, int]:
     """A linear layer's numbers of input and output features."""
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+
+
+def _role_of_parent(place: Place) -> str:
+    """The name of the parent's class, without the model's own name, which may be one such as RobertaPreLayerNorm."""
+    name = type(place.owners[-1]).__name__
+    for owner in place.owners:
+        if isinstance(config := getattr(type(owner), "config_class", None), type):
+            name = name.removeprefix(config.__name__.removesuffix("Config"))
+    return name
 
 
 def _is_declared(place: Place) -> bool:
@@ -112,8 +122,9 @@ class Survey:
     def _heads(self, model: nn.Module) -> set[nn.Module]:
         """The heads that the model names; or, if it names none, its last layer if that has an embedding's shape."""
         if owners := head_owners(model):
-            named = (_unwrapped(owner.get_output_embeddings()) for owner in owners)
-            return {head for head in named if isinstance(head, nn.Linear)}
+            named = [_unwrapped(owner.get_output_embeddings()) for owner in owners]
+            heads = [_unwrapped(each) for head in named for each in copies_of(head) or [head]]
+            return {head for head in heads if isinstance(head, nn.Linear)}
         shapes = {(m.embedding_dim, m.num_embeddings) for m in model.modules() if isinstance(m, nn.Embedding)}
         lasts = [layer for layer in self.layers[-1:] if isinstance(layer, nn.Linear) and not self._is_in_block(layer)]
         return {layer for layer in lasts if _features(layer) in shapes}
@@ -146,7 +157,7 @@ class Survey:
         if len(owners) > 1 and self.inside[parent] == [layer]:  # the parent only wraps it, so look one level up
             counts |= self._expert_counts(owners[-2])
         has_experts = parent in self.stacks or self._expert_counts(parent)
-        return outputs in counts or bool(_ROUTER_CLASS.search(type(parent).__name__) and not has_experts)
+        return outputs in counts or bool(_ROUTER_CLASS.search(_role_of_parent(self.places[layer])) and not has_experts)
 
     def _is_modulation(self, layer: nn.Module) -> bool:
         """Whether a layer turns a conditioning vector into scales and shifts. It sees too few rows for float8."""
@@ -157,9 +168,8 @@ class Survey:
         if isinstance(parent, nn.Sequential):
             return isinstance(parent[0], nn.SiLU) or any(map(_MODULATION_NAME.search, names[-2:]))
         is_alone = self.inside[parent] == [layer]
-        return bool(
-            _MODULATION_NAME.search(names[-1]) or (is_alone and _MODULATION_CLASS.search(type(parent).__name__))
-        )
+        is_in_norm = is_alone and _MODULATION_CLASS.search(_role_of_parent(self.places[layer]))
+        return bool(is_in_norm or _MODULATION_NAME.search(names[-1]))
 
     def _width(self, layer: Any) -> int:
         """The size that is compared with `min_width`: the smaller of a layer's inputs and outputs.

@@ -30,21 +30,26 @@ class HeadHooks:
     """What `prepare` installs on a model for its head. It is kept as `fp8_head_hooks`, for `revert` to remove."""
 
     def __init__(self, model: nn.Module) -> None:
-        # Resizing makes a new head. transformers has no hook for that, so each owner gets a method of its own.
-        self.owners = [owner for owner in head_owners(model) if hasattr(type(owner), "set_output_embeddings")]
-        for owner in self.owners:
-            vars(owner).setdefault("set_output_embeddings", functools.partial(_set_output_embeddings, owner))
+        self.model = model
+        # Resizing makes a new head. transformers has no hook for that, so the model gets a method of its own.
+        if hasattr(type(model), "set_output_embeddings"):
+            vars(model).setdefault("set_output_embeddings", functools.partial(_set_output_embeddings, model))
         # This hook goes first, since FSDP's hook must see the output that the backward pass will start from.
         self.handle = model.register_forward_hook(take_trl_gradients, prepend=True)
 
     def remove(self) -> None:
         self.handle.remove()
-        for owner in self.owners:
-            if getattr(vars(owner).get("set_output_embeddings"), "func", None) is _set_output_embeddings:
-                del owner.set_output_embeddings
+        if getattr(vars(self.model).get("set_output_embeddings"), "func", None) is _set_output_embeddings:
+            del self.model.set_output_embeddings
 
 
 def follow_head(model: nn.Module) -> None:
-    """Keep a transformers model's head in float8 through resizing, and under TRL."""
-    if "fp8_head_hooks" not in vars(model) and head_owners(model):
-        vars(model)["fp8_head_hooks"] = HeadHooks(model)
+    """Keep a transformers model's head in float8 through resizing, and under TRL.
+
+    A wrapper such as peft's gets hooks, since it may not run those of the model inside. That model gets its own, since
+    it may outlive the wrapper.
+    """
+    owners = [owner for owner in head_owners(model) if owner.get_output_embeddings() is not None]
+    for module in (model, *owners) if owners else ():
+        if "fp8_head_hooks" not in vars(module):
+            vars(module)["fp8_head_hooks"] = HeadHooks(module)

@@ -55,6 +55,8 @@ ARCHITECTURES = {
     # Dense. Llama-3.2-1B's keys and values are 512 wide, and go with its queries.
     "llama": (hf("llama", **TWO, hidden_size=2048, num_key_value_heads=8), None, "lm_head"),
     "gemma2": (hf("gemma2", **TWO), None, "lm_head"),
+    "moshi": (hf("moshi", **TWO), None, "lm_head"),  # its MLP's class is named for gating
+    "roberta-prelayernorm": (hf("roberta-prelayernorm", "", **LARGE), "pooler", None),  # all its classes for a norm
     "phi3": (hf("phi3", **TWO), None, "lm_head"),
     "gpt2": (hf("gpt2", n_layer=2, n_embd=1600, n_head=25), None, "lm_head"),
     "opt": (hf("opt", **LARGE, word_embed_proj_dim=512), "project_in|project_out|lm_head", None),
@@ -222,3 +224,14 @@ def test_it_warns_when_it_converts_nothing_or_little():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         fp8func.prepare(**{"model": nn.Linear(2, 2)} | options)
+
+
+@pytest.mark.filterwarnings("error:fp8func.convert left the experts")
+def test_a_norm_with_a_gain_for_each_expert_is_no_stack_of_experts():
+    class ExpertNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 32))
+
+    model = nn.ModuleDict({"experts": ExpertNorm(), "up": nn.Linear(32, 32), "down": nn.Linear(32, 32)})
+    assert [row["name"] for row in describe(fp8func.prepare(model, min_width=0)).rows] == ["up", "down"]

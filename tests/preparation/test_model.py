@@ -209,3 +209,14 @@ def test_torchaos_8_bit_adamw(device):
     assert losses == pytest.approx(train(twin, 4), rel=0.02) and losses[-1] < losses[0] - 0.5
     assert optimizer.state[model.model.layers[0].mlp.up_proj.weight]["exp_avg"].codes.dtype == torch.uint8
     assert steps_ended(model) == 3
+
+
+def test_the_hook_of_a_reverted_model_names_its_removal():
+    model = prepare(llama())
+    optimizer = torch.optim.SGD(model.parameters())
+    handle = fp8func.update_after_step(model, optimizer, reuse_weights=True)
+    fp8func.revert(model)
+    with pytest.raises(ValueError, match=r"reverted after update_after_step; call \.remove\(\)"):
+        optimizer.step()
+    handle.remove()
+    optimizer.step()

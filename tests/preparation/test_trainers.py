@@ -1,6 +1,7 @@
 """A prepared model under each trainer, with no callback. The reference is the plain model under the same one."""
 
 import contextlib
+import copy
 import math
 import warnings
 from types import SimpleNamespace
@@ -135,6 +136,7 @@ def test_sft_runs_the_head_through_our_loss(device, trl, tokenizer, bf16, tmp_pa
     assert head["float8"] and head["fused"] and model.lm_head.fp8_grad_output_initialized
 
 
+@pytest.mark.filterwarnings("error:TRL computed")
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize(
     ("kind", "options", "temperature"),
@@ -178,6 +180,58 @@ def test_sft_with_lora_on_a_frozen_base(trl, tokenizer, by_trl, tmp_path):
     trainer, said = sft(trl, tokenizer, model, tmp_path, peft_config=config if by_trl else None, learning_rate=1e-2)
     assert describe(model).rows[-1]["fused"] and not [text for text in said if "emulating" not in text]
     assert logged(trainer)[-1] < logged(trainer)[0] - 0.05 and steps_ended(model) == STEPS - 1
+
+
+def with_lora(model, **options):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM", **options))
+
+
+ORDERS = {
+    "prepared twice": lambda: prepare(with_lora(prepare(llama()))),
+    "merged": lambda: copy.deepcopy(prepare(with_lora(llama())).merge_and_unload().requires_grad_()),
+    "head saved afterwards": lambda: with_lora(prepare(llama()), modules_to_save=["lm_head"]),
+    "head saved before": lambda: prepare(with_lora(llama(), modules_to_save=["lm_head"])),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_head_stays_ours_however_peft_wraps_the_model(trl, tokenizer, order, tmp_path):
+    model = ORDERS[order]()
+    with stages() as counts:
+        _, said = sft(trl, tokenizer, model, tmp_path)
+    assert counts["loss"] == STEPS and not [text for text in said if "emulating" not in text]
+    assert steps_ended(model) == STEPS - 1 and describe(model).rows[-1]["fused"]
+    fp8func.revert(model)
+    assert not any("set_output_embeddings" in vars(each) or "fp8_head_hooks" in vars(each) for each in model.modules())
+
+
+def test_the_loss_uses_the_copy_of_the_head_that_peft_has_switched_on():
+    exact = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
+
+    def run(change):
+        model = change(with_lora(llama(), modules_to_save=["lm_head"]))
+        weight = model.lm_head.modules_to_save.default.weight
+        weight.detach().mul_(3)
+        (loss := model(**batch()).loss).backward()
+        with model.disable_adapter():
+            return loss, weight.grad, model(**batch()).loss
+
+    with stages() as counts:
+        ours = run(lambda model: prepare(model, exact))
+    assert counts["loss"] == 2 and max(map(error, ours, run(lambda model: model))) < 1e-4
+
+
+def test_a_backward_pass_from_trls_own_loss_warns(trl):
+    from trl.trainer.utils import add_fused_lm_head
+
+    add_fused_lm_head(model := prepare(llama()))
+    with pytest.warns(UserWarning, match="log_probs and not its loss"):
+        model(**batch(), fused_lm_head=True).loss.backward()
+    assert not describe(model).rows[-1]["float8"]
+    model(**batch()).loss.backward()
+    assert describe(model).rows[-1]["float8"]
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
@@ -259,3 +313,4 @@ def test_grpo(trl, tokenizer, tmp_path):
     with stages() as counts:
         trainer.train()
     assert logged(trainer, "kl")[0] < 1e-6 < logged(trainer, "kl")[-1] < 1 and counts["loss"] == STEPS
+    assert describe(model).rows[-1]["fused"]
