@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fp8func import scaling
 from fp8func.diagnostics.names import named_states
 from fp8func.nn.linear import stateful_layers
-from fp8func.nn.update import stacks_of
+from fp8func.nn.stacks import stacks_of
 from fp8func.recipe import OPERANDS
 from fp8func.state.stack import Group, group_operands
 from fp8func.state.update import step_amax

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8func.nn.linear import Float8Layer, require_layers
-from fp8func.nn.update import Stacks, note_ended, precomputing_layers
+from fp8func.nn.stacks import Stacks
+from fp8func.nn.update import note_ended, precomputing_layers
 from fp8func.recipe import OPERANDS
 from fp8func.runtime import checks
 from fp8func.state.stack import ungroup
