@@ -167,6 +167,10 @@ class Resolved(NamedTuple):
     higher_order: bool
     emulate: bool
 
+    @property
+    def has_float8_gemm(self) -> bool:
+        return len(self.high_precision) < len(GEMMS)
+
 
 @functools.cache
 def resolve(key: str) -> Resolved:

@@ -28,7 +28,7 @@ _CHOICES = options.RECIPES | options.ABLATIONS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, recipes = parser.add_argument, list(options.RECIPES)
-    add("--recipes", nargs="+", choices=_CHOICES, default=recipes, help="what to compare (default: the first six)")
+    add("--recipes", nargs="+", choices=_CHOICES, default=recipes, help=f"(default: {' '.join(recipes)})")
     add("--seeds", nargs="+", type=options.seed, default=[0, 1, 2], metavar="SEED", help="(default: 0 1 2)")
     add("--json", type=Path, metavar="FILE", help="save the results, again after each run")
     add("--no-graph", action="store_true", help="on a GPU, launch each kernel instead of a CUDA graph")

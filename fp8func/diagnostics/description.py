@@ -18,6 +18,7 @@ from fp8func.nn.experts import Float8Experts
 from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer
 from fp8func.ops import probe, support
+from fp8func.recipe import resolve
 
 FLAGS = ("float8", "fused", "native")
 _OVERDUE = 100  # backward passes without an update, after which a note says so; few runs accumulate for longer
@@ -101,7 +102,7 @@ def _row(name: str, module: nn.Module, obstacle: str | None, status: Status, fsd
         recipe = layers[0].recipe
         device = next(itertools.chain(module.parameters(), module.buffers())).device
         emulated = support.why_emulated(recipe, device, grouped=grouped)
-        has_float8 = len(recipe.high_precision) < 3
+        has_float8 = resolve(recipe.key).has_float8_gemm
         float8 = has_float8 and not is_bypassed
         row |= {"recipe": label_of(recipe), "float8": float8, "native": float8 and not emulated}
         notes = [

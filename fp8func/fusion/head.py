@@ -46,7 +46,11 @@ def copies_of(head: Any) -> list[nn.Module]:
 
 
 def active_copy(head: Any) -> Any:
-    """The head itself, or the one of its copies to which peft passes a call, if nothing else happens in that call."""
+    """The copy that peft's wrapper would call.
+
+    Any other head is returned as it is. So is a wrapper with hooks or a forward method of its own, since skipping its
+    call would lose those.
+    """
     if not copies_of(head) or compat.has_hooks(head) or "forward" in vars(head):
         return head
     names = [] if head.disable_adapters else head.active_adapters
@@ -151,7 +155,7 @@ class FusedLoss(Patch):
         if (compiled := vars(module).get("_loss_function")) is not None:
             overrides["loss_function"] = compat.uncompiled(compiled)
         output = self.examined(View(module, overrides), *args, **kwargs)
-        if isinstance(calls.head, Projection) and torch.is_grad_enabled():
+        if isinstance(calls.head, Projection) and torch.is_grad_enabled():  # a call in training that is not TRL's
             calls.head.fp8_record.under_trl = ""
         self.report(calls.finish())
         return output

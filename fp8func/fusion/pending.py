@@ -20,7 +20,7 @@ from fp8func.functional.linear import cross_entropy_by
 from fp8func.fusion.logits import Form, Logits, Step
 from fp8func.fusion.usage import Usage
 from fp8func.ops import required
-from fp8func.recipe import GEMMS, resolve
+from fp8func.recipe import resolve
 from fp8func.runtime import checks
 from fp8func.runtime.run import run
 from fp8func.stages.call import Call, Layer, Predictions
@@ -49,7 +49,7 @@ class HeadInputs:
         """The head's output. The arguments are the tensors of `trainable`, or aliases of them."""
         self.require_unchanged()
         with torch.autocast(x.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
-            if self.layer.cast is None and len(resolve(self.layer.recipe).high_precision) == len(GEMMS):
+            if self.layer.cast is None and not resolve(self.layer.recipe).has_float8_gemm:
                 return F.linear(x, weight, bias)  # unlike a float8 layer, this has derivatives of any order
             return run(Call(x, (self.layer._replace(weight=weight, bias=bias),)))[0][0]
 

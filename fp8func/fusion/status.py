@@ -105,9 +105,9 @@ class _Survey:
             reason = f"another library has replaced the forward method of {self.names[patch.module]}"
             return Status(False, reason, head in self.bypassed)
         under_trl = head.fp8_record.under_trl if isinstance(head, Projection) else ""
-        if under_trl == record.OURS:
+        if under_trl == record.OUR_LOSS:
             return Status(True, "")
-        if under_trl == record.TRLS:
+        if under_trl == record.BYPASSED:
             return Status(False, "TRL computed its gradients itself", True)
         if patch.reason is None and self.has_run and not self.has_gaps:
             is_idle = isinstance(head, Projection) and not idle.last_run(head)

@@ -61,8 +61,11 @@ def _losses(head: Any, node: Any) -> Tensor | None:
     return losses - losses.detach()
 
 
-def _warn_if_used(head: Any, grads: tuple[Tensor | None, ...]) -> None:
-    """TRL computes its output's `loss` before our hook runs, so a gradient from that one reaches TRL's function."""
+def _warn_if_bypassed(head: Any, grads: tuple[Tensor | None, ...]) -> None:
+    """A hook on TRL's autograd node, whose first output is the log-probabilities.
+
+    Those still get a gradient there if the user differentiates the output's `loss`, which TRL made before our hook ran.
+    """
     if grads[0] is not None:
         warn_of_trl_head(head)
 
@@ -76,14 +79,16 @@ def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
         return
     if torch.compiler.is_compiling():  # compiled code has no autograd node of TRL's to read
         return warn_of_trl_head(head)
-    if compat.is_traced() or hasattr(output.log_probs, "fp8_is_ours"):  # the hook has run on a model inside this one
+    if compat.is_traced():
+        return
+    if hasattr(output.log_probs, "fp8_is_ours"):  # this hook has already run, on a model inside this one
         return
     # The warning cannot wait for the step's end, which a recipe without a state never reaches.
     if compat.has_saved_tensor_hooks() or head_obstacle(head) or (node := _trl_node(output.log_probs)) is None:
         return warn_of_trl_head(head)
     mask = output.label_mask
     if (losses := _losses(head, node)) is None:
-        if head.fp8_record.under_trl != record.TRLS and mask.any():  # a batch without labels loses nothing
+        if head.fp8_record.under_trl != record.BYPASSED and mask.any():  # a batch without labels loses nothing
             warn_of_trl_head(head)
         return
     if losses.numel() == mask.numel():
@@ -92,5 +97,5 @@ def take_trl_gradients(model: nn.Module, _: Any, output: Any) -> None:
         losses = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
     output.log_probs = output.log_probs.detach() - losses
     output.log_probs.fp8_is_ours = True
-    head.fp8_record.under_trl = record.OURS
-    node.register_prehook(functools.partial(_warn_if_used, head))
+    head.fp8_record.under_trl = record.OUR_LOSS
+    node.register_prehook(functools.partial(_warn_if_bypassed, head))

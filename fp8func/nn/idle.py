@@ -51,9 +51,9 @@ def end_step(model: nn.Module, layers: Sequence[Any]) -> None:
     unexplained = [layer for layer in idle if not (last_run(layer) or layer.fp8_record.was_warned_of)]
     heads = [layer for layer in unexplained if "fp8_is_head" in vars(layer)]
     if heads and has_run and any(_is_from_trl(vars(each).get("forward")) for each in model.modules()):
-        if not any(
-            layer.fp8_record.under_trl for layer in layers
-        ):  # or else these are peft's unused copies of the head
+        # If TRL has used one head, the idle ones are only peft's other copies of it.
+        has_used_a_head = any(layer.fp8_record.under_trl for layer in layers)
+        if not has_used_a_head:
             warn_of_trl_head(heads[0])
         unexplained = [layer for layer in unexplained if layer not in heads]
     if bypassed := bypassed_layers(model, unexplained):
@@ -72,7 +72,7 @@ def _warn_while_tracing() -> bool:
 
 def warn_of_trl_head(head: Any) -> None:
     """Warn once that TRL has bypassed this head."""
-    record.record([head.fp8_record], "under_trl", record.TRLS)
+    record.record([head.fp8_record], "under_trl", record.BYPASSED)
     if torch.compiler.is_compiling():  # reading the head's flag here would compile the model again once it is set
         _warn_while_tracing()
         record.record([head.fp8_record], "was_warned_of", True)

@@ -6,7 +6,8 @@ import torch
 
 from fp8func import compat
 
-OURS, TRLS = "ours", "TRL's"
+# How a head got its gradients under TRL: through our loss, or from TRL's own backward pass.
+OUR_LOSS, BYPASSED = "our loss", "bypassed"
 _has_gaps = False  # whether any call in this process has gone unrecorded
 
 
@@ -16,7 +17,7 @@ class Record:
     ran = ran_before = ""  # how its last call ran, in this step and in the one before; "" if there was none
     was_compiled = False
     was_warned_of = False
-    under_trl = ""  # for a head whose last call in training came from TRL: whose backward pass it got
+    under_trl = ""  # OUR_LOSS or BYPASSED, if this is a head and its last call in training came from TRL
 
 
 @torch.compiler.assume_constant_result

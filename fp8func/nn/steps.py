@@ -176,10 +176,16 @@ class OwnSteps:
 
 
 def _inside_wrappers(model: nn.Module) -> nn.Module:
-    """The model without any modules around it that add nothing. It may outlive them, as it does when peft merges."""
+    """The model inside any wrappers, such as peft's, which are discarded when its adapters are merged.
+
+    A wrapper has no parameters or state of its own, and a single child that has children.
+    """
+    if isinstance(model, StatefulLayer) or list(model.parameters(recurse=False)):
+        return model
     children = list(model.children())
-    is_wrapper = len(children) == 1 and not (isinstance(model, StatefulLayer) or list(model.parameters(recurse=False)))
-    return _inside_wrappers(children[0]) if is_wrapper and list(children[0].children()) else model
+    if len(children) != 1 or not list(children[0].children()):
+        return model
+    return _inside_wrappers(children[0])
 
 
 def end_own_steps(model: nn.Module) -> None:

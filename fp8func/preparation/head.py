@@ -50,6 +50,8 @@ def follow_head(model: nn.Module) -> None:
     it may outlive the wrapper.
     """
     owners = [owner for owner in head_owners(model) if owner.get_output_embeddings() is not None]
-    for module in (model, *owners) if owners else ():
+    if not owners:
+        return
+    for module in (model, *owners):
         if "fp8_head_hooks" not in vars(module):
             vars(module)["fp8_head_hooks"] = HeadHooks(module)

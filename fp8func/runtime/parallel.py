@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fp8func.ops import required
-from fp8func.recipe import GEMMS, resolve
+from fp8func.recipe import resolve
 from fp8func.runtime import sequence
 from fp8func.stages.call import Call, as_tokens
 from fp8func.state.types import LinearState
@@ -75,19 +75,17 @@ def _check(x: Any, weight: Any, bias: Any) -> None:
         raise ValueError(f"an input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(weight.shape)}")
 
 
-def _has_float8_gemm(call: Call) -> bool:
-    return any(len(resolve(layer.recipe).high_precision) < len(GEMMS) for layer in call.layers)
-
-
 def refuse_dtensors(call: Call) -> None:
     """A stage takes only local pieces. Without this check, DTensor would raise about one of the stage's operators.
 
     A call with no float8 GEMM is all torch's operators, which take DTensors.
     """
+    if not any(resolve(layer.recipe).has_float8_gemm for layer in call.layers):
+        return
     tensors = {"the input": [call.x], "a weight": [layer.weight for layer in call.layers]}
     tensors["a bias"] = [layer.bias for layer in call.layers]  # type: ignore[misc]
     for name, values in tensors.items():
-        if any(hasattr(value, "placements") for value in values) and _has_float8_gemm(call):
+        if any(hasattr(value, "placements") for value in values):
             raise TypeError(
                 f"{name} is a DTensor, which only linear and converted linear layers take, and only if their weight is "
                 "one; use those, with distribute_tensor or parallelize_module for the weight, or pass .to_local()"

@@ -49,12 +49,17 @@ def _train(model, device, unsynced, by_hand=False, set_to_none=True):
     return [whole(parameter) for parameter in model.parameters()], ended
 
 
-def _check(wrap, device, unsynced, **options):
+def _check_steps(wrap, device, unsynced, **options):
+    """Gives the trained weights."""
     weights, ended = _train(wrap(fp8func.prepare(_blocks(device), min_width=16)), device, unsynced, **options)
     assert ended == [5, 8, 11]
-    assert_same_on_all_ranks(weights)
     reference = wrap(fp8func.fuse(fp8func.convert(_blocks(device))))
     assert_identical(weights, _train(reference, device, unsynced, by_hand=True, **options)[0])
+    return weights
+
+
+def _check(wrap, device, unsynced, **options):
+    assert_same_on_all_ranks(_check_steps(wrap, device, unsynced, **options))
 
 
 @case(1, 2, synced={}, no_sync={"no_sync": True}, views={"views": True}, zeros={"set_to_none": False})
@@ -82,26 +87,19 @@ def prepared_fsdp2(device, no_sync=False, gather=None, **options):
 
 @case(2, original={"original": True}, flat={"original": False})
 def prepared_fsdp1(device, original):
-    def trained(model, **options):
-        model = FullyShardedDataParallel(
-            model, device_id=torch.empty(0, device=device).device, use_orig_params=original
-        )
-        return _train(model, device, FullyShardedDataParallel.no_sync, **options)
+    def wrap(model):
+        place = torch.empty(0, device=device).device
+        return FullyShardedDataParallel(model, device_id=place, use_orig_params=original)
 
-    weights, ended = trained(fp8func.prepare(_blocks(device), min_width=16))
-    assert ended == [5, 8, 11]
-    assert_identical(weights, trained(fp8func.fuse(fp8func.convert(_blocks(device))), by_hand=True)[0])
+    _check_steps(wrap, device, FullyShardedDataParallel.no_sync)
 
 
 @case(2)
 def prepared_tensor_parallel(device):
-    def trained(model, **options):
-        model = parallelize_module(model, mesh_of(device), {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
-        return _train(model, device, contextlib.nullcontext, **options)
+    def wrap(model):
+        return parallelize_module(model, mesh_of(device), {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
 
-    weights, ended = trained(fp8func.prepare(_blocks(device), min_width=16))
-    assert ended == [5, 8, 11]
-    assert_identical(weights, trained(fp8func.fuse(fp8func.convert(_blocks(device))), by_hand=True)[0])
+    _check_steps(wrap, device, contextlib.nullcontext)
 
 
 @case(1, 2)

@@ -15,11 +15,11 @@ from fp8func.ops.verify import COLUMNS, ROWS
 from fp8func.recipe import TENSOR, Block, Rule
 
 _TOLERANCE = 0.01  # a relative error
-# The grouped kernels load three or four steps ahead, into buffers that they then use again. A fault in that shows only
-# after a few turns, so their case is seven steps of 128 deep. By rows the last step is a partial one.
+# The grouped kernels load up to four steps of 128 values ahead, and then reuse those buffers. A fault in the reuse
+# shows only in a deeper product. So the case has seven steps along the depth, and seven tiles in its first group.
 _GROUPED_DEPTH = 6 * 128 + 16
-# The experts of that case have 7, 0 and 1 tiles of slots. One more tile has no expert, and must be zeros.
-_GROUPS, _ENDS = [0] * 7 + [2, 2], [7 * GROUP_ROWS, 7 * GROUP_ROWS, 8 * GROUP_ROWS]
+_GROUP_OF_TILE = [0] * 7 + [2, 2]  # group 1 is empty
+_GROUP_ENDS = [7 * GROUP_ROWS, 7 * GROUP_ROWS, 8 * GROUP_ROWS]  # the last tile lies beyond them, and must get zeros
 
 
 def _operand(block: Block, dtypes: tuple[Any, ...], *shape: int, shared: bool = False) -> Float8:
@@ -61,10 +61,10 @@ def check_grouped_matmul(run: Callable[..., Tensor], spec: GemmSpec, a: Float8, 
     if not verify.is_due(a.data.device):
         return
     by_depth = b.data.ndim == 2  # the groups divide the contracted axis, as for the weights' gradient
-    dtypes, slots = verify.dtypes_of(*a, *b, bias), len(_GROUPS) * GROUP_ROWS
+    dtypes, slots = verify.dtypes_of(*a, *b, bias), len(_GROUP_OF_TILE) * GROUP_ROWS
 
     def arguments() -> Any:
-        groups, ends = torch.tensor(_GROUPS).int(), torch.tensor(_ENDS).int()
+        groups, ends = torch.tensor(_GROUP_OF_TILE).int(), torch.tensor(_GROUP_ENDS).int()
         extent = Extent(ROWS, 256, slots) if by_depth else Extent(slots, 256, _GROUPED_DEPTH)
         left = _operand(spec.a_block, dtypes[:2], extent.rows, extent.depth)
         right = _operand(spec.b_block, dtypes[2:4], *(() if by_depth else (3,)), 256, extent.depth, shared=True)
