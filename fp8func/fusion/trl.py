@@ -20,11 +20,12 @@ from fp8func.nn.idle import warn_of_trl_head
 from fp8func.nn.projection import run_modules
 from fp8func.stages.call import Call, Loss
 
-# The arguments of TRL's function in 1.20. One that takes others may compute something else, and is left alone.
-_KNOWN_ARGUMENTS = [
+_ARGUMENTS_IN_1_20 = [
     "ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale",
     "outputs", "support_ids", "score_ids",
 ]  # fmt: skip
+# TRL's function in 1.20 and in 1.21. One that takes other arguments may compute something else, and is left alone.
+_KNOWN_ARGUMENTS = (_ARGUMENTS_IN_1_20, [*_ARGUMENTS_IN_1_20, "vocab_size"])
 _KNOWN_SAVED = 13  # how many tensors it saves for its backward pass
 _SUPPORT = 8  # the index among them of `support_ids`, the classes to which a sampler was restricted
 
@@ -37,7 +38,7 @@ def _trl_node(log_probs: Tensor) -> Any:
     if node is None or node.name() != "ChunkedLogProbFunctionBackward":
         return None
     arguments = list(inspect.signature(compat.function_of(node).forward).parameters)
-    return node if arguments == _KNOWN_ARGUMENTS else None
+    return node if arguments in _KNOWN_ARGUMENTS else None
 
 
 def _losses(head: Any, node: Any) -> Tensor | None:
@@ -46,6 +47,8 @@ def _losses(head: Any, node: Any) -> Tensor | None:
     if len(saved) != _KNOWN_SAVED or saved[_SUPPORT] is not None:
         return None
     x, weight, bias, target = saved[:4]
+    if getattr(node, "vocab", len(weight)) != len(weight):  # TRL 1.21 leaves a head's padding out of the softmax
+        return None
     scale = node.logit_scale / node.temperature
     if not (x.shape[0] and scale > 0 and weight.shape == head.fp8_features and compat.has_memory(weight)):
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import warnings
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import fp8func
 from fp8func import hf
 from fp8func.diagnostics import describe
 from fp8func.nn import idle
-from tests.fusion.models import batch, build, gradient, stages
+from tests.fusion.models import VOCABULARY, batch, build, gradient, stages
 from tests.helpers import error
 from tests.hf.models import llama
 from tests.hf.test_trainers import ROWS, STEPS, arguments, logged, pretrained, run_trainer, texts, tokenizer, trl
@@ -112,6 +113,10 @@ def test_a_diffusers_loop(device, adapted):
     assert model.transformer_blocks[0].ff.net[2].fp8_input_amax_history[1:].count_nonzero() == STEPS - 1
 
 
+def with_float8_head(model, recipe=None):
+    return prepare(model, recipe, filter_fn=lambda _, name: name == "lm_head")
+
+
 def sft(trl, tokenizer, model, folder, device="cpu", peft_config=None, **options):
     args = trl.SFTConfig(**arguments(folder, device, **options))
     trainer = trl.SFTTrainer(model, args, None, texts("text"), processing_class=tokenizer, peft_config=peft_config)
@@ -124,7 +129,7 @@ def sft(trl, tokenizer, model, folder, device="cpu", peft_config=None, **options
 @pytest.mark.parametrize("bf16", [False, True])
 def test_sft_runs_the_head_through_our_loss(device, trl, tokenizer, bf16, tmp_path):
     """With the body left out, the first step's metrics are the plain model's own."""
-    model = prepare(llama(), filter_fn=lambda _, name: name == "lm_head")
+    model = with_float8_head(llama())
     with stages() as counts:
         ours, said = sft(trl, tokenizer, model, tmp_path, device, bf16=bf16)
     plain, _ = sft(trl, tokenizer, llama(), tmp_path, device, bf16=bf16)
@@ -160,7 +165,7 @@ def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact
         return SimpleNamespace(log_probs=output.log_probs, gradient=gradient(model))
 
     def head_only(recipe):
-        return prepare(build(kind, **options).to(device), recipe, filter_fn=lambda _, name: name == "lm_head")
+        return with_float8_head(build(kind, **options).to(device), recipe)
 
     expected = run(build(kind, **options).to(device))
     with stages() as counts:
@@ -284,6 +289,37 @@ def test_a_samplers_support_warns_and_a_batch_without_labels_does_not(trl, monke
     assert not trl_warnings(model, input_ids=ids, labels=torch.full_like(ids, -100))
     (said,) = trl_warnings(model, input_ids=ids, labels=ids, support_ids=torch.stack([ids, ids - 1], -1))
     assert "top-k" in said
+
+
+def gradient_under_trl(model):
+    from trl.trainer.utils import add_fused_lm_head
+
+    add_fused_lm_head(model)
+    ids = batch()["input_ids"] % 64
+    model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs.sum().backward()
+    return model.lm_head.weight.grad
+
+
+@pytest.mark.filterwarnings("error:TRL computed")
+def test_a_padded_head_keeps_trls_gradients(trl):
+    pytest.importorskip("trl", minversion="1.21")
+    with pytest.warns(UserWarning, match="unpadded_vocab_size"):
+        padded = gradient_under_trl(with_float8_head(llama(unpadded_vocab_size=64)))
+    assert torch.equal(padded, gradient_under_trl(llama(unpadded_vocab_size=64))) and not padded[64:].any()
+    whole = gradient_under_trl(with_float8_head(llama(unpadded_vocab_size=VOCABULARY)))
+    assert 1e-4 < error(whole, gradient_under_trl(llama())) < 0.1
+
+
+def test_a_function_of_trls_with_an_unknown_argument_keeps_its_gradients(trl, monkeypatch):
+    from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+
+    forward = ChunkedLogProbFunction.forward
+    known = inspect.signature(forward)
+    new = inspect.Parameter("z_loss", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=0.0)
+    monkeypatch.setattr(forward, "__signature__", known.replace(parameters=[*known.parameters.values(), new]), False)
+    with pytest.warns(UserWarning, match="use TRL 1.20 or 1.21"):
+        ours = gradient_under_trl(with_float8_head(llama()))
+    assert torch.equal(ours, gradient_under_trl(llama()))
 
 
 def test_dpo(trl, tokenizer, tmp_path):
