@@ -4,7 +4,8 @@ Other libraries treat buffers as their own. They fill them with junk, leave them
 cast or average them. The casts and the update cope with any values; this module restores the tensors themselves.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -119,6 +120,17 @@ class Stateful(nn.Module):
 
     def fp8_buffer_names(self) -> list[str]:
         return [name for name in self._buffers if name.startswith(PREFIX)]
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        """Leave out the `fp8_` buffers when TRL asks. It sends each saved buffer to vLLM, which refuses unknown names.
+
+        torch's distributed checkpoints make the very same call and need those buffers, so only the caller tells the
+        two apart. A parent's `named_buffers` does not call this method.
+        """
+        named = super().named_buffers(*args, **kwargs)
+        if torch.compiler.is_compiling() or not sys._getframe(1).f_globals.get("__name__", "").startswith("trl."):
+            return named
+        return ((name, buffer) for name, buffer in named if not name.rpartition(".")[2].startswith(PREFIX))
 
     def fp8_state(self) -> LinearState:
         """The buffers as a state, sharing their memory."""

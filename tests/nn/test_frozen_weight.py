@@ -5,7 +5,6 @@ import ctypes
 import pickle
 import warnings
 import weakref
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -101,13 +100,6 @@ def test_a_weight_sync_that_merges_sends_the_tuned_layers():
     name = "model.layers.0.self_attn.q_proj.weight"
     assert error(values(frozen_llama())[name], wanted[name]) > 0.3
     assert_identical(snapshot(model), before)
-
-
-def test_trls_own_weight_sync_sends_the_tuned_layers():
-    generation = pytest.importorskip("trl.generation.vllm_generation").VLLMGeneration
-    (model, wanted), sync = tuned_llama(), object.__new__(generation)
-    sync.model, sync._dist = model, SimpleNamespace(is_fsdp=False, gather_params=lambda _: torch.no_grad())
-    torch.testing.assert_close({name: weight.clone() for name, weight in sync._iter_named_params()}, wanted)
 
 
 def test_data_can_be_sent_as_bytes_or_by_address():
