@@ -556,6 +556,7 @@ def test_a_fused_model_can_be_pickled_whatever_its_code_has_read(body, stays_fus
         assert_alike(converted, twin)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script a module")
 def test_a_scripted_child():
     model = nn.Sequential(nn.RMSNorm(16), torch.jit.script(nn.Tanh()), nn.Linear(16, 16), torch.jit.script(nn.SiLU()))
     converted, fused = pair(model.append(nn.Linear(16, 16)))

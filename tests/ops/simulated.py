@@ -68,6 +68,13 @@ def convert(builder, values, kind, rounding, original=interpreter.InterpreterBui
     return interpreter.TensorHandle(clamped.to(dtype).view(torch.uint8).numpy(), kind.scalar)
 
 
+def repeat_scalar(builder, kind, scalar, original=interpreter.InterpreterBuilder.create_splat):
+    """The interpreter labels a comparison's result with its operands' dtype, and would repeat it as that."""
+    if scalar.data.dtype == bool:
+        scalar = interpreter.TensorHandle(scalar.data, triton.language.int1)
+    return original(builder, kind, scalar)
+
+
 def describe_gpu(major):
     gpu = mock.Mock(major=major, multi_processor_count=3, shared_memory_per_block_optin=232448)
     support.properties = lambda index: gpu
@@ -80,6 +87,7 @@ def interpret_kernels():
     cuda = triton.language.extra.cuda
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # the interpreter has no overlapping launches
     interpreter.InterpreterBuilder.create_fp_to_fp = convert
+    interpreter.InterpreterBuilder.create_splat = repeat_scalar
     silu.sigmoid = gelu_tanh.sigmoid = triton.language.sigmoid  # the interpreter runs no assembly
     launch.compile_kernel = interpreting_launcher
     interpreted = interpreter.InterpretedFunction
