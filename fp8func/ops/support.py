@@ -42,7 +42,7 @@ TESTED = Cell((9, 0), (9, 0), (12, 9))
 TESTED_TORCH = (2, 11)
 TESTED_TRITON = (3, 6)
 # Gluon is experimental, and changes between Triton's releases. Our kernel is known to compile with these.
-GLUON_RELEASES = ((3, 6), (3, 7), (3, 8))
+GLUON_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 
 
 def _release(version: str) -> tuple[int, ...]:

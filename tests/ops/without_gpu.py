@@ -90,6 +90,7 @@ def compile_all(variants):
     built, counts = {}, collections.Counter()
 
     def build(kernel, *args, **options):
+        assert "enable_fp_fusion" in options, f"{kernel.fn.__name__} depends on a default that Triton 3.10 reverses"
         counts[kernel.fn] += 1
         if counts[kernel.fn] <= variants:
             compiled = kernel.warmup(*args, grid=(1,), **options)

@@ -44,6 +44,7 @@ def batched_matmul(a: Float8, b: Float8, bias: Tensor | None, dtype: torch.dtype
     with torch.cuda.device_of(out):
         _matmul[(members * ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE),)](
             *a, *b, None if bias is None else bias.contiguous(), out, rows, columns, depth,
-            a.data.stride(0), b.data.stride(0), *scale_strides, fast, _SIDE, num_warps=8, num_stages=3,
+            a.data.stride(0), b.data.stride(0), *scale_strides, fast, _SIDE,
+            num_warps=8, num_stages=3, enable_fp_fusion=True,
         )  # fmt: skip
     return out

@@ -36,7 +36,12 @@ STAGES = gl.constexpr(3)  # the steps that are in shared memory at once
 
 _PART = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))  # as the tensor cores write it
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_wait_for_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # the second is its name in Triton 3.6
+
+# The second name in each line is the one in Triton 3.6.
+_wait_for_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_begin_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_begin_tile_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_begin_tile_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 class Work(NamedTuple):
@@ -107,7 +112,7 @@ def _b_scales(work: Work, member: Value, step: Value) -> Value:
 def _copy_scales(target: Shared, scale: Value, stride: Value, start: Value, lines: Value, SQUARE: gl.constexpr) -> None:
     """Begin to copy a scale for each of a tile's lines."""
     line = start + gl.arange(0, target.shape[0], gl.BlockedLayout([1], [32], [1], [0]))
-    async_copy.async_copy_global_to_shared(target, scale + (line // 128 if SQUARE else line) * stride, line < lines)
+    _begin_load(target, scale + (line // 128 if SQUARE else line) * stride, line < lines)
 
 
 @gluon.jit
@@ -133,8 +138,8 @@ def _load(
                 async_copy.mbarrier_arrive(loaded)
                 _wait_for_warps()
             mbarrier.expect(loaded, (ROWS + COLUMNS) * STEP)
-            tma.async_copy_global_to_shared(work.a, [0, row, step * STEP], loaded, ring.a.index(stage))
-            tma.async_copy_global_to_shared(work.b, [member, column, step * STEP], loaded, ring.b.index(stage))
+            _begin_tile_load(work.a, [0, row, step * STEP], loaded, ring.a.index(stage))
+            _begin_tile_load(work.b, [member, column, step * STEP], loaded, ring.b.index(stage))
             stage, phase = _next_stage(stage, phase)
 
 
@@ -203,7 +208,7 @@ def _store(
     entry.reshape([PART_ROWS, PART_COLUMNS]).store(result)
     hopper.fence_async_shared()
     _wait_for_warps()
-    tma.async_copy_shared_to_global(out, [matrix, row, column + PART * PART_COLUMNS], entry)
+    _begin_tile_store(out, [matrix, row, column + PART * PART_COLUMNS], entry)
 
 
 @gluon.jit
@@ -291,5 +296,6 @@ def grouped_matmul(
             BY_DEPTH=b.data.ndim == 2, SCALES=family(spec.a_block),
             A_SQUARE=spec.a_block[0] > 1, B_SQUARE=spec.b_block[0] > 1,
             num_warps=4, maxnreg=168,  # the mean over the three roles, for which the hardware counts four warps each
+            enable_fp_fusion=True,
         )  # fmt: skip
     return out

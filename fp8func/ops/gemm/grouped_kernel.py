@@ -148,6 +148,6 @@ def grouped_matmul(
             scale_strides(a.scale), scale_strides(b.scale), rows, columns, a.data.shape[1], ends.shape[0],
             BY_DEPTH=b.data.ndim == 2, SCALES=scales, A_SQUARE=spec.a_block[0] > 1, B_SQUARE=spec.b_block[0] > 1,
             PROMOTE=_STEPS_IN_FLOAT8 if promotes else 0, ROWS=GROUP_ROWS, COLUMNS=_COLUMNS, STEP=step,
-            num_warps=8, num_stages=stages,
+            num_warps=8, num_stages=stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
