@@ -14,7 +14,7 @@ from fp8func.fusion.pending import Pending
 from fp8func.fusion.usage import Usage
 from fp8func.fusion.view import View, with_call
 from fp8func.nn.patch import Patch
-from fp8func.nn.projection import Projection, run_modules
+from fp8func.nn.projection import Projection, features_of, run_modules
 from fp8func.recipe import GEMMS, Recipe
 from fp8func.runtime.run import run
 from fp8func.stages.call import Call, Layer
@@ -169,5 +169,6 @@ def find_loss(module: nn.Module) -> FusedLoss | None:
     if (labels := next((name for name in _LABELS if name in names), None)) is None:
         return None
     sizes = {each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)}
-    heads = [name for name, layer in layers.items() if getattr(layer, "out_features", None) in sizes]
+    outputs = {name: features_of(layer)[0] for name, layer in layers.items() if hasattr(layer, "out_features")}
+    heads = [name for name, count in outputs.items() if count in sizes]
     return FusedLoss(module, heads[-1], labels, names.index(labels)) if heads else None

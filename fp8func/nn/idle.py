@@ -15,7 +15,8 @@ _TRL_HEAD = (
     "TRL computed the head's gradients itself, in high precision; the other layers are in float8. For the head too, "
     "use TRL 1.20 or 1.21 without ZeRO-3, and leave its settings activation_offloading, cast_lm_head_to_fp32 and "
     "torch_compile off. With GRPO, also sample in vLLM without top-k or top-p. In a compute_loss of your own, use the "
-    "output's log_probs and not its loss. A head with more rows than unpadded_vocab_size always keeps TRL's gradients"
+    "output's log_probs and not its loss. With peft's ensure_weight_tying, call prepare after get_peft_model. A head "
+    "with more rows than unpadded_vocab_size always keeps TRL's gradients"
 )
 _has_warned_while_tracing = False
 

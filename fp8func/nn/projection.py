@@ -20,6 +20,18 @@ from fp8func.stages.call import Adapter, Call, Layer
 ALONE, FUSED, COMPOSED = "alone", "fused", "composed"  # the last is a fused call that had to run as plain layers
 
 
+def features_of(layer: Any) -> tuple[int, int]:
+    """A linear layer's numbers of output and of input features.
+
+    They come from its attributes, since its weight may be sharded or flattened. But peft swaps those two attributes on
+    a head that it ties to a saved embedding, and then the weight's shape decides.
+    """
+    declared = layer.out_features, layer.in_features
+    weight = compat.own_tensors(layer)[0].get("weight")
+    is_swapped = weight is not None and not nn.parameter.is_lazy(weight) and weight.shape == declared[::-1]
+    return declared[::-1] if is_swapped else declared
+
+
 class Projection(nn.Module):
     """A module that stands for one `Layer`."""
 
@@ -36,7 +48,7 @@ class Projection(nn.Module):
     def fp8_features(self) -> tuple[int, int]:
         """The numbers of its output features and of its input features."""
         own: Any = self
-        return (own.nf, own.nx) if self.fp8_transposed else (own.out_features, own.in_features)
+        return (own.nf, own.nx) if self.fp8_transposed else features_of(self)
 
     def fp8_own(self) -> Layer:
         """This layer's share of a call, with its parameters and buffers just as they are."""

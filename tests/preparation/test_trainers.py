@@ -22,6 +22,8 @@ from tests.preparation.test_model import prepare, steps_ended
 
 __all__ = ["tokenizer", "trl"]  # fixtures
 
+EXACT = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
+
 
 @pytest.mark.parametrize(
     "options",
@@ -152,7 +154,6 @@ def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact
     from trl.trainer import utils
 
     monkeypatch.setattr(utils, "_use_triton", lambda _: compact)
-    exact = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
 
     def run(model):
         utils.add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy"))
@@ -169,7 +170,7 @@ def test_the_gradients_are_trls(device, trl, kind, options, temperature, compact
 
     expected = run(build(kind, **options).to(device))
     with stages() as counts:
-        same, near = run(head_only(exact)), run(head_only(None))
+        same, near = run(head_only(EXACT)), run(head_only(None))
     assert counts["loss"] == 2
     # On a GPU, a fused norm differs from transformers' own in its last bits.
     assert error(near.log_probs, expected.log_probs) <= (0 if device == "cpu" else 1e-6)
@@ -193,7 +194,14 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM", **options))
 
 
+def with_tied_head(model):
+    """peft swaps this head's in_features and out_features."""
+    return with_lora(model, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+
+
 ORDERS = {
+    "head tied": lambda: prepare(with_tied_head(llama(tie_word_embeddings=True))),
+    "head tied between two calls": lambda: prepare(with_tied_head(prepare(llama(tie_word_embeddings=True)))),
     "prepared twice": lambda: prepare(with_lora(prepare(llama()))),
     "merged": lambda: copy.deepcopy(prepare(with_lora(llama())).merge_and_unload().requires_grad_()),
     "head saved afterwards": lambda: with_lora(prepare(llama()), modules_to_save=["lm_head"]),
@@ -213,8 +221,6 @@ def test_the_head_stays_ours_however_peft_wraps_the_model(trl, tokenizer, order,
 
 
 def test_the_loss_uses_the_copy_of_the_head_that_peft_has_switched_on():
-    exact = fp8func.Recipe(high_precision=("output", "grad_input", "grad_weight"))
-
     def run(change):
         model = change(with_lora(llama(), modules_to_save=["lm_head"]))
         weight = model.lm_head.modules_to_save.default.weight
@@ -224,8 +230,19 @@ def test_the_loss_uses_the_copy_of_the_head_that_peft_has_switched_on():
             return loss, weight.grad, model(**batch()).loss
 
     with stages() as counts:
-        ours = run(lambda model: prepare(model, exact))
+        ours = run(lambda model: prepare(model, EXACT))
     assert counts["loss"] == 2 and max(map(error, ours, run(lambda model: model))) < 1e-4
+
+
+def test_a_head_that_peft_ties_has_the_plain_models_loss_and_gradient():
+    def run(change):
+        model = change(with_tied_head(llama(tie_word_embeddings=True)))
+        (loss := model(**batch()).loss).backward()
+        return loss, model.lm_head.modules_to_save.default.weight.grad
+
+    with stages() as counts:
+        ours = run(lambda model: prepare(model, EXACT))
+    assert counts["loss"] == 1 and max(map(error, ours, run(lambda model: model))) < 1e-4
 
 
 def test_a_backward_pass_from_trls_own_loss_warns(trl):
