@@ -55,3 +55,5 @@ def fresh_start():
         yield
     torch.compiler.reset()
     tracing.forget()  # a test may have patched what its plans were traced from
+    if state := sys.modules.get("accelerate.state"):  # every Trainer and Accelerator leaves its settings there
+        state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -344,10 +344,7 @@ def test_a_head_does_not_learn_its_input_from_scaled_logits():
 
 def test_the_loss_stays_fused_when_accelerate_unwraps_the_model(models):
     accelerator = pytest.importorskip("accelerate").Accelerator(mixed_precision="bf16", cpu=True)
-    try:
-        model = accelerator.unwrap_model(accelerator.prepare(models[1]), keep_fp32_wrapper=False)
-    finally:
-        accelerator.state._reset_state(reset_partial_state=True)
+    model = accelerator.unwrap_model(accelerator.prepare(models[1]), keep_fp32_wrapper=False)
     with stages() as counts:
         model(**batch())
     assert counts["loss"] == 1 and fp8func.diagnostics.describe(model).rows[-1]["fused"]

@@ -192,7 +192,6 @@ def test_grpo(trl, tokenizer, tmp_path):
 def test_accelerate():
     import accelerate
 
-    accelerate.state.AcceleratorState._reset_state(True)  # a Trainer leaves its own
     accelerator, model = accelerate.Accelerator(gradient_accumulation_steps=2), fp8func.convert(llama())
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     fp8func.update_after_step(model, optimizer)
@@ -201,7 +200,6 @@ def test_accelerate():
             accelerator.backward(model(**batch(device=accelerator.device)).loss)
             optimizer.step()
             optimizer.zero_grad()
-    accelerate.state.AcceleratorState._reset_state(True)
     assert steps_ended(model) == [STEPS, STEPS]
 
 

@@ -52,7 +52,6 @@ def test_with_the_callback_each_step_ends_once(tmp_path):
 def test_accelerate():
     import accelerate
 
-    accelerate.state.AcceleratorState._reset_state(True)  # a Trainer leaves its own
     accelerator, model = accelerate.Accelerator(mixed_precision="bf16", gradient_accumulation_steps=2), prepare(llama())
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     for _ in range(2 * STEPS):
@@ -60,7 +59,6 @@ def test_accelerate():
             accelerator.backward(model(**batch(device=accelerator.device)).loss)
             optimizer.step()
             optimizer.zero_grad()
-    accelerate.state.AcceleratorState._reset_state(True)
     assert steps_ended(model) == STEPS - 1
 
 
