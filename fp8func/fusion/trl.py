@@ -47,7 +47,8 @@ def _losses(head: Any, node: Any) -> Tensor | None:
     if len(saved) != _KNOWN_SAVED or saved[_SUPPORT] is not None:
         return None
     x, weight, bias, target = saved[:4]
-    if getattr(node, "vocab", len(weight)) != len(weight):  # TRL 1.21 leaves a head's padding out of the softmax
+    classes = getattr(node, "vocab", len(weight))  # TRL 1.20 has no such attribute, and scores every row
+    if classes != len(weight):  # the head is padded, and TRL has left the padding out of the softmax
         return None
     scale = node.logit_scale / node.temperature
     if not (x.shape[0] and scale > 0 and weight.shape == head.fp8_features and compat.has_memory(weight)):

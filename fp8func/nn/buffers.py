@@ -124,11 +124,14 @@ class Stateful(nn.Module):
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         """Leave out the `fp8_` buffers when TRL asks. It sends each saved buffer to vLLM, which refuses unknown names.
 
-        torch's distributed checkpoints make the very same call and need those buffers, so only the caller tells the
-        two apart. A parent's `named_buffers` does not call this method.
+        torch's distributed checkpoints make the very same call and need those buffers, so this has to look at which
+        module is calling. A parent's `named_buffers` does not call this method.
         """
         named = super().named_buffers(*args, **kwargs)
-        if torch.compiler.is_compiling() or not sys._getframe(1).f_globals.get("__name__", "").startswith("trl."):
+        if torch.compiler.is_compiling():  # the compiler cannot read frames
+            return named
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if not caller.startswith("trl."):
             return named
         return ((name, buffer) for name, buffer in named if not name.rpartition(".")[2].startswith(PREFIX))
 

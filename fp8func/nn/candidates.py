@@ -24,6 +24,7 @@ from fp8func.nn.frozen_warnings import has_frozen_layer
 from fp8func.nn.grouped import GroupedLinear
 from fp8func.nn.inference import InferenceLayer
 from fp8func.nn.linear import Float8Layer
+from fp8func.nn.projection import features_of
 from fp8func.nn.torchtitan import MATRICES, is_titan_experts
 from fp8func.nn.zero3 import whole_shape
 
@@ -147,7 +148,7 @@ def stacked_experts(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
 def count_weights(module: Any) -> int:
     """The number of weights in a linear layer or a module of experts. It does not compute a parametrized layer's."""
     if is_linear(module):
-        return module.in_features * module.out_features if isinstance(module, nn.Linear) else module.nx * module.nf
+        return math.prod(features_of(module))
     if isinstance(module, FrozenExperts):
         return sum(math.prod(stack.fp8_shape) for stack in module.fp8_stacks)
     if is_grouped(module):

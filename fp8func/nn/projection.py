@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fp8func import compat
 from fp8func.functional.linear import apply, layer_of
+from fp8func.nn.bases import CONV1D, find_base
 from fp8func.nn.handover import Skipped, collect, handover_of
 from fp8func.nn.obstacles import Obstacle, disturbance
 from fp8func.nn.record import Record, record
@@ -21,11 +22,13 @@ ALONE, FUSED, COMPOSED = "alone", "fused", "composed"  # the last is a fused cal
 
 
 def features_of(layer: Any) -> tuple[int, int]:
-    """A linear layer's numbers of output and of input features.
+    """The numbers of output and of input features of a linear layer or a `Conv1D`.
 
     They come from its attributes, since its weight may be sharded or flattened. But peft swaps those two attributes on
     a head that it ties to a saved embedding, and then the weight's shape decides.
     """
+    if find_base(type(layer), CONV1D):
+        return layer.nf, layer.nx
     declared = layer.out_features, layer.in_features
     weight = compat.own_tensors(layer)[0].get("weight")
     is_swapped = weight is not None and not nn.parameter.is_lazy(weight) and weight.shape == declared[::-1]
@@ -47,8 +50,7 @@ class Projection(nn.Module):
     @property
     def fp8_features(self) -> tuple[int, int]:
         """The numbers of its output features and of its input features."""
-        own: Any = self
-        return (own.nf, own.nx) if self.fp8_transposed else features_of(self)
+        return features_of(self)
 
     def fp8_own(self) -> Layer:
         """This layer's share of a call, with its parameters and buffers just as they are."""

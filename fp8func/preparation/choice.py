@@ -11,6 +11,7 @@ from fp8func import compat
 from fp8func.fusion.head import copies_of
 from fp8func.nn.candidates import candidates, is_linear, stacked_experts
 from fp8func.nn.experts import form_of, is_experts
+from fp8func.nn.projection import features_of
 from fp8func.nn.zero3 import whole_shape
 from fp8func.preparation.handed import handed_weights
 
@@ -45,11 +46,6 @@ def _places(module: nn.Module, place: Place) -> Iterator[tuple[nn.Module, Place]
 def _unwrapped(module: Any) -> Any:
     children = compat.children(module) if isinstance(module, nn.Module) else {}
     return next((_unwrapped(children[name]) for name in _WRAPPED if name in children), module)
-
-
-def _features(layer: Any) -> tuple[int, int]:
-    """A linear layer's numbers of input and output features."""
-    return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
 
 
 def _role_of_parent(place: Place) -> str:
@@ -125,9 +121,9 @@ class Survey:
             named = [_unwrapped(owner.get_output_embeddings()) for owner in owners]
             heads = [_unwrapped(each) for head in named for each in copies_of(head) or [head]]
             return {head for head in heads if isinstance(head, nn.Linear)}
-        shapes = {(m.embedding_dim, m.num_embeddings) for m in model.modules() if isinstance(m, nn.Embedding)}
+        shapes = {(m.num_embeddings, m.embedding_dim) for m in model.modules() if isinstance(m, nn.Embedding)}
         lasts = [layer for layer in self.layers[-1:] if isinstance(layer, nn.Linear) and not self._is_in_block(layer)]
-        return {layer for layer in lasts if _features(layer) in shapes}
+        return {layer for layer in lasts if features_of(layer) in shapes}
 
     def _is_in_block(self, layer: nn.Module) -> bool:
         return not self.blocks.isdisjoint(self.places[layer].owners)
@@ -148,7 +144,7 @@ class Survey:
         if not owners:
             return False
         parent = owners[-1]
-        outputs = _features(layer)[1]
+        outputs, _ = features_of(layer)
         counts = {1, *self._expert_counts(parent)}
         sizes = {name: value for name, value in vars(parent).items() if type(value) is int and value > 0}
         may_be_key = "head_dim" in sizes and outputs % sizes["head_dim"] == 0  # a key of few heads is as narrow
@@ -181,11 +177,11 @@ class Survey:
             return whole_shape(layer.down_proj)[-1 if form_of(layer).is_transposed else -2]
         if not is_linear(layer):  # a GroupedLinear, or torchtitan's experts
             return whole_shape(next(layer.parameters()))[-1]
-        inputs, outputs = _features(layer)
+        outputs, inputs = features_of(layer)
         owners = self.places[layer].owners
         if owners and not isinstance(owners[-1], _CONTAINERS) and layer not in self.heads:
-            siblings = [_features(each) for each in map(_unwrapped, owners[-1].children()) if is_linear(each)]
-            outputs = sum(gives for takes, gives in siblings if takes == inputs)
+            siblings = [features_of(each) for each in map(_unwrapped, owners[-1].children()) if is_linear(each)]
+            outputs = sum(gives for gives, takes in siblings if takes == inputs)
         return min(inputs, outputs)
 
     def reason(self, layer: nn.Module) -> str | None:
