@@ -1,8 +1,8 @@
 """One launch for the GEMMs of layers that share an input, where issuing them would take longer than running them.
 
-A call of cuBLASLt costs the host four times as much as a Triton launch. To use one cuBLAS GEMM, the layers would have
-to share a scale and an output tensor. In this kernel each layer keeps its own, and gets the bits that cuBLAS would give
-it. An argument that differs between the layers is a tuple.
+A call of cuBLASLt costs the host at least twice as much as a Triton launch. To use one cuBLAS GEMM, the layers would
+have to share a scale and an output tensor. In this kernel each layer keeps its own, and gets the bits that cuBLAS would
+give it. An argument that differs between the layers is a tuple.
 """
 
 from collections.abc import Sequence
@@ -30,9 +30,10 @@ class Tiling(NamedTuple):
 
 
 # The key is `fast_accum`.
-TILINGS = {True: Tiling(128, 256, 8, 3, 3 * 2**35, 2**35), False: Tiling(128, 128, 8, 3, 2**34, 2**33)}
+TILINGS = {True: Tiling(128, 256, 8, 3, 3 * 2**35, 2**33), False: Tiling(64, 128, 4, 3, 2**34, 2**31)}
 _IMPRECISE = 128  # without `fast_accum`, a sum moves to float32 after this many values, as cuBLAS's does
 _SHALLOW = 1024  # up to this depth, the kernel keeps up with cuBLAS even if its tiles do not fill the GPU
+_BUSY_WARPS = 5  # the GPU counts as filled with this many for each multiprocessor
 
 
 @jit
@@ -94,12 +95,12 @@ def _tiles(tiling: Tiling, out: Tensor) -> int:
 
 
 def _fills_gpu(tiling: Tiling, outs: Sequence[Tensor], multiprocessors: int) -> bool:
-    """Whether most multiprocessors get a tile's worth of work.
+    """Whether most multiprocessors get enough work.
 
     With fewer rows than a tile has, as in decoding, the time goes to reading the weight. cuBLAS does that much faster.
     """
-    has_enough_tiles = sum(_tiles(tiling, out) for out in outs) >= multiprocessors * 2 // 3
-    return has_enough_tiles and any(out.shape[0] >= tiling.rows for out in outs)
+    warps = tiling.warps * sum(_tiles(tiling, out) for out in outs)
+    return warps >= _BUSY_WARPS * multiprocessors and any(out.shape[0] >= tiling.rows for out in outs)
 
 
 def takes(spec: GemmSpec, products: Sequence[Product], outs: Sequence[Tensor]) -> bool:
