@@ -20,8 +20,8 @@ from fp8func.stages.experts import grouped_operators
 from fp8func.stages.stage import PLAIN
 from fp8func.state.types import LinearState
 
-# Tokens x in_features x out_features from which a float8 layer is faster than a bfloat16 one on Hopper, in a CUDA
-# graph. It is slower at 1536 cubed.
+# A layer's size is tokens x in_features x out_features. On Hopper, in a CUDA graph, float8 beats bfloat16 from about
+# this size up. It still loses at 1536 cubed.
 BREAK_EVEN = 2048**3
 
 Product = Callable[[str, Tensor, Tensor], Tensor]  # takes a GEMM's name and its two operands

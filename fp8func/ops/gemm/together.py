@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 # The key is `fast_accum`.
 TILINGS = {True: Tiling(128, 256, 8, 3, 3 * 2**35, 2**33), False: Tiling(64, 128, 4, 3, 2**34, 2**31)}
 _IMPRECISE = 128  # without `fast_accum`, a sum moves to float32 after this many values, as cuBLAS's does
-_SHALLOW = 1024  # up to this depth, the kernel keeps up with cuBLAS even if its tiles do not fill the GPU
+_SHALLOW = 1024  # up to this depth, tiles that do not fill the GPU lose only a few microseconds to cuBLAS
 _BUSY_WARPS = 5  # the GPU counts as filled with this many for each multiprocessor
 
 
