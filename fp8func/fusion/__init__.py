@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import nn
 from torch.jit import ScriptModule
 
+from fp8func.fusion import probe
 from fp8func.fusion.adapter import find_adapter
 from fp8func.fusion.block import FusedBlock
 from fp8func.fusion.head import find_loss
@@ -86,6 +87,7 @@ def fuse(model: Model, *, loss: bool = True) -> Model:
         raise TypeError(f"loss must be True or False, got {loss!r}")
     if not (layers := [module for module in model.modules() if isinstance(module, Projection)]):
         raise ValueError("fuse found no float8 layer in this model; call fp8func.convert(model) first")
-    # The fused loss has no second derivative.
-    _walk(model, {}, loss and not any(layer.recipe.higher_order for layer in layers))
+    with probe.one_thread():
+        # The fused loss has no second derivative.
+        _walk(model, {}, loss and not any(layer.recipe.higher_order for layer in layers))
     return model

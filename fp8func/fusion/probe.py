@@ -31,6 +31,21 @@ Trial = TypeVar("Trial")
 
 
 @contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep torch to one CPU thread, and then give it back the number that it had.
+
+    Trials are thousands of small operators, which gain little from more threads. But each operator waits for all of its
+    threads. Where processes share their cores, those waits turn seconds into minutes.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
 def attempt() -> Iterator[None]:
     """The context of a trial on the CPU, which leaves no trace. An exception means that the module does not match."""
     with (

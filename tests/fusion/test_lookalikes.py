@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8func
+from fp8func.fusion import probe
 from tests.fusion.models import Block, gradient, pair, stages
 from tests.helpers import assert_identical, error
 
@@ -227,6 +229,34 @@ def test_probing_leaves_no_trace():
     fp8func.fuse(model)
     assert (model.log, model.limit) == ([], 0.0)
     assert_identical((model.state_dict(), torch.get_rng_state()), (before, generator))
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_probing_takes_one_thread_and_gives_the_others_back(three_threads, monkeypatch):
+    """With several threads, three processes that shared 16 cores each spent minutes in `prepare`."""
+    threads, sample = set(), probe.sample
+
+    def watched(*shape, **options):
+        threads.add(torch.get_num_threads())
+        return sample(*shape, **options)
+
+    monkeypatch.setattr(probe, "sample", watched)
+    fp8func.prepare(Custom(BODIES["gated"][0]), min_width=0)
+    assert (threads, torch.get_num_threads()) == ({1}, 3)
+
+
+def test_interrupted_probing_gives_the_threads_back(three_threads, monkeypatch):
+    monkeypatch.setattr(probe, "sample", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        fp8func.fuse(fp8func.convert(Custom(BODIES["gated"][0])))
+    assert torch.get_num_threads() == 3
 
 
 def channels_first(body):
