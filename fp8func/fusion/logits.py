@@ -121,9 +121,10 @@ class Logits(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if args and isinstance(args[0], Logits) and args[0].fp8_pending is not None:
+            # Autograd takes composite operators such as `flatten` apart before they get here. Inference mode does not.
+            if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return decomposed
             name = func.overloadpacket.__name__
-            if name in ("to", "reshape", "contiguous", "narrow"):  # inference mode does not decompose these for us
-                return func.decompose(*args, **kwargs)
             if name in _PENDING and (logits := _postponed(func, name, args[0], args[1:], kwargs)) is not None:
                 return logits
         values, options = compat.pytree.tree_map_only(Logits, Logits.fp8_read, (args, kwargs))

@@ -231,7 +231,10 @@ class Pending:
     def _fused(self, form: Form, options: LossOptions) -> Tensor:
         self.inputs.require_unchanged()
         x, layer, autocast = self.inputs.x, self.inputs.layer, self.inputs.autocast
-        output = self.output() if self.keeps_output else None
+        # The loss's own float8 logits are centred, and so more accurate than the head's output. Only a model that is
+        # known to read its logits gives that up, to spare a GEMM in each step.
+        is_exact = "output" in resolve(layer.recipe).high_precision
+        output = self.output() if self.is_read_expected or (self.keeps_output and is_exact) else None
         for step in form.rows:
             x, output = step(x), None if output is None else step(output)
         if not math.isclose(scale := form.scale * (form.cap or 1.0), 1.0):

@@ -117,6 +117,43 @@ RECIPES = {
 }
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_few_tokens_have_the_same_loss_in_evaluation_as_in_training(recipe, mode):
+    """GPT-2's logits share a large offset. Plain float8 logits round it, and the fused loss takes it out first."""
+    model = Model()
+    with torch.no_grad():
+        model.head.weight += 3
+    ids, labels = IDS[:1], LABELS[:1]
+    exact = plain(model(ids), labels)
+    fp8func.convert(model.head, RECIPES[recipe])
+    fused = fp8func.fuse(model)
+    with mode():
+        evaluated, _ = fused(ids, labels)
+    trained, _ = fused(ids, labels)
+    assert error(evaluated, trained) < 1e-6
+    assert error(evaluated, exact) < 2e-3
+
+
+COMPOSITES = {
+    "flatten": lambda logits: logits.flatten(0, 1),
+    "unflatten": lambda logits: logits.flatten(0, 1).unflatten(0, (2, -1)).flatten(0, 1),
+    "reshape_as": lambda logits: logits.reshape_as(torch.empty(IDS.numel(), VOCABULARY)),
+    "type_as": lambda logits: logits.type_as(torch.empty(0)).view(-1, VOCABULARY),
+    "divide": lambda logits: logits.divide(2).view(-1, VOCABULARY),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_composite_operators_leave_the_loss_fused(name, mode):
+    model = Model(lambda logits, labels: F.cross_entropy(COMPOSITES[name](logits), labels.flatten()))
+    unfused, fused = pair(model, EXACT)
+    with mode(), stages() as counts:
+        assert_alike(step(fused), step(unfused))
+    assert counts["loss"] == 1
+
+
 @pytest.fixture
 def several_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "LOGIT_BYTES", 1)
