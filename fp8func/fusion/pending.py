@@ -41,6 +41,11 @@ class HeadInputs:
         self.versioned = [tensor for tensor in self.trainable if tensor is not None and not tensor.is_inference()]
         self.versions = compat.versions(self.versioned)
 
+    @property
+    def has_exact_output(self) -> bool:
+        """Whether the head computes its logits in high precision."""
+        return "output" in resolve(self.layer.recipe).high_precision
+
     def require_unchanged(self) -> None:
         if self.versions != compat.versions(self.versioned):
             raise RuntimeError(_WRITTEN)
@@ -60,7 +65,7 @@ class HeadInputs:
     def snapshot(self, has_own_weight: bool) -> "HeadInputs":
         """Detached copies of all that the output reads, which neither an optimizer's step nor an update can change."""
         layer, state = self.layer, self.layer.state
-        if "output" in resolve(layer.recipe).high_precision:  # no scale is read, and the weight only in this dtype
+        if self.has_exact_output:  # no scale is read, and the weight only in this dtype
             dtype, predictions = self.autocast, Predictions()
         else:
             read = (*state.input, *state.weight)
@@ -231,10 +236,10 @@ class Pending:
     def _fused(self, form: Form, options: LossOptions) -> Tensor:
         self.inputs.require_unchanged()
         x, layer, autocast = self.inputs.x, self.inputs.layer, self.inputs.autocast
-        # The loss's own float8 logits are centred, and so more accurate than the head's output. Only a model that is
-        # known to read its logits gives that up, to spare a GEMM in each step.
-        is_exact = "output" in resolve(layer.recipe).high_precision
-        output = self.output() if self.is_read_expected or (self.keeps_output and is_exact) else None
+        # In float8, the fused loss takes the mean rows out before it casts, so its logits are more accurate than the
+        # head's. It reuses the head's only if they are exact, or to spare a GEMM for a model that reads them anyway.
+        reuses_output = self.is_read_expected or (self.keeps_output and self.inputs.has_exact_output)
+        output = self.output() if reuses_output else None
         for step in form.rows:
             x, output = step(x), None if output is None else step(output)
         if not math.isclose(scale := form.scale * (form.cap or 1.0), 1.0):

@@ -240,7 +240,7 @@ def three_threads():
 
 
 def test_probing_takes_one_thread_and_gives_the_others_back(three_threads, monkeypatch):
-    """With several threads, three processes that shared 16 cores each spent minutes in `prepare`."""
+    """With several threads each, processes that share their cores would spend minutes in `prepare`."""
     threads, sample = set(), probe.sample
 
     def watched(*shape, **options):
