@@ -111,6 +111,23 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
+_has_kernel: Callable[[str, str], bool] = private("_C._dispatch_has_kernel_for_dispatch_key", "the fused loss")
+
+
+def is_composite(operator: Any, device: torch.device) -> bool:
+    """Whether torch runs an operator on this device by calling other operators."""
+    name, backend = operator.name(), "CUDA" if device.type == "cuda" else "CPU"
+    return _has_kernel(name, "CompositeImplicitAutograd") and not _has_kernel(name, backend)
+
+
+def run_composite(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run a composite operator as eager code does.
+
+    The public `decompose` prefers the Python versions that torch keeps for tracing, and some give other values.
+    """
+    return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 _TensorGuards = private("_C._dynamo.guards.TensorGuards", "")
 
 

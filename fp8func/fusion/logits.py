@@ -122,8 +122,8 @@ class Logits(Tensor):
         kwargs = kwargs or {}
         if args and isinstance(args[0], Logits) and args[0].fp8_pending is not None:
             # Autograd takes composite operators such as `flatten` apart before they get here. Inference mode does not.
-            if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return decomposed
+            if compat.is_composite(func, args[0].fp8_pending.device):
+                return compat.run_composite(func, args, kwargs)
             name = func.overloadpacket.__name__
             if name in _PENDING and (logits := _postponed(func, name, args[0], args[1:], kwargs)) is not None:
                 return logits
@@ -139,7 +139,7 @@ def _postponed(func: Any, name: str, logits: Any, args: Any, kwargs: dict[str, A
     """An operator's result as pending logits; None if it has to be computed now."""
     pending, before, form = logits.fp8_pending, logits.fp8_layout, logits.fp8_form
     options = dict(kwargs)
-    if options.pop("device", pending.device) != pending.device or "rounding_mode" in options:
+    if options.pop("device", pending.device) != pending.device or "rounding_mode" in options or "out" in options:
         return None
     if args and isinstance(args[0], Tensor):
         return None

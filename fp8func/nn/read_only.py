@@ -62,7 +62,7 @@ class ReadOnly(Tensor):
         kwargs = kwargs or {}
         # Inference mode does not decompose `to` before it arrives here. Its schema calls it a view, which it seldom is.
         if func.name().startswith("aten::to."):
-            return func.decompose(*args, **kwargs)
+            return compat.run_composite(func, args, kwargs)
         # A view of an ordinary tensor must not be an inference tensor, even if made in inference mode.
         is_inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
         if is_inference == torch.is_inference_mode_enabled():

@@ -112,6 +112,33 @@ def test_readers(models, name):
     assert_alike(models, read)
 
 
+def resized(logits, mode):
+    return F.interpolate(logits.view(1, *logits.shape), scale_factor=1.02, mode=mode)
+
+
+# For tracing, torch has Python versions of the first three, which differ from what eager code runs.
+OPERATORS = {
+    "nearest": lambda logits: resized(logits, "nearest"),
+    "bilinear": lambda logits: resized(logits, "bilinear"),
+    "dropout": lambda logits: F.dropout(logits, 0.3, training=False).neg_(),
+    "mul into another": lambda logits: torch.mul(logits, 2, out=torch.empty(logits.shape)),
+    "div into itself": lambda logits: torch.div(logits, 2, out=logits),
+    "divide into itself": lambda logits: torch.divide(logits, 2, out=logits),
+    "tanh into itself": lambda logits: torch.tanh(logits, out=logits),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_does_what_it_does_to_plain_logits(models, name, mode):
+    def apply(model):
+        logits = model(**batch()).logits
+        return OPERATORS[name](logits), logits
+
+    with mode():
+        assert_alike(models, apply)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation(models, mode):
     def evaluate(model):
