@@ -237,8 +237,8 @@ class Pending:
         self.inputs.require_unchanged()
         x, layer, autocast = self.inputs.x, self.inputs.layer, self.inputs.autocast
         # In float8, the fused loss takes the mean rows out before it casts, so its logits are more accurate than the
-        # head's. It reuses the head's only if they are exact, or to spare a GEMM for a model that reads them anyway.
-        reuses_output = self.is_read_expected or (self.keeps_output and self.inputs.has_exact_output)
+        # head's. Only training reuses the head's inexact ones, so that it runs no more GEMMs than it would unfused.
+        reuses_output = self.keeps_output and (self.inputs.has_exact_output or self.is_grad_enabled)
         output = self.output() if reuses_output else None
         for step in form.rows:
             x, output = step(x), None if output is None else step(output)

@@ -119,18 +119,22 @@ RECIPES = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_few_tokens_have_the_same_loss_in_evaluation_as_in_training(recipe, mode):
+@pytest.mark.parametrize("sequences", [1, 9])
+def test_evaluation_has_the_loss_of_training_whether_or_not_it_reads_the_logits(sequences, recipe, mode):
     """GPT-2's logits share a large offset. Plain float8 logits round it, and the fused loss takes it out first."""
     model = Model()
     with torch.no_grad():
         model.head.weight += 3
-    ids, labels = IDS[:1], LABELS[:1]
+    ids, labels = IDS[:1].repeat(sequences, 1), LABELS[:1].repeat(sequences, 1)
     exact = plain(model(ids), labels)
     fp8func.convert(model.head, RECIPES[recipe])
     fused = fp8func.fuse(model)
     with mode():
-        evaluated, _ = fused(ids, labels)
+        evaluated, logits = fused(ids, labels)
+        entropy(logits)
+        after_a_read, _ = fused(ids, labels)
     trained, _ = fused(ids, labels)
+    assert error(after_a_read, trained) < 1e-6
     assert error(evaluated, trained) < 1e-6
     assert error(evaluated, exact) < 2e-3
 
