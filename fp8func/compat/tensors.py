@@ -117,6 +117,7 @@ _has_kernel: Callable[[str, str], bool] = private("_C._dispatch_has_kernel_for_d
 def is_composite(operator: Any, device: torch.device) -> bool:
     """Whether torch runs an operator on this device by calling other operators."""
     name, backend = operator.name(), "CUDA" if device.type == "cuda" else "CPU"
+    # A few composite operators also have a kernel of their own for some devices, and torch then runs that one.
     return _has_kernel(name, "CompositeImplicitAutograd") and not _has_kernel(name, backend)
 
 

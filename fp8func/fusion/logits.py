@@ -139,6 +139,7 @@ def _postponed(func: Any, name: str, logits: Any, args: Any, kwargs: dict[str, A
     """An operator's result as pending logits; None if it has to be computed now."""
     pending, before, form = logits.fp8_pending, logits.fp8_layout, logits.fp8_form
     options = dict(kwargs)
+    # The fused loss can neither move the logits nor round them, and `out` needs its values now.
     if options.pop("device", pending.device) != pending.device or "rounding_mode" in options or "out" in options:
         return None
     if args and isinstance(args[0], Tensor):
